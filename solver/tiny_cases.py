@@ -8,8 +8,13 @@ Table = dict[str, Any]
 
 _GIB = 2**30
 _VOCAB = 8000
-# By the number of GPUs. Plans multiply with each of these, so larger clusters get less of them.
-_TASKS = {2: (3, 4, 5, 6, 7), 3: (2, 3, 4, 4, 5), 4: (2, 3, 4, 4), 5: (2, 2, 3), 6: (2, 2, 3)}
+# By the number of GPUs. Plans multiply with each of these, so larger clusters get less of them. Tight memory
+# weakens the bounds that end an enumeration, so it goes with fewer tasks too.
+_TASKS = {
+    "roomy": {2: (5, 6, 7, 7), 3: (3, 4, 4, 5), 4: (3, 4, 4), 5: (2, 3, 3), 6: (2, 2, 3)},
+    "tight": {2: (3, 4, 5, 5), 3: (2, 3, 4, 4), 4: (2, 3, 3), 5: (2, 2, 3), 6: (2,)},
+    "starved": {2: (2, 3, 4), 3: (2, 3), 4: (2,)},
+}
 _LAYERS = {2: (2, 3, 4), 3: (2, 3, 4), 4: (2, 3), 5: (2, 2, 3), 6: (2,)}
 _SEQUENCES = {2: (4, 6, 8), 3: (4, 6, 8), 4: (4, 6, 8), 5: (4, 6), 6: (4, 6)}
 _HEADS = {2: (2, 4), 3: (2, 6), 4: (2, 4, 12), 5: (2, 3, 4), 6: (2, 2, 3)}
@@ -18,14 +23,29 @@ _HEADS = {2: (2, 4), 3: (2, 6), 4: (2, 4, 12), 5: (2, 3, 4), 6: (2, 2, 3)}
 def tiny_case(seed: int) -> tuple[Table, Table]:
     """A cluster of `2 + seed % 5` GPUs, and a workload for it."""
     rng, gpus = Random(seed), 2 + seed % 5
-    workload = _workload(rng, gpus)
-    return _cluster(rng, gpus, _training_gib(workload)), workload
+    memory = rng.choice(["roomy", "roomy", "tight", "tight", "starved" if gpus < 5 else "tight"])
+    tasks = rng.choice(_TASKS[memory][gpus])
+    workload = _workload(rng, gpus, tasks)
+    gpu_share, host_share = _memory_shares(rng, memory, gpus, tasks)
+    need = _training_gib(workload)
+    return _cluster(rng, gpus, gpu_share * need, host_share * need), workload
 
 
-def _workload(rng: Random, gpus: int) -> Table:
-    tasks = rng.choice(_TASKS[gpus])
+def _memory_shares(rng: Random, memory: str, gpus: int, tasks: int) -> tuple[float, float]:
+    """A GPU's memory and a host's, over what it takes to train the actor on one GPU."""
+    if memory == "roomy":
+        return rng.choice([1.6, 4, 4]), 20
+    if memory == "tight":
+        gpu, host = rng.choice([0.4, 0.5, 0.7, 1, 1.4]), rng.choice([20, 20, rng.uniform(0.4, 1)])
+        return (gpu, host) if tasks < 5 else (max(gpu, 1), 20)
+    return rng.uniform(1.2, 1.5) / gpus, 0.05  # about the least that any plan fits in
+
+
+def _workload(rng: Random, gpus: int, tasks: int) -> Table:
     ppo = tasks > 5 or (tasks > 3 and rng.random() < 0.7)
-    extras = rng.sample(["reference", "reward", "logprob"], tasks - (4 if ppo else 2))
+    # The actor's weight move ties `actor_logprob` to two other tasks, which on six GPUs is too many plans.
+    optional = ["reference", "reward", "logprob" if gpus < 6 else "reference"]
+    extras = rng.sample(optional, tasks - (4 if ppo else 2))
     actor = _model(rng, gpus)
     # Long prompts and short responses keep training about as slow as rollout.
     prompt, response = rng.choice([2048, 4096, 8192, 16384]), rng.choice([64, 128, 256, 512])
@@ -72,12 +92,9 @@ def _training_gib(workload: Table) -> float:
     return float(16 * parameters + tokens * ((layers + 1) * 40 * hidden + 6 * _VOCAB)) / _GIB
 
 
-def _cluster(rng: Random, gpus: int, need_gib: float) -> Table:
-    """Memory is in proportion to `need_gib`, so that it is as often tight for one model as for another."""
-    room = rng.choice([0.35, 0.5, 0.7, 1.0, 1.4, 4.0, 4.0, 4.0])
-    types = {name: _gpu_type(rng, room * need_gib) for name in ("x", "y", "z")[: rng.choice([2, 2, 3])]}
-    regions = ["east", "west", "north"][: min(gpus, rng.choice([1, 1, 2, 2, 2, 2, 2, 3 if gpus < 5 else 2]))]
-    host_gib = need_gib * (rng.uniform(0.1, 0.8) if gpus < 5 and rng.random() < 0.25 else 20)
+def _cluster(rng: Random, gpus: int, gpu_gib: float, host_gib: float) -> Table:
+    types = {name: _gpu_type(rng, gpu_gib) for name in ("x", "y", "z")[: rng.choice([2, 2, 3])]}
+    regions = ["east", "west", "north"][: min(gpus, rng.choice([1, 2, 2, 2, 2, 3 if gpus < 5 else 2]))]
     count = min(gpus, len(regions) + rng.choice([0, 0, 1]))
     cuts = sorted(rng.sample(range(1, gpus), count - 1))
     sizes = [end - start for start, end in zip([0, *cuts], [*cuts, gpus], strict=True)]
