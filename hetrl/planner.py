@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 
 from hetrl.cost.estimate import estimate
-from hetrl.errors import NoFitError
-from hetrl.solver.bound import quick_bound
 from hetrl.solver.budget import Progress
 from hetrl.solver.completion import complete
-from hetrl.solver.job import checked_evaluator, read_job, read_limits
+from hetrl.solver.job import checked_evaluator, read_ilp_options, read_job, read_limits
 from hetrl.solver.outcome import Outcome
-from hetrl.solver.remedy import explain
+from hetrl.solver.proof import renewed
+from hetrl.solver.remedy import no_plan
 from hetrl.solver.solve import SOLVERS, Solver
 from hetrl.solver.writing import write_tasks
 from hetrl.spec.cluster import Cluster
@@ -30,34 +29,39 @@ def plan(
     time_limit_seconds: float | None = None,
     evaluations: int | None = None,
     seed: int = 0,
+    gap: float = 0.01,
+    warm_start: bool = True,
+    backend: str = "highs",
     progress: Callable[[Progress], None] | None = None,
 ) -> Plan:
     """The fastest plan that `solver` finds for a workload on a cluster, each a path or a mapping.
 
     The search stops by itself, at either limit, or on KeyboardInterrupt, and returns its best so far.
     Unless a time limit cuts it short, the same `seed` and `evaluations` give the same plan.
-    `engine` overrides the workload's. Raises `InputError` for a mistake and `NoFitError` if nothing fits.
+    `engine` overrides the workload's. A plan is optimal once it is proven to be within `gap` of the best.
+    The `ilp` solver stops there, or after a minute if it has no time limit; it begins from the hybrid's
+    plan if `warm_start`, and hands its programmes to `backend`.
+
+    Raises `InputError` for a mistake and `NoFitError` if nothing fits.
     """
     began = time.monotonic()
     with within("solver"):
         method: Solver = read_choice(solver, SOLVERS)
-    limits = read_limits(time_limit_seconds, evaluations, seed)
+    limits = read_ilp_options(
+        read_limits(time_limit_seconds, evaluations, seed, gap), method, warm_start, backend
+    )
     evaluator = read_job(cluster, workload, engine)
 
     outcome = Outcome(evaluator, method, limits, progress)
-    if not outcome.best:
-        raise NoFitError(f"The {method} solver has no plan: {outcome.why_none}. Try hybrid.")
+    if not outcome.best or outcome.best[1].fits == "no":
+        raise no_plan(outcome)
     written, step = outcome.best
-    if step.fits == "no":
-        raise NoFitError(explain(evaluator, step, method, outcome.budget))
-    bound = quick_bound(evaluator)
     search = Search(
+        **outcome.proof.record(step, limits.ilp.gap),
         solver=method,
         seed=limits.seed,
         seconds=time.monotonic() - began,
-        evaluations=outcome.budget.by_phase[method],
-        lower_bound_seconds=bound,
-        gap=1 - bound / step.seconds,
+        evaluations=outcome.evaluations,
         stopped=outcome.budget.stopped,
         baselines=outcome.baselines,
     )
@@ -80,11 +84,5 @@ def evaluate(plan: Source | Plan) -> Plan:
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
     tasks, step = complete(evaluator, loaded.tasks)
-    search = loaded.search
-    if search and search.lower_bound_seconds is not None:  # the specs or the tasks may have been edited since
-        skewed = any(replica.tokens for task in tasks.values() for replica in task.replicas)
-        bound = None if skewed else quick_bound(evaluator)
-        search = search.model_copy(
-            update={"lower_bound_seconds": bound, "gap": bound and 1 - bound / step.seconds}
-        )
+    search = loaded.search and renewed(loaded.search, evaluator, tasks, step)
     return loaded.model_copy(update={"tasks": tasks, "estimate": estimate(evaluator, step), "search": search})

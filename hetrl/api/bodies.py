@@ -7,6 +7,7 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from hetrl.errors import InputError
+from hetrl.solver.ilp.settings import DEFAULT_SECONDS
 from hetrl.spec.document import parse_document
 from hetrl.spec.fields import read_number, read_table
 from hetrl.spec.limits import MIB, PLAN_SIZE, SPEC_SIZE, Size
@@ -21,7 +22,7 @@ _SPECS: dict[str, Callable[[dict[str, Any]], object]] = {
     "cluster": load_cluster,
     "workload": lambda table: load_workload(table, allow_files=False),
 }
-REQUEST_KEYS = (*_SPECS, "solver", "time_limit_seconds", "seed", "evaluations")
+REQUEST_KEYS = (*_SPECS, "solver", "time_limit_seconds", "seed", "evaluations", "gap")
 
 
 async def read_body(request: Request, limit: Size) -> bytes:
@@ -40,7 +41,7 @@ async def read_body(request: Request, limit: Size) -> bytes:
     return bytes(body)
 
 
-def parse_plan_request(body: bytes) -> dict[str, Any]:
+def parse_plan_request(body: bytes, compares: bool) -> dict[str, Any]:
     """The arguments of `hetrl.plan`, which checks the options itself."""
     table = read_table(parse_document(body, "", limit=REQUEST_SIZE))
     for key in table:
@@ -48,8 +49,9 @@ def parse_plan_request(body: bytes) -> dict[str, Any]:
             problem = f"unknown key; the nearest known one is {show(nearest(key, REQUEST_KEYS))}"
             raise InputError(problem, field_path(key))
     arguments = {key: value for key, value in table.items() if value is not None}
+    usual = DEFAULT_SECONDS if compares or arguments.get("solver") == "ilp" else MAX_SECONDS
     with within("time_limit_seconds"):
-        seconds = read_number(arguments.get("time_limit_seconds", MAX_SECONDS), 0.001, MAX_SECONDS)
+        seconds = read_number(arguments.get("time_limit_seconds", usual), 0.001, MAX_SECONDS)
     specs = {key: load(_inline(arguments, key)) for key, load in _SPECS.items()}
     return arguments | specs | {"time_limit_seconds": seconds}
 

@@ -25,7 +25,7 @@ def routes(stopping: Event) -> APIRouter:
 
     async def search(request: Request, solve: Callable[..., str]) -> str:
         body = await read_body(request, REQUEST_SIZE)
-        arguments = await checks.run(lambda: parse_plan_request(body))
+        arguments = await checks.run(lambda: parse_plan_request(body, compares=solve is _comparison))
         hang_up = asyncio.ensure_future(request.receive())  # after the body, the only message left
         try:
             return await searches.run(

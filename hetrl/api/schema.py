@@ -43,7 +43,7 @@ def schemas() -> dict[str, Any]:
 
 
 def _plan_request() -> dict[str, Any]:
-    seconds = {"type": "number", "minimum": 0.001, "maximum": MAX_SECONDS, "default": MAX_SECONDS}
+    seconds = {"type": "number", "minimum": 0.001, "maximum": MAX_SECONDS}
     return {
         "type": "object",
         "required": ["cluster", "workload"],
@@ -55,6 +55,7 @@ def _plan_request() -> dict[str, Any]:
             "time_limit_seconds": seconds,
             "seed": {"type": "integer", "default": 0},
             "evaluations": {"type": "integer", "minimum": 1},
+            "gap": {"type": "number", "minimum": 0, "maximum": 0.99, "default": 0.01},
         },
     }
 

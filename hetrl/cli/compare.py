@@ -6,6 +6,7 @@ from hetrl.cli.job import (
     ClusterFile,
     Evaluations,
     Example,
+    Gap,
     Seed,
     TimeLimit,
     WorkloadFile,
@@ -22,6 +23,7 @@ def compare(
     time_limit: TimeLimit = None,
     evaluations: Evaluations = None,
     seed: Seed = "0",
+    gap: Gap = "0.01",
     as_json: AsJson = False,
 ) -> None:
     """Run every solver, and show their plans side by side.
@@ -38,7 +40,7 @@ def compare(
     from hetrl.report.solvers import solvers_view
 
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
-        comparison = comparer.compare(*specs, progress=progress, **limits(time_limit, evaluations, seed))
+        comparison = comparer.compare(*specs, progress=progress, **limits(time_limit, evaluations, seed, gap))
     if as_json:
         console.print_json(comparison.to_dict())
     else:

@@ -19,6 +19,10 @@ Evaluations = Annotated[
     str | None, typer.Option(metavar="N", help="Try at most N plans. With a seed, it repeats exactly.")
 ]
 Seed = Annotated[str, typer.Option(metavar="N", help="The seed of the search.")]
+Gap = Annotated[
+    str,
+    typer.Option(metavar="SHARE", help="A plan proven within this of the best is optimal, and ilp stops."),
+]
 
 SEARCH_FLAGS = {
     "solver": "--solver",
@@ -26,12 +30,15 @@ SEARCH_FLAGS = {
     "time_limit_seconds": "--time-limit",
     "evaluations": "--evaluations",
     "seed": "--seed",
+    "gap": "--gap",
+    "warm_start": "--no-warm-start",
+    "backend": "--backend",
 }
 
 
-def limits(time_limit: str | None, evaluations: str | None, seed: str) -> dict[str, Any]:
+def limits(time_limit: str | None, evaluations: str | None, seed: str, gap: str) -> dict[str, Any]:
     """Left as text: the library reads numbers as it does in a spec, and refuses them in the same words."""
-    return {"time_limit_seconds": time_limit, "evaluations": evaluations, "seed": seed}
+    return {"time_limit_seconds": time_limit, "evaluations": evaluations, "seed": seed, "gap": gap}
 
 
 def spec_files(command: str, cluster: str | None, workload: str | None, example: bool) -> dict[str, str]:

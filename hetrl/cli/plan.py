@@ -12,6 +12,7 @@ from hetrl.cli.job import (
     ClusterFile,
     Evaluations,
     Example,
+    Gap,
     Seed,
     TimeLimit,
     WorkloadFile,
@@ -26,7 +27,10 @@ def plan(
     workload: WorkloadFile = None,
     example: Example = False,
     solver: Annotated[
-        str, typer.Option(metavar="NAME", help="hybrid, or a baseline: grouped, uniform or split.")
+        str,
+        typer.Option(
+            metavar="NAME", help="hybrid; ilp, for a proof; or a baseline: grouped, uniform or split."
+        ),
     ] = "hybrid",
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="What will run the plan, in place of the workload's.")
@@ -34,6 +38,12 @@ def plan(
     time_limit: TimeLimit = None,
     evaluations: Evaluations = None,
     seed: Seed = "0",
+    gap: Gap = "0.01",
+    cold: Annotated[bool, typer.Option("--no-warm-start", help="Run ilp without the hybrid's plan.")] = False,
+    backend: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="What solves ilp's programmes: highs, cbc, or another of PuLP's."),
+    ] = "highs",
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
@@ -51,9 +61,10 @@ def plan(
     from hetrl import planner
     from hetrl.cli.progress import live_progress
 
-    numbers = limits(time_limit, evaluations, seed)
+    options = limits(time_limit, evaluations, seed, gap)
+    options.update(warm_start=not cold, backend=backend)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
-        best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **numbers)
+        best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
     deliver(best, output, as_json)
     if example and not as_json:
         console.tell("\n  ".join(["\nTo plan your own job, copy and edit:", *files.values()]))

@@ -22,6 +22,8 @@ WEIGHT_USERS: dict[Task, tuple[Task, ...]] = {
     "actor_train": ("rollout", "actor_logprob"),
     "critic_train": ("critic_value",),
 }
+LINKED = frozenset(task for trainer, users in WEIGHT_USERS.items() for task in (trainer, *users))
+"""The tasks that send or get new weights."""
 
 Score = tuple[float, float]
 """Lower is better: first how badly it fits, then its seconds."""

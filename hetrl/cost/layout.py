@@ -68,6 +68,12 @@ class Layout:
         table[:, gpus] = np.concatenate([block.holdings for block in self.blocks], axis=1)
         return Holdings(*table)
 
+    @property
+    def fullness(self) -> float:
+        """The most of any GPU that it fills, with no other task there."""
+        held, topology = self.holdings, self.topology
+        return float(((held.state + held.working + topology.reserve) / topology.memory).max())
+
     @cached_property
     def copies(self) -> Floats:
         return node_copies(self.topology, self.work, self.blocks)

@@ -55,6 +55,11 @@ def _on_gpu(work: Work, division: Division, width: int, layers: int, first: bool
     return Parameters(held, min(held, part * whole / division.optimizer_shards))
 
 
+def state_bytes(work: Work) -> int:
+    """What outlives the task for each parameter, on a GPU or on its host."""
+    return work.value_bytes + (_ADAM_BYTES[work.value_bytes] if work.kind == "train" else 0)
+
+
 def host_bytes(work: Work, shape: Shape, parameters: Parameters) -> float:
     """What stays on the host even while the task runs."""
     if work.kind != "train":

@@ -5,7 +5,7 @@ import math
 from hetrl.cost import constants
 from hetrl.cost.layer import layer_times
 from hetrl.cost.memory import stage_parameters
-from hetrl.cost.shape import Seat, Seats, Shape
+from hetrl.cost.shape import Channel, Seat, Seats, Shape
 from hetrl.cost.work import Work
 
 # Adam reads and writes the weights, their fp32 copy and both moments, and reads the gradient.
@@ -56,7 +56,10 @@ def stage_seconds(work: Work, shape: Shape, seats: Seats, tokens: float) -> list
         layer += exchanges * (tokens * times.exchange + times.exchange_latency)
         if shards > 1 or shape.weights_on_cpu:
             size = work.value_bytes * work.layer_parameters * part
-            fetch = seat.shard.gather_seconds(size, shards)
+            ring = seat.shard
+            if sequence_parallel > 1:  # the stage's own GPUs hold shards too
+                ring = Channel(min(ring.rate, seat.tensor.rate), max(ring.latency, seat.tensor.latency))
+            fetch = ring.gather_seconds(size, shards)
             fetch += shape.weights_on_cpu * size / shards / seat.pace.host_rate
             # The next layer is fetched while this one runs, which hides all but the first.
             seconds.append(layers * max(layer, fetches * fetch) + min(layer, fetches * fetch))
@@ -66,11 +69,13 @@ def stage_seconds(work: Work, shape: Shape, seats: Seats, tokens: float) -> list
     return seconds
 
 
-def _optimizer_seconds(work: Work, shape: Shape, seats: Seats) -> float:
-    def per_parameter(seat: Seat) -> float:
-        if shape.uses_host:
-            return 2 * work.value_bytes / seat.pace.host_rate + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
-        return work.correction.on_stage(seat.devices) * _ADAM_TRAFFIC_BYTES / seat.pace.memory_rate
+def update_seconds(work: Work, shape: Shape, seat: Seat) -> float:
+    """The optimizer's time for one parameter."""
+    if shape.uses_host:
+        return 2 * work.value_bytes / seat.pace.host_rate + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
+    return work.correction.on_stage(seat.devices) * _ADAM_TRAFFIC_BYTES / seat.pace.memory_rate
 
+
+def _optimizer_seconds(work: Work, shape: Shape, seats: Seats) -> float:
     stages = zip(stage_parameters(work, shape), seats, strict=True)
-    return max([parameters.optimized * per_parameter(seat) for parameters, seat in stages])
+    return max([parameters.optimized * update_seconds(work, shape, seat) for parameters, seat in stages])

@@ -59,11 +59,17 @@ def _step_seconds(work: Work, shape: Shape, seats: Seats, live: float) -> float:
     return max(round_trip, groups * max(*stages, *sending))
 
 
-def _prefill_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
+def prefill_stage_seconds(work: Work, shape: Shape, seats: Seats) -> list[float]:
+    """What one token of a prompt takes in each stage."""
     flops = 2 * work.model.active_layer_parameters
     per_token = []
     for seat, width, layers in zip(seats, shape.widths, shape.layers, strict=True):
         times = layer_times(work, seat, width, 1, 1)
         per_token.append(layers * (flops * times.flop + times.attention + times.elementwise + times.exchange))
+    return per_token
+
+
+def _prefill_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
+    per_token = prefill_stage_seconds(work, shape, seats)
     per_token += [work.model.hidden * work.value_bytes / seat.hop.rate for seat in seats[:-1]]
     return work.prompt.mean * (sum(per_token) + (sequences - 1) * max(per_token))

@@ -8,6 +8,7 @@ import numpy as np
 from hetrl.cost.layout import Layout
 from hetrl.cost.spread import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.topology import Topology
+from hetrl.cost.work import Work
 
 # A token's id and its log-probability from rollout; one fp32 figure a token from a forward task.
 _BATCH_BYTES = {"rollout": 8, "forward": 4}
@@ -28,12 +29,10 @@ def weight_seconds(trainer: Layout, users: Sequence[Layout]) -> float:
     topology, work = trainer.topology, trainer.work
     key = trainer.holdings.slice_key
     missing = np.sum([user.holdings.weights * (user.holdings.slice_key != key) for user in users], axis=0)
-    seconds = float(np.max(missing / topology.bus_rate[topology.node_of]))
-    if not seconds:
+    copying = float(np.max(missing / topology.bus_rate[topology.node_of]))
+    if not copying:
         return 0.0
-    seconds += work.model.layers * work.constants["weight_move_layer_seconds"]
-    if (corrections := topology.cluster.corrections) and corrections.weight_move:
-        seconds *= corrections.weight_move
+    seconds = local_move_seconds(topology, work, copying)
 
     held = np.minimum(trainer.copies, 1)
     short = np.bincount(topology.node_of, missing, len(held))[:, None] > 0
@@ -54,6 +53,18 @@ def weight_seconds(trainer: Layout, users: Sequence[Layout]) -> float:
     )
     latency = max(topology.worst_route(trainer.regions, user.regions)[1] for user in users)
     return seconds + max(receiving, sending, crossing) + latency
+
+
+def local_move_seconds(topology: Topology, work: Work, copying: float) -> float:
+    """The part of a weight move that is inside nodes, where the slowest GPU is `copying` for so long."""
+    corrections = topology.cluster.corrections
+    factor = (corrections and corrections.weight_move) or 1.0
+    return factor * (copying + work.model.layers * work.constants["weight_move_layer_seconds"])
+
+
+def inward_rate(topology: Topology, region: int) -> float:
+    """No broadcast reaches a region from another any faster."""
+    return max(np.delete(topology.route_rate[region], region).tolist(), default=math.inf)
 
 
 def _broadcast_rate(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> float:

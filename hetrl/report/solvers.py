@@ -1,12 +1,12 @@
 """Solvers side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rich.console import Group
 from rich.table import Column
 
 from hetrl.report.text import TIMES, figure, grid, headings, line, paragraph, seconds
-from hetrl.spec.comparison import Comparison, Result
+from hetrl.spec.comparison import Comparison, Difference, Result
 
 
 def solvers_view(comparison: Comparison) -> Group:
@@ -19,7 +19,22 @@ def solvers_view(comparison: Comparison) -> Group:
     notes.append(
         f"Steps, tokens and prices are predictions; the best is likely within {best.likely_error:.0%}."
     )
+    if comparison.difference:
+        notes += ["", *_verdict(comparison.difference)]
     return Group(table, "", *map(paragraph, notes))
+
+
+def _verdict(difference: Difference) -> Iterator[str]:
+    name = "The optimal plan" if difference.optimal else "The ilp's plan"
+    if difference.changes:
+        change = f"{abs(difference.saving):.1%} {'shorter' if difference.saving >= 0 else 'longer'}"
+        error = f"{'more' if difference.beyond_error else 'less'} than the model's error"
+        yield f"{name} has a {change} step than hybrid's, which is {error}."
+    else:
+        yield f"{name} is the same as hybrid's."
+    if not difference.optimal:
+        yield f"It is not proven optimal: a step may be up to {difference.most_saving:.1%} under hybrid's."
+    yield from (f"- {change}" for change in difference.changes)
 
 
 def _cells(result: Result) -> list[str]:
@@ -32,6 +47,6 @@ def _cells(result: Result) -> list[str]:
         shown(result.tokens_per_second, figure),
         shown(result.price_per_step, figure),
         shown(result.gain_over_uniform, lambda gain: f"{gain:,.2f}{TIMES}"),
-        shown(result.gap, "{:.0%}".format),
+        shown(result.gap, "{:.1%}".format),
         f"{result.seconds:,.1f} s",
     ]

@@ -14,6 +14,7 @@ import numpy as np
 
 from hetrl.cost.constants import NODE_LATENCY_SECONDS
 from hetrl.cost.evaluator import Evaluator
+from hetrl.cost.memory import stage_memory, state_bytes
 from hetrl.cost.rollout import decode_stage_seconds
 from hetrl.cost.shape import Channel, Shape, seat
 from hetrl.cost.topology import Site
@@ -35,6 +36,27 @@ def quick_bound(evaluator: Evaluator) -> float:
     else:  # every other task waits for rollout
         seconds = max(tail, _shared_seconds([rollout], counts)) + _shared_seconds(others, counts)
     return seconds + evaluator.other_seconds
+
+
+def cannot_fit(evaluator: Evaluator) -> bool:
+    """Whether it is certain: the models' state is over all memory, or one layer is too much for a GPU."""
+    topology, works = evaluator.topology, evaluator.works.values()
+    state = sum(sum(work.model.layer_parameters) * state_bytes(work) for work in works)
+    room = float((topology.memory - topology.reserve).max())
+    return bool(state > topology.memory.sum() + topology.host_memory.sum()) or any(
+        _least_working_bytes(work, len(topology.names)) > room for work in works
+    )
+
+
+def _least_working_bytes(work: Work, gpus: int) -> float:
+    """Of a last stage with one layer, for one sequence."""
+    stages = (
+        stage_memory(work, Shape((width,), (1,), recompute=True, sequence_parallel=split))[0]
+        for width in legal_widths(work, gpus)
+        for split in range(1, width + 1)
+        if width % split == 0
+    )
+    return min(stage.activations + stage.logits + stage.kv_cache for stage in stages)
 
 
 def _shared_seconds(works: Sequence[Work], counts: Mapping[Site, int]) -> float:

@@ -41,7 +41,7 @@ class Budget:
         self.finalists: dict[str, Step] = {}
         self.completed: set[str] = set()
         self.converged = False
-        self._cut_by: str | None = None
+        self._reason: str | None = None
         self._report = report
         self._deadline = self._phase_deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._phase = ""
@@ -51,7 +51,7 @@ class Budget:
     def stopped(self) -> str:
         """Why the search ended."""
         spent = "effort" if self.evaluation_limit is None else "evaluations"
-        return self._cut_by or ("converged" if self.converged else spent)
+        return self._reason or ("converged" if self.converged else spent)
 
     @property
     def out_of_time(self) -> bool:
@@ -67,13 +67,37 @@ class Budget:
         if time.monotonic() <= self._phase_deadline:
             self.completed.add(name)
 
-    def check_time(self) -> None:
+    @contextmanager
+    def hurried(self, time_share: float) -> Iterator[None]:
+        """The phases inside have only a share of the time left."""
+        deadline, now = self._deadline, time.monotonic()
+        self._deadline = now + time_share * (deadline - now)
+        try:
+            yield
+        finally:
+            self._deadline = deadline
+
+    @property
+    def phase_seconds_left(self) -> float:
+        return self._phase_deadline - time.monotonic()
+
+    def report(self) -> None:
         if self._report:
             self._report(
                 Progress(self._phase, self.evaluations, self._best if self._best < math.inf else None)
             )
-        if self.finalists and time.monotonic() > self._phase_deadline:
-            self._cut_by = "time limit"
+
+    def check_time(self) -> None:
+        """A search goes on until it has a first plan."""
+        if self.finalists:
+            self.check_deadline()
+        else:
+            self.report()
+
+    def check_deadline(self) -> None:
+        self.report()
+        if time.monotonic() > self._phase_deadline:
+            self._reason = "time limit"
             raise _SpentError
 
     @property
@@ -90,5 +114,5 @@ class Budget:
             if step.fits != "no":
                 self._best = min(self._best, step.seconds)
 
-    def interrupt(self) -> None:
-        self._cut_by = "interrupted"
+    def conclude(self, reason: str) -> None:
+        self._reason = reason

@@ -34,6 +34,13 @@ class Grid:
             ]
         return self._parts[lockstep]
 
+    def seats(self, lockstep: int) -> Seats:
+        """The worst of any of its replicas."""
+        parts = self.parts(lockstep)
+        return (
+            parts[0].seats if len(parts) == 1 else find_seats(self.topology, self.gpus, self.widths, lockstep)
+        )
+
     @cached_property
     def shard_sizes(self) -> list[int]:
         """Sizes of group that are worth sharding over: those on one node, on two, on four, and all."""

@@ -46,8 +46,20 @@ def search(space: Space, seeds: Sequence[Candidate], effort: float, rng: Random)
 
     if space.grouped and population.members:
         _try_all_degrees(population)
+    return _finish(population, effort)
+
+
+def improve(space: Space, seeds: Sequence[Candidate], effort: float, rng: Random) -> Ending:
+    """Evolution alone."""
+    population = Population(space, Moves(space, rng, coarse=True), rng, _POPULATION, regroup=True)
+    population.admit(map(space.evaluate, seeds))
+    return _finish(population, effort)
+
+
+def _finish(population: Population, effort: float) -> Ending:
+    space = population.space
     _evolve(population, _COARSE_SHARE * effort, _PATIENCE * effort)
-    population.use(Moves(space, rng, coarse=False))
+    population.use(Moves(space, population.rng, coarse=False))
     # Effort only estimates evaluations, so where they were asked for, they alone end the search.
     end = effort if space.budget.evaluation_limit is None else math.inf
     _evolve(population, end, _PATIENCE * effort)

@@ -5,21 +5,42 @@ from typing import get_args
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError
+from hetrl.solver.ilp.settings import Settings
 from hetrl.solver.outcome import Limits
+from hetrl.solver.solve import Solver
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.fields import read_choice, read_number, read_whole
+from hetrl.spec.fields import read_choice, read_flag, read_number, read_text, read_whole
 from hetrl.spec.load import Source, load_cluster, load_workload, source_name
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Engine, Workload
 
 
-def read_limits(time_limit_seconds: float | None, evaluations: int | None, seed: int) -> Limits:
+def read_limits(time_limit_seconds: float | None, evaluations: int | None, seed: int, gap: float) -> Limits:
     with within("time_limit_seconds"):
         seconds = None if time_limit_seconds is None else read_number(time_limit_seconds, 0.001, 1e9)
     with within("evaluations"):
         most = None if evaluations is None else read_whole(evaluations, 1, 10**12)
+    with within("gap"):
+        settings = Settings(gap=read_number(gap, 0, 0.99))
     with within("seed"):
-        return Limits(seconds, most, read_whole(seed, -(2**63), 2**64))
+        return Limits(seconds, most, read_whole(seed, -(2**63), 2**64), settings)
+
+
+def read_ilp_options(limits: Limits, solver: Solver, warm_start: bool, backend: str) -> Limits:
+    with within("warm_start"):
+        warm_start = read_flag(warm_start)
+    with within("backend"):
+        backend = read_text(backend).lower()
+    settings = Settings(limits.ilp.gap, warm_start, backend)
+    for name, given in settings._asdict().items():
+        if solver != "ilp" and given != getattr(limits.ilp, name):
+            raise InputError(f"is only for the ilp solver, not for {solver}; leave it out", name)
+    if backend != limits.ilp.backend:
+        from hetrl.solver.ilp.backends import other_solver  # slow to import
+
+        with within("backend"):
+            other_solver(backend, seconds=1, gap=0)
+    return limits._replace(ilp=settings)
 
 
 def read_job(cluster: Source | Cluster, workload: Source | Workload, engine: str | None = None) -> Evaluator:

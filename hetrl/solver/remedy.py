@@ -9,8 +9,10 @@ from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.fullest import fullest
 from hetrl.cost.topology import host_memory_gib
+from hetrl.errors import NoFitError
 from hetrl.solver.budget import Budget
-from hetrl.solver.solve import Phases, Solver
+from hetrl.solver.outcome import Outcome
+from hetrl.solver.solve import Phases
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.limits import MAX_GPUS
 from hetrl.spec.workload import Lengths, Workload
@@ -20,11 +22,27 @@ _SHORTEST = 1 / 8
 _MOST_HOST_GIB = 4096
 
 
-def explain(evaluator: Evaluator, closest: Step, solver: Solver, budget: Budget) -> str:
+def no_plan(outcome: Outcome) -> NoFitError:
+    """For a solver that has no plan that fits."""
+    if not outcome.best:
+        advice = "Give it longer, or a warm start." if outcome.solver == "ilp" else "Try hybrid."
+        return NoFitError(f"The {outcome.solver} solver has no plan: {outcome.why_none}. {advice}")
+    error = NoFitError(_explain(outcome, outcome.best[1]))
+    error.proven = outcome.nothing_fits
+    return error
+
+
+def _explain(outcome: Outcome, closest: Step) -> str:
     """Once the budget's time is up, one change is enough."""
+    evaluator, solver, budget = outcome.evaluator, outcome.solver, outcome.budget
     cluster, workload = evaluator.topology.cluster, evaluator.workload
-    kind = "" if solver == "hybrid" else f"{solver} "
-    message = f"No {kind}plan that fits was found. In the closest, {fullest(evaluator.topology, closest)}."
+    if outcome.nothing_fits:
+        verdict = "No plan fits, and that is proven"
+    elif solver == "ilp":
+        verdict = "No plan that fits was found in time, but it is not proven that there is none"
+    else:
+        verdict = f"No {'' if solver == 'hybrid' else f'{solver} '}plan that fits was found"
+    message = f"{verdict}. In the closest, {fullest(evaluator.topology, closest)}."
     if _fits(cluster, workload):
         return f"{message}\nThe smallest change that would fit: the hybrid solver, with no limit."
     changes = []
@@ -36,7 +54,7 @@ def explain(evaluator: Evaluator, closest: Step, solver: Solver, budget: Budget)
             break
     if not changes:
         return f"{message}\nNo small change fits: use a smaller model, shorter sequences or larger GPUs."
-    tried_with = "" if solver == "hybrid" else ", with the hybrid solver"
+    tried_with = "" if solver in ("hybrid", "ilp") else ", with the hybrid solver"
     others = f"\nOr: {'; or '.join(changes[1:])}." if changes[1:] else ""
     return f"{message}\nThe smallest change that would fit{tried_with}: {changes[0]}.{others}"
 

@@ -15,7 +15,7 @@ from hetrl.solver.hybrid import search
 from hetrl.solver.likeness import for_search
 from hetrl.solver.space import Rules, Space
 
-Solver = Literal["hybrid", "grouped", "uniform", "split"]
+Solver = Literal["hybrid", "ilp", "grouped", "uniform", "split"]
 SOLVERS: tuple[Solver, ...] = get_args(Solver)
 
 # The default effort of each search on 64 GPUs, and about what one evaluation takes of it.
@@ -36,7 +36,7 @@ class Phases:
 
     def run(self, solver: Solver) -> None:
         if solver == "hybrid":
-            self._hybrid()
+            self.hybrid()
         elif solver == "grouped":
             self._baseline("uniform", self.asynchronous, 0.5)  # which is one of its plans
             self._search("grouped", self.asynchronous, [], 1.0)
@@ -65,7 +65,7 @@ class Phases:
                 return [candidate]
         return []
 
-    def _hybrid(self) -> None:
+    def hybrid(self) -> list[Candidate]:
         """Every baseline runs just as it does alone, so unless time runs out the result is never slower.
 
         A plan is no slower in async mode than in sync, so for the same reason async runs the whole
@@ -79,6 +79,7 @@ class Phases:
             self._baseline("split", asynchronous, 0.2 * left)
             seeds += self._search("grouped", asynchronous, [], 0.25 * left)
             seeds = self._search("hybrid", asynchronous, seeds, left)
+        return seeds
 
     def _name(self, solver: str, asynchronous: bool) -> str:
         return solver if asynchronous == self.asynchronous else f"{solver}, as if sync"

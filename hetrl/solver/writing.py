@@ -1,7 +1,7 @@
 """From a step that a solver found to the tasks of a plan file."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, count, pairwise, repeat
 
 from hetrl.cost.block import Block
 from hetrl.cost.evaluator import Evaluator, Step
@@ -15,10 +15,13 @@ from hetrl.spec.workload import Task
 def finish(evaluator: Evaluator, found: Step) -> tuple[Step, Step]:
     """The step to write down, and the same step as it costs when it is read back, replica by replica."""
     layouts = {task: _trimmed(layout) for task, layout in found.layouts.items()}
-    exact = evaluator.step(
-        {task: _exact(evaluator.topology, layout) for task, layout in layouts.items()},
-        found.order,
-        evaluator.workload.mode == "async",
+    read_back = {task: _exact(evaluator.topology, layout) for task, layout in layouts.items()}
+    exact = min(
+        (
+            evaluator.step(read_back, found.order, evaluator.workload.mode == "async", offload)
+            for offload in ({}, {task: task in found.offloaded for task in layouts})
+        ),
+        key=lambda step: step.score,
     )
     return exact._replace(layouts=layouts), exact
 
@@ -47,22 +50,22 @@ def write_tasks(step: Step) -> dict[Task, TaskPlan]:
 
 
 def _replicas(layout: Layout) -> Iterator[tuple[Replica, Choice]]:
-    """A shard group is a run of replicas, which may go on into the next block."""
-    names = layout.topology.names
-    group, left = -1, 0
+    """A shard group is the next few replicas that are cut and sharded alike, in any blocks."""
+    names, numbers = layout.topology.names, count()
+    groups: dict[object, Iterator[int]] = {}
     for share in layout.shares:
         shape = share.block.shape
         stages = list(zip(pairwise([0, *accumulate(shape.widths)]), shape.layers, strict=True))
+        members = chain.from_iterable(map(repeat, numbers, repeat(shape.shard_size)))
+        group = groups.setdefault((shape.widths, shape.layers, shape.sharding, shape.shard_size), members)
         for gpus, sequences in zip(share.block.gpus.tolist(), share.each.tolist(), strict=True):
-            if shape.sharding != "none":
-                group, left = (group, left - 1) if left else (group + 1, shape.shard_size - 1)
             # These need no second check, which would double the time to write a large plan.
             written = [
                 Stage.model_construct(gpus=tuple(names[g] for g in gpus[a:b]), layers=n)
                 for (a, b), n in stages
             ]
             replica = Replica.model_construct(sequences=sequences, stages=tuple(written))
-            yield replica, Choice(shape, None if shape.sharding == "none" else group)
+            yield replica, Choice(shape, None if shape.sharding == "none" else next(group))
 
 
 def write_task(step: Step, task: Task, replicas: Sequence[Replica], choices: Sequence[Choice]) -> TaskPlan:

@@ -20,8 +20,19 @@ class Result(Spec):
     note: str = ""
 
 
+class Difference(Spec):
+    """Between `hybrid`'s plan and `ilp`'s. Savings are shares of `hybrid`'s predicted step."""
+
+    optimal: bool  # whether `ilp`'s plan is proven to be
+    saving: float
+    most_saving: float  # that any plan could make
+    beyond_error: bool  # whether `saving` is more than the likely error of a prediction
+    changes: tuple[str, ...]
+
+
 class Comparison(Spec):
     results: tuple[Result, ...]
+    difference: Difference | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

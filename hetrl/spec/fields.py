@@ -96,7 +96,7 @@ def _bound(number: float) -> str:
     return f"{number:,}" if isinstance(number, int) else f"{number:g}"
 
 
-def _read_flag(value: object) -> bool:
+def read_flag(value: object) -> bool:
     if isinstance(value, bool):
         return value
     word = tidy(value).lower() if isinstance(value, str) else ""
@@ -163,7 +163,7 @@ _Entry = TypeVar("_Entry")
 Text = Annotated[str, BeforeValidator(read_text)]
 Name = Annotated[str, BeforeValidator(read_name)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: None if value == "" else read_name(value))]
-Flag = Annotated[bool, BeforeValidator(_read_flag)]
+Flag = Annotated[bool, BeforeValidator(read_flag)]
 Version = Annotated[int, BeforeValidator(read_version)]
 Items = Annotated[tuple[_Entry, ...], FailFast(), BeforeValidator(_read_list)]
 Table = Annotated[dict[_Key, _Entry], BeforeValidator(read_table)]

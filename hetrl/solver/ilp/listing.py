@@ -1,0 +1,150 @@
+"""Every layout of one task on a handful of GPUs, apart from those that another is as good as."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import combinations, permutations, product
+from typing import NamedTuple
+
+import numpy as np
+
+from hetrl.cost.block import Block, Holdings
+from hetrl.cost.layout import Layout, Share
+from hetrl.cost.shape import Shape, find_seats
+from hetrl.cost.topology import Floats, Topology
+from hetrl.cost.work import Work
+from hetrl.solver.budget import Budget
+from hetrl.solver.ilp.arrangements import Outline, Places
+from hetrl.solver.ilp.pareto import unbeaten
+
+_Unit = tuple[tuple[Outline, ...], Shape]
+"""Replicas that run in lockstep, and their shape but for its micro-batch and recomputation."""
+
+
+class _Option(NamedTuple):
+    """For some units. Lower `costs` are better: seconds, each link's load, each GPU's working memory."""
+
+    costs: Floats
+    picks: tuple[tuple[Shape, int], ...]  # each unit's shape and sequences
+
+
+class Listing:
+    """`seconds` is the most that the task may take, and `spare` the bytes that no other task can want."""
+
+    def __init__(
+        self, places: Places, work: Work, limit: float, seconds: float, spare: Floats, budget: Budget
+    ) -> None:
+        self.places, self.work, self.seconds, self.spare, self.budget = places, work, seconds, spare, budget
+        self.topology: Topology = places.topology
+        self._room = limit * self.topology.memory - self.topology.reserve
+        self._options, self._block = cache(self._unit_options), cache(self._unit_block)
+
+    def layouts(self, arrangement: Sequence[Outline]) -> Iterator[Layout]:
+        for choices in self._task_choices(arrangement):
+            for units in dict.fromkeys(self._groupings(tuple(arrangement), choices)):
+                self.budget.check_deadline()
+                for picks in self._combine(units):
+                    yield from self._built(units, picks)
+
+    def _task_choices(self, arrangement: Sequence[Outline]) -> Iterator[Shape]:
+        common = 1 if self.work.kind == "rollout" else math.gcd(*(w for o in arrangement for w in o.cut[0]))
+        hosts = [(False, False), (True, False), (True, True)]
+        for split, (optimizer, weights) in product(range(1, common + 1), hosts):
+            if common % split == 0 and (self.work.kind == "train" or optimizer == weights):
+                on_cpu = optimizer and self.work.kind == "train"
+                yield Shape((), (), sequence_parallel=split, optimizer_on_cpu=on_cpu, weights_on_cpu=weights)
+
+    def _groupings(self, left: tuple[Outline, ...], choices: Shape) -> Iterator[tuple[_Unit, ...]]:
+        """Like replicas that are not fully sharded share their optimizer state, which costs nothing."""
+        for groups, plain in self._shard_groups(left, 1 if choices.sequence_parallel > 1 else 2):
+            units: list[_Unit] = [
+                (group, choices._replace(sharding="full", shard_size=len(group))) for group in groups
+            ]
+            for outline in plain:
+                size = sum(other.cut == outline.cut for other in plain)
+                shared = choices._replace(sharding="optimizer", shard_size=size)
+                units.append(((outline,), shared if self.work.kind == "train" else choices))
+            yield tuple(sorted(units))
+
+    def _shard_groups(
+        self, left: tuple[Outline, ...], least: int
+    ) -> Iterator[tuple[list[tuple[Outline, ...]], list[Outline]]]:
+        if not left or self.work.kind == "rollout":
+            yield [], list(left)
+            return
+        first, rest = left[0], left[1:]
+        yield from ((groups, [first, *plain]) for groups, plain in self._shard_groups(rest, least))
+        like = [index for index, other in enumerate(rest) if other.cut == first.cut]
+        for mates in (chosen for n in range(least - 1, len(like) + 1) for chosen in combinations(like, n)):
+            others = tuple(outline for index, outline in enumerate(rest) if index not in mates)
+            rings = dict.fromkeys(permutations([first, *(rest[index] for index in mates)]))
+            # Where a ring begins bears only on the order of three regions or more.
+            for ring in (r for r in rings if r[0] == first or len(self.topology.regions) > 2):
+                yield from (([ring, *groups], plain) for groups, plain in self._shard_groups(others, least))
+
+    def _combine(self, units: Sequence[_Unit]) -> list[tuple[tuple[Shape, int], ...]]:
+        """Every division of the batch, unit by unit, keeping what is unbeaten for each number given out."""
+        links, later = 1 + self.topology.link_count, sum(len(outlines) for outlines, _ in units)
+        partial = {0: [_Option(np.zeros(links), ())]}
+        for unit in units:
+            later -= len(unit[0])
+            grown: dict[int, list[_Option]] = {}
+            for given, so_far in partial.items():
+                most = self.work.sequences - given - later
+                for sequences in range(len(unit[0]) if later else most, most + 1):
+                    grown.setdefault(given + sequences, []).extend(
+                        _Option(_joined(a.costs, b.costs, links), (*a.picks, (b.picks[0][0], sequences)))
+                        for a in so_far
+                        for b in self._options(unit, math.ceil(sequences / len(unit[0])))
+                    )
+            self.budget.check_deadline()
+            partial = {given: _best(options) for given, options in grown.items() if options}
+        return [option.picks for option in partial.get(self.work.sequences, [])]
+
+    def _unit_options(self, unit: _Unit, share: int) -> list[_Option]:
+        options = []
+        for recompute in (False, True)[: 1 + (self.work.kind == "train")]:
+            for size in range(1, math.ceil(share / self.work.updates) + 1):
+                block = self._block(unit, size, recompute)
+                held, gpus = Holdings(*block.holdings), block.gpus.ravel()
+                if (held.state + held.working > self._room[gpus]).any():
+                    break
+                if block.seconds(share) <= self.seconds:
+                    loads = block.loads(share)
+                    loads = np.zeros(self.topology.link_count) if loads is None else loads
+                    memory = np.maximum(held.state + held.working, self.spare[gpus])
+                    costs = np.concatenate([[block.busy_seconds(share)], loads, memory])
+                    options.append(_Option(costs, ((block.shape, share),)))
+        return _best(options)
+
+    def _unit_block(self, unit: _Unit, micro_batch: int, recompute: bool) -> Block:
+        outlines, choices = unit
+        widths, layers = outlines[0].cut
+        shape = choices._replace(widths=widths, layers=layers, micro_batch=micro_batch, recompute=recompute)
+        if (micro_batch, recompute) != (1, False):
+            plain = self._block(unit, 1, False)
+            return Block(self.topology, self.work, shape, plain.gpus, plain.seats)
+        (gpus,) = self.places.name([outlines])
+        return Block(
+            self.topology, self.work, shape, gpus, find_seats(self.topology, gpus, widths, len(gpus))
+        )
+
+    def _built(self, units: Sequence[_Unit], picks: Sequence[tuple[Shape, int]]) -> Iterator[Layout]:
+        named = self.places.name([outlines for outlines, _ in units])
+        shares = [
+            Share(Block(self.topology, self.work, shape, gpus, self._block(unit, 1, False).seats), sequences)
+            for unit, gpus, (shape, sequences) in zip(units, named, picks, strict=True)
+        ]
+        layouts = [Layout(self.topology, self.work, shares)]
+        if self.work.kind == "train" and len(layouts[0].regions) > 2:  # gradients go round them in order
+            reordered = (Layout(self.topology, self.work, order) for order in permutations(shares))
+            layouts = list({layout.regions: layout for layout in reordered}.values())
+        return (layout for layout in layouts if layout.seconds <= self.seconds)
+
+
+def _joined(a: Floats, b: Floats, links: int) -> Floats:
+    return np.concatenate([[max(a[0], b[0])], a[1:links] + b[1:links], a[links:], b[links:]])
+
+
+def _best(options: list[_Option]) -> list[_Option]:
+    return unbeaten(options, lambda option: option.costs)

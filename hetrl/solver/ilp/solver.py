@@ -1,0 +1,125 @@
+"""The `ilp` solver: programmes propose plans and bound the rest, and the evaluator has the last word."""
+
+import math
+from itertools import count
+from random import Random
+
+from hetrl.cost.evaluator import Evaluator
+from hetrl.solver.budget import Budget
+from hetrl.solver.builder import Builder
+from hetrl.solver.candidate import Candidate
+from hetrl.solver.hybrid import improve, search
+from hetrl.solver.ilp.closing import close_gap
+from hetrl.solver.ilp.columns import listable
+from hetrl.solver.ilp.counted import Counted, Tables
+from hetrl.solver.ilp.kinds import Kinds
+from hetrl.solver.ilp.links import charge_links
+from hetrl.solver.ilp.pattern_builder import Known, PatternBuilder
+from hetrl.solver.ilp.settings import Settings
+from hetrl.solver.ilp.standing import Standing
+from hetrl.solver.solve import Phases
+from hetrl.solver.space import Rules, Space
+
+# Shares of the time that is left. What all the work leaves is for writing the plan.
+_ALL_WORK, _WARM_START, _TABLES, _COUNTING, _LISTING = 0.96, 0.5, 0.8, 0.5, 0.9
+_BEFORE_LISTING, _BEFORE_MARGINAL = 0.3, 0.5
+# With no plan yet, the horizon is this many times the bound, for so many tries.
+_COLD_HORIZON, _COLD_TRIES = 3, 4
+_COUNTING_GAP = 0.001
+# Each search for a better plan has this effort. After this many without progress there is no other.
+_EFFORT, _PATIENCE, _PROGRESS = 20_000, 8, 0.001
+
+
+class Ilp:
+    def __init__(self, evaluator: Evaluator, budget: Budget, seed: int, settings: Settings) -> None:
+        self.evaluator, self.budget, self.settings = evaluator, budget, settings
+        self.standing = Standing(evaluator, budget, settings)
+        self._phases, self._rng = Phases(evaluator, budget, seed), Random(f"{seed} ilp")
+        self._builder: Builder = self._phases.builder
+        self._seeds: list[Candidate] = []
+
+    def run(self) -> None:
+        standing, budget = self.standing, self.budget
+        with budget.hurried(_ALL_WORK):
+            if self.settings.warm_start:
+                with budget.hurried(_WARM_START):
+                    self._seeds = self._phases.hybrid()
+            self._solve()
+            if not standing.has_plan:
+                standing.limit = 1.0
+                self._solve()
+            budget.conclude(
+                "proven" if standing.settled else "time limit" if budget.out_of_time else "converged"
+            )
+        if standing.bound == math.inf and not budget.finalists:
+            self._phases.first_fit()  # to show by how much nothing fits
+
+    def _solve(self) -> None:
+        standing, budget = self.standing, self.budget
+        if standing.settled or budget.out_of_time:
+            return
+        tiny = listable(self.evaluator)
+        with budget.hurried(_BEFORE_LISTING if tiny else 1.0):
+            self._count()
+        if tiny and not standing.settled:
+            with budget.phase("ilp, exact", _LISTING):
+                close_gap(standing)
+        with budget.phase("ilp", 1.0 if standing.has_plan or standing.limit == 1 else _BEFORE_MARGINAL):
+            self._polish()
+
+    def _count(self) -> None:
+        """Solves the counting programme, and makes a plan of its solution."""
+        standing, searched = self.standing, self._phases.evaluator
+        kinds = Kinds(self.evaluator.topology, self._builder.classes.all)
+        for _ in range(_COLD_TRIES):
+            horizon, tables = standing.horizon if standing.has_plan else _COLD_HORIZON * standing.bound, None
+            with self.budget.phase("ilp, costing replicas", _TABLES):
+                tables = Tables(self.evaluator, kinds, standing.limit, horizon, self.budget)
+            if not tables:
+                return
+            known = {
+                searched.works[task]: Known(own, tables.mixes.get(task, ()))
+                for task, own in tables.patterns.items()
+            }
+            self._builder = PatternBuilder(searched.topology, known)
+            with self.budget.phase("ilp, counting", _COUNTING):
+                self._propose(tables)
+            with self.budget.phase("ilp"):
+                for candidate in self._seeds[-1:]:
+                    self._space().evaluate(candidate)
+            if standing.has_plan or standing.bound < horizon:
+                return
+
+    def _propose(self, tables: Tables) -> None:
+        if not tables.possible:
+            self.standing.prove(tables.horizon)
+            return
+        counted = Counted(self.standing.programme(), tables)
+        charge_links(counted)
+        if self.standing.minimise(counted.programme, counted.timetable.step, tables.horizon, _COUNTING_GAP):
+            self._seeds.append(counted.candidate())
+
+    def _polish(self) -> None:
+        """The programme leaves costs out, so the time that is left goes to the neighbours of its plan.
+
+        After a warm start, every other search also begins afresh.
+        """
+        standing, vain = self.standing, 0
+        for done in count():
+            if vain == _PATIENCE or standing.settled or self.budget.out_of_evaluations:
+                return
+            self.budget.check_deadline()
+            before, afresh = standing.seconds, not self._seeds or (self.settings.warm_start and done % 2)
+            self._seeds = (search if afresh else improve)(
+                self._space(), self._seeds, _EFFORT, self._rng
+            ).population
+            vain = 0 if standing.seconds < (1 - _PROGRESS) * before else vain + 1
+
+    def _space(self) -> Space:
+        phases = self._phases
+        return Space(
+            phases.evaluator,
+            self._builder,
+            self.budget,
+            Rules(phases.asynchronous, desperate=phases.desperate),
+        )
