@@ -1,6 +1,6 @@
 """Every way to arrange a handful of GPUs as replicas, without telling like GPUs of a node apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, pairwise, permutations, product
 from operator import sub
 from typing import NamedTuple
@@ -37,6 +37,10 @@ class Places:
             np.array([[next(free[place]) for place in outline.places] for outline in unit]) for unit in units
         ]
 
+    def counts(self, outlines: Iterable[Outline]) -> tuple[int, ...]:
+        used = [place for outline in outlines for place in outline.places]
+        return tuple(map(used.count, range(len(self.sizes))))
+
     def renamings(self) -> Ints:
         """A row for each way to swap GPUs inside their places, with each GPU's new number."""
         swaps = [sum(swapped, ()) for swapped in product(*map(permutations, self.gpus))]
@@ -51,7 +55,7 @@ class Places:
 
     def arrangements(self, outlines: Sequence[Outline], most: int) -> Iterator[tuple[Outline, ...]]:
         """Of up to `most` replicas."""
-        sized = [(o, tuple(map(o.places.count, range(len(self.sizes))))) for o in outlines]
+        sized = [(outline, self.counts([outline])) for outline in outlines]
 
         def extend(
             options: list[tuple[Outline, tuple[int, ...]]], left: Sequence[int], most: int

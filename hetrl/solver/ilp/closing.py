@@ -3,7 +3,7 @@
 import math
 
 from hetrl.cost.evaluator import Step
-from hetrl.solver.ilp.columns import all_columns
+from hetrl.solver.ilp.columns import Catalogue
 from hetrl.solver.ilp.exact import Exact
 from hetrl.solver.ilp.programme import add_up
 from hetrl.solver.ilp.selection import Selection
@@ -13,19 +13,28 @@ from hetrl.solver.ilp.standing import Standing
 # A plan this much better rules out enough columns to be worth a fresh programme.
 _FRESH_START = 0.97
 _FIRST_GAP = 0.2
+_LEAST_GROWTH, _MOST_HORIZONS = 1.15, 5
 
 
 def close_gap(standing: Standing) -> None:
+    """The horizon rises from the bound, since a tight one leaves far fewer layouts than a loose one."""
     evaluator, budget = standing.evaluator, standing.budget
-    columns = all_columns(evaluator, standing.limit, standing.horizon, budget)
-    if not columns or not (standing.has_plan or _first_plan(standing, columns)):
+    catalogue = Catalogue(evaluator, standing.limit, budget)
+    if not standing.has_plan and not (
+        (columns := catalogue.columns(math.inf)) and _first_plan(standing, columns)
+    ):
         return
+    growth = max(_LEAST_GROWTH, (standing.seconds / standing.bound) ** (1 / _MOST_HORIZONS))
     while not standing.settled:
-        columns = sieve(evaluator, columns, standing.horizon, budget)
-        if not all(columns.values()):
-            standing.prove(standing.horizon)
-        elif not _improve(standing, columns):
+        target = min(standing.horizon, growth * standing.bound)
+        if not (columns := catalogue.columns(target)):
             return
+        while not standing.rules_out(horizon := min(target, standing.horizon)):
+            columns = sieve(evaluator, columns, horizon, budget)
+            if not all(columns.values()):
+                standing.prove(horizon)
+            elif not _improve(standing, columns, horizon):
+                return
 
 
 def _first_plan(standing: Standing, columns: Columns) -> bool:
@@ -49,15 +58,17 @@ def _first_plan(standing: Standing, columns: Columns) -> bool:
     return False
 
 
-def _improve(standing: Standing, columns: Columns) -> bool:
-    """False once the solver finds nothing more."""
-    horizon, programme = standing.horizon, standing.programme(wide=True)
+def _improve(standing: Standing, columns: Columns, horizon: float) -> bool:
+    """False if the solver ends with neither a plan nor a proof."""
+    programme = standing.programme(wide=True)
     selection = Selection(programme, standing.evaluator.topology, columns, standing.limit)
     exact = Exact(selection, standing.evaluator, horizon)
-    while not standing.settled and (most := standing.horizon / horizon) > _FRESH_START:
-        programme.require(exact.timetable.step <= most)
-        if not standing.minimise(programme, exact.timetable.step, horizon, standing.settings.gap / 2, most):
-            return False
+    while (target := min(horizon, standing.horizon)) > _FRESH_START * horizon and not standing.rules_out(
+        target
+    ):
+        programme.require(exact.timetable.step <= target / horizon)
+        if not standing.minimise(programme, exact.timetable.step, horizon, standing.settings.gap / 2, target):
+            return standing.rules_out(target)
         _offer(standing, step := exact.step())
         exact.learn(step)
     return True

@@ -13,9 +13,9 @@ from hetrl.cost.topology import Floats, Ints
 class Column:
     """A layout with its GPUs renamed inside their places, which changes nothing between nodes."""
 
-    def __init__(self, like: Layout, names: Ints) -> None:
-        self.like, self._names = like, names
-        self.holdings = Holdings(*np.array(like.holdings)[:, np.argsort(names)])
+    def __init__(self, like: Layout, names: Ints | None = None) -> None:
+        self.like, self._names = like, np.arange(len(like.topology.names)) if names is None else names
+        self.holdings = Holdings(*np.array(like.holdings)[:, np.argsort(self._names)])
         self.used: Floats = np.sign(self.holdings.working)
 
     @cached_property

@@ -1,7 +1,8 @@
 """All the layouts that the exact programme chooses among, on named GPUs."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import islice
+from operator import le, sub
 
 import numpy as np
 
@@ -22,8 +23,11 @@ _MOST_GPUS = 8
 _MOST_SEQUENCES = 256
 _MOST_ARRANGEMENTS = 20_000
 # Of one task, before and after its GPUs are renamed in every way. They keep memory under 2 GiB.
-_MOST_LAYOUTS = 30_000
+_MOST_LAYOUTS = 60_000
 _MOST_COLUMNS = 100_000
+
+_Counts = tuple[int, ...]
+"""GPUs in each place."""
 
 
 def listable(evaluator: Evaluator) -> bool:
@@ -39,36 +43,69 @@ def listable(evaluator: Evaluator) -> bool:
     return True
 
 
-def all_columns(evaluator: Evaluator, limit: float, horizon: float, budget: Budget) -> Columns | None:
-    """If any step is within `horizon` seconds, so is one of these. None if they are too many."""
-    topology, places = evaluator.topology, Places(evaluator.topology)
-    states = {
-        task: state_bytes(work) * work.stage_parameters(work.model.layers, True, True)
-        for task, work in evaluator.works.items()
-    }
-    room = limit * topology.memory - topology.reserve
-    spare = {task: room - (sum(states.values()) - own) for task, own in states.items()}
-    least = dict.fromkeys(evaluator.works, 0.0)
-    found: dict[Task, list[Column]] = {}
-    for task, work in evaluator.works.items():
-        listing = Listing(places, work, limit, horizon - around(evaluator, task, least), spare[task], budget)
-        found[task] = []
-        for arrangement in places.arrangements(list(places.outlines(work)), work.sequences):
-            named = (Column(layout, np.arange(len(room))) for layout in listing.layouts(arrangement))
-            found[task] += _unbeaten(task, named, spare[task])
-            if len(found[task]) > _MOST_LAYOUTS:
-                return None
-        found[task] = _unbeaten(task, found[task], spare[task])
-        least[task] = min((column.like.seconds for column in found[task]), default=0.0)
+class Catalogue:
+    """For GPUs that may be `limit` full."""
 
-    found, renamings = in_time(evaluator, found, horizon), places.renamings()
-    # Any plan can be renamed so that one task keeps the names that it has.
-    for task in (task for task in found if task != "actor_train"):
-        images = (image for column in found[task] for image in _images(column.like, renamings, budget))
-        if len(renamed := list(islice(images, _MOST_COLUMNS + 1))) > _MOST_COLUMNS:
-            return None
-        found[task] = _unbeaten(task, renamed, spare[task])
-    return found
+    def __init__(self, evaluator: Evaluator, limit: float, budget: Budget) -> None:
+        self.evaluator, self.budget, self.places = evaluator, budget, Places(evaluator.topology)
+        states = {
+            task: state_bytes(work) * work.stage_parameters(work.model.layers, True, True)
+            for task, work in evaluator.works.items()
+        }
+        room = limit * evaluator.topology.memory - evaluator.topology.reserve
+        self._listings = {
+            task: Listing(self.places, work, limit, room - (sum(states.values()) - states[task]), budget)
+            for task, work in evaluator.works.items()
+        }
+
+    def columns(self, horizon: float) -> Columns | None:
+        """If any step is within `horizon` seconds, so is one of these. None if they are too many."""
+        tasks, ahead = list(self._listings), self.evaluator.workload.mode == "async"
+        found: dict[Task, list[Column]] = {}
+        quickest: dict[Task, dict[_Counts, float]] = {}
+        # The more that is known of the others, the fewer layouts a task has time for.
+        for task in sorted(tasks, key=lambda task: ahead and task == "rollout"):
+            listed = list(islice(self._listed(task, horizon, quickest), _MOST_LAYOUTS + 1))
+            if len(listed) > _MOST_LAYOUTS:
+                return None
+            if not listed:
+                return dict.fromkeys(tasks, ())
+            listed.sort(key=lambda entry: -entry[1].like.seconds)
+            quickest[task] = {counts: column.like.seconds for counts, column in listed}
+            found[task] = _unbeaten(task, (column for _, column in listed), self._listings[task].spare)
+
+        found, renamings = (
+            in_time(self.evaluator, {task: found[task] for task in tasks}, horizon),
+            self.places.renamings(),
+        )
+        # Any plan can be renamed so that one task keeps the names that it has.
+        for task in sorted(tasks, key=lambda task: len(found[task]))[:-1]:
+            images = (
+                image for column in found[task] for image in _images(column.like, renamings, self.budget)
+            )
+            if len(renamed := list(islice(images, _MOST_COLUMNS + 1))) > _MOST_COLUMNS:
+                return None
+            found[task] = _unbeaten(task, renamed, self._listings[task].spare)
+        return found
+
+    def _listed(
+        self, task: Task, horizon: float, quickest: Mapping[Task, Mapping[_Counts, float]]
+    ) -> Iterator[tuple[_Counts, Column]]:
+        listing, places = self._listings[task], self.places
+        least = {other: min(quickest.get(other, {}).values(), default=0.0) for other in self._listings}
+        waiting = around(self.evaluator, task, least)
+        for arrangement in places.arrangements(list(places.outlines(listing.work)), listing.work.sequences):
+            counts = places.counts(arrangement)
+            seconds = horizon - max(waiting, _displaced(places, counts, quickest.values()))
+            columns = _unbeaten(task, map(Column, listing.layouts(arrangement, seconds)), listing.spare)
+            yield from ((counts, column) for column in columns)
+
+
+def _displaced(places: Places, counts: _Counts, others: Iterable[Mapping[_Counts, float]]) -> float:
+    """The longest that another task takes before or after, for want of room beside these GPUs."""
+    left = tuple(map(sub, places.sizes, counts))
+    crowded = (times for times in others if not any(all(map(le, used, left)) for used in times))
+    return max((min(times.values(), default=0.0) for times in crowded), default=0.0)
 
 
 def _images(layout: Layout, renamings: Ints, budget: Budget) -> Iterator[Column]:

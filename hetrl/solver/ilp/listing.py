@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations, permutations, product
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from hetrl.solver.budget import Budget
 from hetrl.solver.ilp.arrangements import Outline, Places
 from hetrl.solver.ilp.pareto import unbeaten
 
+_KEPT_BLOCKS = 20_000
+
 _Unit = tuple[tuple[Outline, ...], Shape]
 """Replicas that run in lockstep, and their shape but for its micro-batch and recomputation."""
 
@@ -29,22 +31,24 @@ class _Option(NamedTuple):
 
 
 class Listing:
-    """`seconds` is the most that the task may take, and `spare` the bytes that no other task can want."""
+    """A GPU may be `limit` full, and `spare` has the bytes of it that no other task can want."""
 
-    def __init__(
-        self, places: Places, work: Work, limit: float, seconds: float, spare: Floats, budget: Budget
-    ) -> None:
-        self.places, self.work, self.seconds, self.spare, self.budget = places, work, seconds, spare, budget
+    def __init__(self, places: Places, work: Work, limit: float, spare: Floats, budget: Budget) -> None:
+        self.places, self.work, self.spare, self.budget = places, work, spare, budget
         self.topology: Topology = places.topology
         self._room = limit * self.topology.memory - self.topology.reserve
         self._options, self._block = cache(self._unit_options), cache(self._unit_block)
+        self._named = lru_cache(_KEPT_BLOCKS)(self._named_block)
 
-    def layouts(self, arrangement: Sequence[Outline]) -> Iterator[Layout]:
+    def layouts(self, arrangement: Sequence[Outline], seconds: float) -> Iterator[Layout]:
+        """Those that take up to `seconds`."""
         for choices in self._task_choices(arrangement):
             for units in dict.fromkeys(self._groupings(tuple(arrangement), choices)):
                 self.budget.check_deadline()
-                for picks in self._combine(units):
-                    yield from self._built(units, picks)
+                built = (
+                    layout for picks in self._combine(units, seconds) for layout in self._built(units, picks)
+                )
+                yield from (layout for layout in built if layout.seconds <= seconds)
 
     def _task_choices(self, arrangement: Sequence[Outline]) -> Iterator[Shape]:
         common = 1 if self.work.kind == "rollout" else math.gcd(*(w for o in arrangement for w in o.cut[0]))
@@ -82,7 +86,7 @@ class Listing:
             for ring in (r for r in rings if r[0] == first or len(self.topology.regions) > 2):
                 yield from (([ring, *groups], plain) for groups, plain in self._shard_groups(others, least))
 
-    def _combine(self, units: Sequence[_Unit]) -> list[tuple[tuple[Shape, int], ...]]:
+    def _combine(self, units: Sequence[_Unit], seconds: float) -> list[tuple[tuple[Shape, int], ...]]:
         """Every division of the batch, unit by unit, keeping what is unbeaten for each number given out."""
         links, later = 1 + self.topology.link_count, sum(len(outlines) for outlines, _ in units)
         partial = {0: [_Option(np.zeros(links), ())]}
@@ -96,6 +100,7 @@ class Listing:
                         _Option(_joined(a.costs, b.costs, links), (*a.picks, (b.picks[0][0], sequences)))
                         for a in so_far
                         for b in self._options(unit, math.ceil(sequences / len(unit[0])))
+                        if b.costs[:links].max() <= seconds
                     )
             self.budget.check_deadline()
             partial = {given: _best(options) for given, options in grown.items() if options}
@@ -109,12 +114,11 @@ class Listing:
                 held, gpus = Holdings(*block.holdings), block.gpus.ravel()
                 if (held.state + held.working > self._room[gpus]).any():
                     break
-                if block.seconds(share) <= self.seconds:
-                    loads = block.loads(share)
-                    loads = np.zeros(self.topology.link_count) if loads is None else loads
-                    memory = np.maximum(held.state + held.working, self.spare[gpus])
-                    costs = np.concatenate([[block.busy_seconds(share)], loads, memory])
-                    options.append(_Option(costs, ((block.shape, share),)))
+                loads = block.loads(share)
+                loads = np.zeros(self.topology.link_count) if loads is None else loads
+                memory = np.maximum(held.state + held.working, self.spare[gpus])
+                costs = np.concatenate([[block.busy_seconds(share)], loads, memory])
+                options.append(_Option(costs, ((block.shape, share),)))
         return _best(options)
 
     def _unit_block(self, unit: _Unit, micro_batch: int, recompute: bool) -> Block:
@@ -129,17 +133,23 @@ class Listing:
             self.topology, self.work, shape, gpus, find_seats(self.topology, gpus, widths, len(gpus))
         )
 
-    def _built(self, units: Sequence[_Unit], picks: Sequence[tuple[Shape, int]]) -> Iterator[Layout]:
+    def _named_block(self, unit: _Unit, shape: Shape, gpus: bytes) -> Block:
+        like = self._block(unit, 1, False)
+        rows = np.frombuffer(gpus, dtype=np.intp).reshape(like.gpus.shape)
+        return Block(self.topology, self.work, shape, rows, like.seats)
+
+    def _built(self, units: Sequence[_Unit], picks: Sequence[tuple[Shape, int]]) -> list[Layout]:
         named = self.places.name([outlines for outlines, _ in units])
         shares = [
-            Share(Block(self.topology, self.work, shape, gpus, self._block(unit, 1, False).seats), sequences)
+            Share(self._named(unit, shape, gpus.tobytes()), sequences)
             for unit, gpus, (shape, sequences) in zip(units, named, picks, strict=True)
         ]
-        layouts = [Layout(self.topology, self.work, shares)]
-        if self.work.kind == "train" and len(layouts[0].regions) > 2:  # gradients go round them in order
-            reordered = (Layout(self.topology, self.work, order) for order in permutations(shares))
-            layouts = list({layout.regions: layout for layout in reordered}.values())
-        return (layout for layout in layouts if layout.seconds <= self.seconds)
+        layout = Layout(self.topology, self.work, shares)
+        if self.work.kind != "train" or len(layout.regions) < 3:
+            return [layout]
+        # Gradients go round the regions in the order of the replicas.
+        reordered = (Layout(self.topology, self.work, order) for order in permutations(shares))
+        return list({layout.regions: layout for layout in reordered}.values())
 
 
 def _joined(a: Floats, b: Floats, links: int) -> Floats:

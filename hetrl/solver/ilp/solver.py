@@ -61,6 +61,9 @@ class Ilp:
         tiny = listable(self.evaluator)
         with budget.hurried(_BEFORE_LISTING if tiny else 1.0):
             self._count()
+            if tiny and self._seeds:  # a better plan leaves fewer layouts to list
+                with budget.phase("ilp"):
+                    self._seeds = improve(self._space(), self._seeds, _EFFORT / 4, self._rng).population
         if tiny and not standing.settled:
             with budget.phase("ilp, exact", _LISTING):
                 close_gap(standing)
@@ -96,7 +99,8 @@ class Ilp:
             return
         counted = Counted(self.standing.programme(), tables)
         charge_links(counted)
-        if self.standing.minimise(counted.programme, counted.timetable.step, tables.horizon, _COUNTING_GAP):
+        step, horizon = counted.timetable.step, tables.horizon
+        if self.standing.minimise(counted.programme, step, horizon, _COUNTING_GAP, horizon):
             self._seeds.append(counted.candidate())
 
     def _polish(self) -> None:

@@ -46,7 +46,10 @@ class Standing:
 
     @property
     def settled(self) -> bool:
-        return self.bound >= self.horizon + self.evaluator.other_seconds
+        return self.rules_out(self.horizon)
+
+    def rules_out(self, horizon: float) -> bool:
+        return self.bound >= horizon + self.evaluator.other_seconds
 
     def prove(self, seconds: float) -> None:
         """No plan's tasks and transfers take less."""
@@ -56,11 +59,9 @@ class Standing:
     def programme(self, wide: bool = False) -> Programme:
         return Programme(self.settings.backend, self.budget, wide)
 
-    def minimise(
-        self, programme: Programme, step: Linear, horizon: float, gap: float, most: float = 1.0
-    ) -> bool:
-        """`step` is in horizons, and the programme has every plan that takes up to `most` of them."""
+    def minimise(self, programme: Programme, step: Linear, horizon: float, gap: float, most: float) -> bool:
+        """`step` is in horizons, and the programme has every plan that takes up to `most` seconds."""
         try:
-            return programme.solve(step, gap, most)
+            return programme.solve(step, gap, most / horizon)
         finally:
-            self.prove(horizon * min(most, programme.bound))
+            self.prove(min(most, horizon * programme.bound))
