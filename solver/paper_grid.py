@@ -4,35 +4,19 @@ python solver/paper_grid.py [--plans DIR] [--only TEXT]
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-PROFILES = Path(__file__).resolve().parent.parent / "profiles"
-CLUSTERS = ("single-region", "multi-region-hybrid", "multi-country", "multi-continent")
-JOBS = [f"qwen3-{size}-{algorithm}" for size, algorithm in product(("4b", "8b", "14b"), ("ppo", "grpo"))]
-BASELINES = ("uniform", "split", "grouped")
+from runs import BASELINES, CLUSTERS, JOBS, Run, hetrl, specs
+
 MOST_SECONDS = 10
 MOST_MIB = 500
 ROUNDING = 1e-9
-
-
-@dataclass(frozen=True)
-class Run:
-    """One whole process. `step_seconds` is a prediction, and None if the solver has no plan."""
-
-    step_seconds: float | None
-    bound_seconds: float
-    seconds: float
-    mib: float
 
 
 @dataclass(frozen=True)
@@ -47,28 +31,11 @@ class Case:
         return self.hybrid.step_seconds or float("inf")
 
 
-def hetrl(*arguments: object) -> Run:
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "hetrl", *map(str, arguments), "--json"]
-    with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-        if process.returncode not in (0, 3):
-            raise subprocess.CalledProcessError(process.returncode, command)
-        output.seek(0)
-        plan = None if process.returncode else json.load(output)
-    mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    if not plan:
-        return Run(None, 0.0, seconds, mib)
-    return Run(plan["estimate"]["step_seconds"], plan["search"]["lower_bound_seconds"], seconds, mib)
-
-
 def run_case(cluster: str, workload: str, plans: Path) -> Case:
-    specs = PROFILES / "clusters" / f"{cluster}.yaml", PROFILES / "workloads" / f"{workload}.yaml"
+    files = specs(cluster, workload)
     plan = plans / f"{cluster}.{workload}.json"
-    hybrid = hetrl("plan", *specs, "-o", plan)
-    baselines = {solver: hetrl("plan", *specs, "--solver", solver) for solver in BASELINES}
+    hybrid = hetrl("plan", *files, "-o", plan)
+    baselines = {solver: hetrl("plan", *files, "--solver", solver) for solver in BASELINES}
     case = Case(f"{cluster} {workload}", hybrid, hetrl("evaluate", plan), baselines)
     gains = (f"{gain(case, solver) or float('nan'):8.2f}" for solver in BASELINES)
     print(f"{case.name:44}{hybrid.seconds:6.1f}{hybrid.mib:6.0f}{case.step_seconds:8.1f}", *gains, flush=True)

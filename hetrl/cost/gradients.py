@@ -41,6 +41,14 @@ def gradient_sync(
     return GradientSync(work.updates * fixed, work.updates * loads)
 
 
+def outward_rate(topology: Topology, region: int) -> float:
+    """Of all its routes at once. Those that begin to share on one link have that link's rate between them."""
+    nodes = int((topology.region_of == region).sum())
+    routes = [route for other, route in enumerate(topology.routes[region]) if other != region]
+    shared = dict(route.shared[0] for route in routes if route.shared)
+    return sum(shared.values()) + nodes * sum(route.node_rate for route in routes if not route.shared)
+
+
 def _ring_share(members: Floats) -> Floats:
     """Bytes that each member of a ring all-reduce sends, per byte reduced."""
     return 2 - 2 / np.maximum(members, 1)

@@ -63,7 +63,7 @@ class Counted:
         self.demands = {task: self._demand(task) for task in self.evaluator.works}
         self.timetable = table = Timetable(programme, self.evaluator, self.gpus, sizes)
         for task, demand in self.demands.items():
-            programme.require(table.seconds[task] >= demand.time)
+            programme.require(table.seconds[task] >= demand.with_sync)
             programme.require(add_up(self.gpus[task]) >= 1)
             for kind, used in zip(self.kinds.all, demand.gpus, strict=True):
                 programme.require(add_up(self.gpus[task][index] for index in kind.classes) >= used)
@@ -90,7 +90,7 @@ class Counted:
 
     def _demand(self, task: Task) -> Demand:
         if task in self.tables.mixes:
-            mixes = undominated(self.tables.mixes[task], locality=task in LINKED)
+            mixes = undominated(self.tables.mixes[task], linked=task in LINKED)
             return by_mix(self.programme, mixes, len(self.kinds.all), self.horizon)
         patterns = self.tables.patterns[task]
         return by_rate(self.programme, patterns, patterns.unbeaten, self.horizon)

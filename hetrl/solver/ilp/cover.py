@@ -63,8 +63,10 @@ class Cover:
         reached = _reached(costed, sampled)
         for _ in range(_ROUNDS):
             budget.check_deadline()
-            urgency = (reached / np.maximum(reached.max(axis=0), 1e-300)).max(axis=1)
-            urgency *= (low < high).any(axis=1)
+            whole = (low == high).all(axis=1)
+            # A box that cannot be halved sets a floor, under which the others do not matter.
+            above = reached * (reached > reached[whole].max(axis=0, initial=0))
+            urgency = (above / np.maximum(reached.max(axis=0), 1e-300)).max(axis=1)
             count = min(_SPLIT_A_ROUND, int(np.count_nonzero(urgency)))
             if not count:
                 break

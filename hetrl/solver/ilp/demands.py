@@ -22,6 +22,8 @@ class Demand(NamedTuple):
     """Times are shares of the horizon, and lists are by kind of GPU."""
 
     time: Linear
+    with_sync: Linear
+    single: Linear  # whether it is known to have one replica
     gpus: list[Linear]
     local_gpus: list[Linear]  # in local patterns
     gpu_time: list[Linear]
@@ -33,6 +35,8 @@ def by_mix(programme: Programme, mixes: Sequence[Mix], kinds: int, horizon: floa
     programme.require(add_up(flag for flag, _, _ in picked) == 1)
     return Demand(
         weighted((flag, time) for flag, _, time in picked),
+        weighted((flag, mix.with_sync / horizon) for flag, mix, _ in picked),
+        weighted((flag, len(mix.replicas) == 1) for flag, mix, _ in picked),
         [weighted((flag, mix.counts[k]) for flag, mix, _ in picked) for k in range(kinds)],
         [weighted((flag, mix.local[k]) for flag, mix, _ in picked) for k in range(kinds)],
         [weighted((flag, time * mix.counts[k]) for flag, mix, time in picked) for k in range(kinds)],
@@ -52,7 +56,12 @@ def by_rate(programme: Programme, patterns: Patterns, listed: Sequence[Pattern],
         return [weighted((amounts[p], p.counts[kind]) for p in among) for kind in range(len(sizes))]
 
     demand = Demand(
-        time, gpus(replicas, listed), gpus(replicas, [p for p in listed if p.local]), gpus(busy, listed)
+        time,
+        time,
+        0,
+        gpus(replicas, listed),
+        gpus(replicas, [p for p in listed if p.local]),
+        gpus(busy, listed),
     )
     for pattern in listed:
         programme.require(busy[pattern] <= replicas[pattern])

@@ -3,11 +3,12 @@
 from itertools import combinations
 
 from hetrl.cost.evaluator import WEIGHT_USERS
+from hetrl.cost.gradients import outward_rate
 from hetrl.cost.spread import layer_bytes
-from hetrl.cost.topology import Topology
 from hetrl.cost.transfers import inward_rate, local_move_seconds
 from hetrl.solver.ilp.counted import Counted
 from hetrl.solver.ilp.programme import Linear, add_up
+from hetrl.solver.ilp.sides import Sides
 from hetrl.spec.workload import Task
 
 # Past this many regions, only the worst connected are charged for.
@@ -35,7 +36,9 @@ def _charge(counted: Counted, trainer: Task, users: list[Task]) -> None:
     inward = {region: inward_rate(topology, region) for region in range(len(topology.regions))}
     regions = sorted(inward, key=inward.__getitem__)[:_MOST_REGIONS]
     size = float(layer_bytes(work).sum()) / counted.horizon
-    gradients = size * work.updates * work.gradient_bytes / work.value_bytes
+    # Tied embeddings may be in the replicas' own times already.
+    tied = work.tied * work.value_bytes * work.model.embedding_parameters / counted.horizon
+    widening = work.updates * work.gradient_bytes / work.value_bytes
     wanted = [_local_replicas(counted, user, regions) for user in users]
     # The part of the model that the trainer has a whole copy of, in a region and in both of two.
     held = {region: programme.number(1) for region in regions}
@@ -48,13 +51,31 @@ def _charge(counted: Counted, trainer: Task, users: list[Task]) -> None:
         for wants in wanted:
             programme.require(wants[region] - held[region] <= moved)
             programme.require(crossing >= size / inward[region] * (wants[region] - held[region]))
+    if trainer in counted.tables.mixes and Sides.known(counted.tables.patterns[trainer]):
+        _limit_held(counted, trainer, held)
     for a, b in combinations(regions, 2):
         both = programme.number(1)
         programme.require(both >= held[a] + held[b] - 1)
-        syncing = gradients / min(_outward_rate(topology, a), _outward_rate(topology, b)) * both
+        syncing = widening * (size * both - tied) / min(outward_rate(topology, a), outward_rate(topology, b))
         programme.require(table.seconds[trainer] >= counted.demands[trainer].time + syncing)
         for wants in wanted:
             programme.require(crossing >= size / max(inward[a], inward[b]) * (wants[a] + wants[b] - 1 - both))
+
+
+def _limit_held(counted: Counted, trainer: Task, held: dict[int, Linear]) -> None:
+    """A single replica has no more layers in a region than its GPUs there can compute in the time."""
+    demand, patterns = counted.demands[trainer], counted.tables.patterns[trainer]
+    speeds = Sides(patterns).speeds * counted.horizon / patterns.work.sequences
+    work, parameters = patterns.work, layer_bytes(patterns.work).sum() / patterns.work.value_bytes
+    heaviest = work.model.layers * max(work.model.layer_parameters) / parameters
+    outer = 1 - sum(work.model.layer_parameters) / parameters
+    longer = counted.timetable.seconds[trainer] - demand.time
+    for region, part in held.items():
+        times = (
+            time + size * longer for time, size in zip(demand.gpu_time, counted.kinds.sizes, strict=True)
+        )
+        computed = add_up(speed * time for speed, time in zip(speeds[:, region].tolist(), times, strict=True))
+        counted.programme.require(part <= float(heaviest) * computed + float(outer) + 1 - demand.single)
 
 
 def _local_replicas(counted: Counted, task: Task, regions: list[int]) -> dict[int, Linear]:
@@ -68,11 +89,3 @@ def _local_replicas(counted: Counted, task: Task, regions: list[int]) -> dict[in
             programme.require(gpus <= pools[index].size * local.get(pools[index].site.region, 1))
         programme.require(add_up(serving.values()) >= needed)
     return local
-
-
-def _outward_rate(topology: Topology, region: int) -> float:
-    """Of all its routes at once. Those that begin to share on one link have that link's rate between them."""
-    nodes = int((topology.region_of == region).sum())
-    routes = [route for other, route in enumerate(topology.routes[region]) if other != region]
-    shared = dict(route.shared[0] for route in routes if route.shared)
-    return sum(shared.values()) + nodes * sum(route.node_rate for route in routes if not route.shared)

@@ -1,23 +1,25 @@
 """Every way to divide a few GPUs into patterns, with the least time of each."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
-from operator import le, sub
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
 from hetrl.cost.topology import Floats
 from hetrl.solver.budget import Budget
+from hetrl.solver.ilp.pareto import unbeaten
 from hetrl.solver.ilp.patterns import Counts, Patterns
+from hetrl.solver.ilp.sides import Sides
 
-_Part = tuple[Counts, bool]
-"""A replica's GPUs, and whether it is local."""
+_Part = tuple[Counts, bool, bool]
+"""A replica's GPUs, and whether it is local and plain."""
 
 
 class Mix(NamedTuple):
     seconds: float
+    with_sync: float  # the least that it takes with its gradients
     counts: Counts
     local: Counts  # the GPUs in local patterns
     replicas: tuple[Counts, ...]
@@ -33,38 +35,39 @@ def all_mixes(patterns: Patterns, budget: Budget) -> list[Mix]:
 
     @cache
     def best(part: _Part, mates: int, near_mates: int) -> Floats:
-        options = (p for p in patterns.listed if (p.counts, p.local) == part)
+        options = (p for p in patterns.listed if (p.counts, p.local, p.plain) == part)
         possible = [p.rates for p in options if p.group <= (near_mates if p.near else mates)]
         return reduce(np.maximum, possible, np.zeros(len(deadlines)))
 
+    sides = Sides(patterns) if patterns.work.kind == "train" and Sides.known(patterns) else None
     mixes, earlier = [], np.append(0, deadlines[:-1])
-    parts = sorted({(pattern.counts, pattern.local) for pattern in patterns.listed})
+    parts = sorted({(pattern.counts, pattern.local, pattern.plain) for pattern in patterns.listed})
     for division in _divisions(parts, tuple(kinds.sizes), patterns.work.sequences):
         budget.check_deadline()
-        rates = np.full(len(deadlines), 1e-300)
-        for part, copies in Counter(division).items():
-            mates = [counts for counts, _ in division if sum(counts) == sum(part[0])]
-            rates += copies * best(part, len(mates), sum(bool(regions(c) & regions(part[0])) for c in mates))
-        seconds = patterns.work.sequences / rates
+        replicas, local, plain = zip(*division, strict=True)
+        mates = [[other for other in replicas if sum(other) == sum(own)] for own in replicas]
+        near = (
+            sum(bool(regions(own) & regions(c)) for c in like)
+            for own, like in zip(replicas, mates, strict=True)
+        )
+        rates = np.array(list(map(best, division, map(len, mates), near)))
+        seconds = patterns.work.sequences / (rates.sum(axis=0) + 1e-300)
         if (met := seconds <= deadlines).any():
-            counts = np.array([counts for counts, _ in division])
-            local = np.array([local for _, local in division]) @ counts
             least = float(np.maximum(seconds, earlier)[met].min())
-            replicas = tuple(counts for counts, _ in division)
-            mixes.append(Mix(least, tuple(counts.sum(axis=0).tolist()), tuple(local.tolist()), replicas))
-    return sorted(mixes)
+            with_sync = sides.with_sync(least, replicas, rates, plain) if sides else least
+            counts, in_local = (np.array([[1] * len(local), local]) @ replicas).tolist()
+            mixes.append(Mix(least, with_sync, tuple(counts), tuple(in_local), replicas))
+    return sorted(mixes, key=lambda mix: mix.with_sync)
 
 
-def undominated(mixes: Sequence[Mix], locality: bool) -> list[Mix]:
-    """Of mixes in order. With `locality`, one with fewer local GPUs is kept too."""
-    kept: list[Mix] = []
-    for mix in mixes:
-        if not any(
-            all(map(le, other.counts, mix.counts)) and (not locality or all(map(le, other.local, mix.local)))
-            for other in kept
-        ):
-            kept.append(mix)
-    return kept
+def undominated(mixes: Sequence[Mix], linked: bool) -> list[Mix]:
+    """If the task is `linked`, so are its weights, and it matters where they are."""
+
+    def costs(mix: Mix) -> Floats:
+        where = [*mix.local, len(mix.replicas) == 1] if linked else []
+        return np.array([mix.with_sync, mix.seconds, *mix.counts, *where])
+
+    return unbeaten(mixes, costs)
 
 
 def _divisions(parts: Sequence[_Part], left: Counts, most: int) -> Iterator[tuple[_Part, ...]]:

@@ -7,6 +7,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
+from hetrl.cost.gradients import outward_rate
 from hetrl.cost.passes import update_seconds
 from hetrl.cost.shape import Channel, Seat, Shape, seat
 from hetrl.cost.topology import Floats, Ints
@@ -35,6 +36,7 @@ class PassLines:
         self._low, self._high = micro_batch_ranges(work)
         self._groups = np.array([variant.group for variant in self.variants])
         self._splits = np.array([variant.choices.sequence_parallel for variant in self.variants])
+        self._far = np.array([variant.far for variant in self.variants])
         self._near = np.array([v.choices.sharding == "full" and not v.far for v in self.variants])
         in_regions = np.bincount(kinds.topology.region_of[kinds.topology.node_of])
         self._neighbours = np.array([in_regions[list(kind.regions)].sum() for kind in kinds.all])
@@ -67,17 +69,22 @@ class PassLines:
         low, high = self._low[size], self._high[size]
 
         period, (whole, give) = stages.least_period(layers), stages.trip(layers)
-        updating = np.zeros(len(columns))
+        updating, travelling = np.zeros((2, len(columns)))
         for hop in map(self.kinds.hop, pipeline[:-1], pipeline[1:]):
             sending = high * work.tokens * work.model.hidden * work.value_bytes / hop.rate
             period = np.maximum(period, sending)
-            whole += (1 + (work.kind == "train")) * (sending + hop.latency)
+            travelling += (1 + (work.kind == "train")) * (sending + hop.latency)
+        whole += travelling
         if work.kind == "train":
+            # The period is at least a stage's share of the round trip. A longer one allows a shorter trip.
+            enough = np.maximum(period, (stages.least_trip(layers, period) + travelling) / depth)
+            period = np.maximum(period, (stages.least_trip(layers, enough) + travelling) / depth)
             period = np.maximum(period, whole / (depth + give))
             updating = (
                 work.stage_parameters(layers, True, True)
                 / np.sum(list(map(self._updating, pipeline)), axis=0)[variant]
             )
+            updating += self._tied_seconds(pipeline) * ~self._far[variant]
         # The fill shrinks as the period grows, so the least time is at the least period or with no fill.
         fill = low / high * np.maximum(0, whole - (give + 1) * period)
         unbalanced = np.maximum(period, whole / (give + 1))
@@ -89,6 +96,16 @@ class PassLines:
             np.column_stack([period / high, unbalanced / high]).ravel(),
             stages.columns(twice),
         )
+
+    def _tied_seconds(self, pipeline: Pipeline) -> float:
+        """Tied embeddings are in the first stage and the last, which sync them if their regions differ."""
+        first, last = (
+            {r for kind in crew for r in self.kinds.all[kind].regions} for crew in (pipeline[0], pipeline[-1])
+        )
+        if not self.work.tied or len(first) + len(last) > 2 or first == last:
+            return 0.0
+        size = self.work.gradient_bytes * self.work.model.embedding_parameters
+        return size / min(outward_rate(self.kinds.topology, region) for region in first | last)
 
     def _possible(self, pipeline: Pipeline) -> Ints:
         counts = np.array(gpu_counts(pipeline, len(self.kinds.all)))

@@ -29,6 +29,7 @@ class Pattern:
     counts: Counts
     rates: Floats  # the most sequences a second in any time up to each deadline
     local: bool  # one of several regions has a whole copy of the model
+    plain: bool = False  # no stage and no shard group lies across regions
     group: int = 1  # replicas of its size that it shards with, itself included
     near: bool = False  # they are in its regions
 
@@ -42,7 +43,7 @@ class Example(NamedTuple):
 
 
 class _Best(NamedTuple):
-    """For one pattern's counts, by variant."""
+    """By variant, for some counts and whether each stage can lie inside a region."""
 
     rates: Floats
     pipelines: list[Pipeline]
@@ -52,13 +53,13 @@ class Patterns:
     def __init__(self, work: Work, kinds: Kinds, limit: float, deadlines: Floats, budget: Budget) -> None:
         """For GPUs that may be `limit` full."""
         self.work, self.kinds, self.deadlines = work, kinds, deadlines
-        pipelines, largest = small_pipelines(work, kinds.sizes)
+        pipelines, largest = small_pipelines(work, kinds)
         self._source = (
             RolloutLines(work, kinds, limit)
             if work.kind == "rollout"
             else PassLines(work, kinds, limit, largest)
         )
-        self._best: dict[Counts, _Best] = {}
+        self._best: dict[tuple[Counts, bool], _Best] = {}
         for pipeline in pipelines:
             budget.check_deadline()
             self._admit(pipeline, self._source.lines(pipeline))
@@ -69,8 +70,7 @@ class Patterns:
         self.unbeaten = _unbeaten(self.listed, large)
 
     def greedy(self, counts: Counts, seconds: float, skip: int) -> tuple[Counts, ...]:
-        """Replicas for some GPUs, for about `seconds`: the pattern that wastes least, and so on with the
-        rest. The first `skip` are passed over."""
+        """Replicas for about `seconds`: of the pattern that wastes least after `skip` others, and so on."""
         deadline = min(int(np.searchsorted(self.deadlines, seconds)), len(self.deadlines) - 1)
         replicas: list[Counts] = []
         passed: set[Counts] = set()
@@ -97,7 +97,7 @@ class Patterns:
 
     def _examples(self, counts: Counts) -> list[Example]:
         """The most promising first."""
-        rates, pipelines = self._best[counts]
+        rates, pipelines = self._best.get((counts, True)) or self._best[counts, False]
         lines_of, examples = cache(self._source.lines), []
         for index in np.argsort(-rates[:, -1], kind="stable")[: np.count_nonzero(rates[:, -1])].tolist():
             lines, variant = lines_of(pipelines[index]), self._source.variants[index]
@@ -111,10 +111,11 @@ class Patterns:
     def _admit(self, pipeline: Pipeline, lines: Lines) -> None:
         if not lines.variant.size:
             return
-        variants, counts = len(self._source.variants), gpu_counts(pipeline, len(self.kinds.all))
-        if counts not in self._best:
-            self._best[counts] = _Best(np.zeros((variants, len(self.deadlines))), [pipeline] * variants)
-        best = self._best[counts]
+        variants = len(self._source.variants)
+        key = gpu_counts(pipeline, len(self.kinds.all)), all(map(self.kinds.shared_regions, pipeline))
+        if key not in self._best:
+            self._best[key] = _Best(np.zeros((variants, len(self.deadlines))), [pipeline] * variants)
+        best = self._best[key]
         present, starts = np.unique(lines.variant, return_index=True)
         rates = np.maximum.reduceat(lines.rates(self.deadlines), starts)
         for index in present[rates[:, -1] > best.rates[present, -1]].tolist():
@@ -123,13 +124,17 @@ class Patterns:
 
     def _small(self) -> Iterator[Pattern]:
         several = len(self.kinds.topology.regions) > 1
-        for counts, (rates, pipelines) in self._best.items():
-            merged: dict[tuple[bool, int, bool], Floats] = {}
+        for (counts, inside), (rates, pipelines) in self._best.items():
+            merged: dict[tuple[bool, bool, int, bool], Floats] = {}
             for variant, own, pipeline in zip(self._source.variants, rates, pipelines, strict=True):
-                near = (
-                    several and variant.choices.sharding == "full" and variant.group > 1 and not variant.far
+                local = several and self._source.is_local(pipeline, variant)
+                gathers = variant.choices.sharding == "full" and variant.group > 1
+                key = (
+                    local,
+                    inside and not variant.far,
+                    variant.group,
+                    several and gathers and not variant.far,
                 )
-                key = several and self._source.is_local(pipeline, variant), variant.group, near
                 merged[key] = np.maximum(merged.get(key, own), own)
             yield from (Pattern(counts, own, *key) for key, own in merged.items())
 

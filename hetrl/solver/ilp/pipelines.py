@@ -1,5 +1,6 @@
 """Every small replica, as the kinds of GPU in each stage, and the best division of layers among them."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from hetrl.cost.shape import Shape
 from hetrl.cost.topology import Floats, Ints
 from hetrl.cost.work import Work
 from hetrl.solver.degrees import legal_widths
-from hetrl.solver.ilp.kinds import Crew
+from hetrl.solver.ilp.kinds import Crew, Kinds
+from hetrl.solver.ilp.pareto import unbeaten
 
 # How many pipelines are costed one by one: if that is all that there are, and otherwise.
 _ALL_PIPELINES = 4000
@@ -23,8 +25,9 @@ def gpu_counts(pipeline: Pipeline, kinds: int) -> tuple[int, ...]:
     return tuple(sum(crew.count(kind) for crew in pipeline) for kind in range(kinds))
 
 
-def small_pipelines(work: Work, sizes: Sequence[int]) -> tuple[list[Pipeline], int]:
-    """All of up to some number of GPUs, and that number. `sizes` has the GPUs of each kind."""
+def small_pipelines(work: Work, kinds: Kinds) -> tuple[list[Pipeline], int]:
+    """All of up to some number of GPUs, and that number."""
+    sizes = kinds.sizes
     by_size: list[list[Pipeline]] = [[()]]
     enough = 1
     for size in range(1, sum(sizes) + 1):
@@ -42,9 +45,21 @@ def small_pipelines(work: Work, sizes: Sequence[int]) -> tuple[list[Pipeline], i
             del by_size[enough + 1 :]
             break
     pipelines = [pipeline for found in by_size[1:] for pipeline in found]
-    if work.kind != "train":  # only in training does a middle stage's place bear on its memory
-        pipelines = [pipeline for pipeline in pipelines if list(pipeline[1:-1]) == sorted(pipeline[1:-1])]
-    return pipelines, len(by_size) - 1
+    return pipelines if work.kind == "train" else _best_orders(pipelines, kinds), len(by_size) - 1
+
+
+def _best_orders(pipelines: Sequence[Pipeline], kinds: Kinds) -> list[Pipeline]:
+    """Outside training, the order of the middle stages bears only on the hops."""
+
+    def hops(pipeline: Pipeline) -> Floats:
+        rates, latencies = np.array(list(map(kinds.hop, pipeline[:-1], pipeline[1:]))).T
+        return np.array([-rates.min(), math.fsum(1 / rates), math.fsum(latencies)])
+
+    alike: dict[Pipeline, list[Pipeline]] = {}
+    for pipeline in pipelines:
+        key = pipeline if len(pipeline) < 4 else (pipeline[0], *sorted(pipeline[1:-1]), pipeline[-1])
+        alike.setdefault(key, []).append(pipeline)
+    return [pipeline for orders in alike.values() for pipeline in unbeaten(orders, hops)]
 
 
 class Stages(NamedTuple):
@@ -79,6 +94,15 @@ class Stages(NamedTuple):
         for _ in range(layers - len(layer)):
             counts[np.where(counts < most, fixed + (counts + 1) * layer, np.inf).argmin()] += 1
         return tuple(counts.tolist())
+
+    def least_trip(self, layers: int, period: Floats) -> Floats:
+        """All stages together, if none takes over `period`: the quickest take as many layers as they can."""
+        order = self.layer.argsort(axis=0)
+        room = np.minimum(self.most, np.floor((period - self.fixed) / self.layer + 1e-9)) - 1
+        room, layer = (np.take_along_axis(table, order, axis=0) for table in (room, self.layer))
+        taken = np.clip(layers - len(layer) - (room.cumsum(axis=0) - room), 0, room)
+        trip: Floats = (self.fixed + (1 + taken) * layer).sum(axis=0)
+        return trip
 
     def trip(self, layers: int) -> tuple[Floats, Floats]:
         """`whole` and `give`: all stages together take at least `whole - give * period`.

@@ -21,13 +21,13 @@ from hetrl.solver.solve import Phases
 from hetrl.solver.space import Rules, Space
 
 # Shares of the time that is left. What all the work leaves is for writing the plan.
-_ALL_WORK, _WARM_START, _TABLES, _COUNTING, _LISTING = 0.96, 0.5, 0.8, 0.5, 0.9
-_BEFORE_LISTING, _BEFORE_MARGINAL = 0.3, 0.5
+_ALL_WORK, _WARM_START, _TABLES, _COUNTING, _LISTING = 0.96, 0.5, 0.8, 0.35, 0.9
+_COUNTING_MIXES, _BEFORE_LISTING, _BEFORE_MARGINAL = 0.85, 0.3, 0.5
 # With no plan yet, the horizon is this many times the bound, for so many tries.
 _COLD_HORIZON, _COLD_TRIES = 3, 4
 _COUNTING_GAP = 0.001
 # Each search for a better plan has this effort. After this many without progress there is no other.
-_EFFORT, _PATIENCE, _PROGRESS = 20_000, 8, 0.001
+_EFFORT, _PATIENCE, _PROGRESS = 20_000, 16, 0.001
 
 
 class Ilp:
@@ -85,7 +85,7 @@ class Ilp:
                 for task, own in tables.patterns.items()
             }
             self._builder = PatternBuilder(searched.topology, known)
-            with self.budget.phase("ilp, counting", _COUNTING):
+            with self.budget.phase("ilp, counting", _COUNTING_MIXES if tables.mixes else _COUNTING):
                 self._propose(tables)
             with self.budget.phase("ilp"):
                 for candidate in self._seeds[-1:]:
