@@ -79,7 +79,7 @@ def faults(group: Group, cases: Sequence[Case]) -> Iterator[str]:
             yield f"{name}: a plan is under a bound"
     gaps = [case.gap for case in cases]
     if statistics.median(gaps) > group.median_gap or max(gaps) > group.worst_gap:
-        yield f"{group.name}: misses a median gap of {group.median_gap:.0%} and a worst of {group.worst_gap:.0%}"
+        yield f"{group.name}: misses its gaps (median {group.median_gap:.0%}, worst {group.worst_gap:.0%})"
 
 
 def summarise(name: str, cases: Sequence[Case]) -> None:

@@ -42,7 +42,7 @@ def with_actor(document, actor):
 
 
 def test_a_comparison_has_every_solver(client, plan):
-    reply = client.post("/v1/comparisons", json=REQUEST)
+    reply = client.post("/v1/comparisons", json=REQUEST | {"gap": 0.99})
     steps = {result["solver"]: result["step_seconds"] for result in reply.json()["results"]}
     assert reply.status_code == 200
     assert (

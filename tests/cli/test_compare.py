@@ -1,19 +1,21 @@
 import json
 
-COMPARE = "compare cluster.json workload.json --evaluations 20"
+COMPARE = "compare cluster.json workload.json --evaluations 20 --gap 0.99"
 
 
 def test_the_table_has_each_solver_and_says_that_it_predicts(hetrl):
     result = hetrl(COMPARE)
     assert result.code == 0
-    assert [line.split()[0] for line in result.out.splitlines()[1:6]] == [
+    assert [line.split()[0] for line in result.out.splitlines()[1:7]] == [
         "hybrid",
+        "ilp",
         "grouped",
         "uniform",
         "split",
         "one-type",
     ]
     assert "predictions" in result.out
+    assert "The optimal plan is the same as hybrid's." in result.out
 
 
 def test_json_is_the_results_and_nothing_else(hetrl):

@@ -104,6 +104,16 @@ def test_full_sharding_moves_the_weights_three_times_at_every_micro_batch():
     )
 
 
+def test_a_stage_that_splits_sequences_gathers_its_shards_over_its_own_links():
+    slow_network = cluster(("a", 1, {"nic_gbps": 0.001}), ("b", 1), **FAST)
+
+    def taken(sharding):
+        one = trainer(256, "a:0 b:0", sharding=sharding, micro_batch=1)
+        return seconds(slow_network, "actor_train", task(one, sequence_parallel=2))
+
+    assert taken("full") > 2 * taken("optimizer")
+
+
 EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 EXPERT = 3 * 1024 * 4096
 
