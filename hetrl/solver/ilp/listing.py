@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetrl.cost.block import Block, Holdings
+from hetrl.cost.block import Block, Holdings, replica_seconds
 from hetrl.cost.layout import Layout, Share
 from hetrl.cost.shape import Shape, find_seats
 from hetrl.cost.topology import Floats, Topology
@@ -18,6 +18,7 @@ from hetrl.solver.ilp.arrangements import Outline, Places
 from hetrl.solver.ilp.pareto import unbeaten
 
 _KEPT_BLOCKS = 20_000
+_ENDLESS_SHARDS = 2**40
 
 _Unit = tuple[tuple[Outline, ...], Shape]
 """Replicas that run in lockstep, and their shape but for its micro-batch and recomputation."""
@@ -38,10 +39,15 @@ class Listing:
         self.topology: Topology = places.topology
         self._room = limit * self.topology.memory - self.topology.reserve
         self._options, self._block = cache(self._unit_options), cache(self._unit_block)
+        self._floors = cache(self._least_seconds)
         self._named = lru_cache(_KEPT_BLOCKS)(self._named_block)
 
     def layouts(self, arrangement: Sequence[Outline], seconds: float) -> Iterator[Layout]:
         """Those that take up to `seconds`."""
+        self.budget.check_deadline()
+        most = [int(np.searchsorted(self._floors(outline), seconds, side="right")) for outline in arrangement]
+        if min(most) < 1 or sum(most) < self.work.sequences:
+            return
         for choices in self._task_choices(arrangement):
             for units in dict.fromkeys(self._groupings(tuple(arrangement), choices)):
                 self.budget.check_deadline()
@@ -49,6 +55,21 @@ class Listing:
                     layout for picks in self._combine(units, seconds) for layout in self._built(units, picks)
                 )
                 yield from (layout for layout in built if layout.seconds <= seconds)
+
+    def _least_seconds(self, outline: Outline) -> Floats:
+        """For 1, 2, ... sequences or more, with no limit on memory and next to no time in the optimizer."""
+        work, (widths, layers) = self.work, outline.cut
+        seats = find_seats(self.topology, self.places.name([[outline]])[0], widths, 1)
+        splits = {choices.sequence_parallel for choices in self._task_choices([outline])}
+        shapes = [Shape(widths, layers, 1, False, "optimizer", _ENDLESS_SHARDS, split) for split in splits]
+        seconds = [
+            min(
+                replica_seconds(work, shape._replace(micro_batch=size), seats, share)
+                for shape, size in product(shapes, range(1, math.ceil(share / work.updates) + 1))
+            )
+            for share in range(work.sequences, 0, -1)
+        ]
+        return np.minimum.accumulate(seconds)[::-1]
 
     def _task_choices(self, arrangement: Sequence[Outline]) -> Iterator[Shape]:
         common = 1 if self.work.kind == "rollout" else math.gcd(*(w for o in arrangement for w in o.cut[0]))

@@ -27,7 +27,7 @@ _COUNTING_MIXES, _BEFORE_LISTING, _BEFORE_MARGINAL = 0.85, 0.3, 0.5
 _COLD_HORIZON, _COLD_TRIES = 3, 4
 _COUNTING_GAP = 0.001
 # Each search for a better plan has this effort. After this many without progress there is no other.
-_EFFORT, _PATIENCE, _PROGRESS = 20_000, 16, 0.001
+_EFFORT, _PATIENCE, _PROGRESS = 20_000, 12, 0.001
 
 
 class Ilp:
