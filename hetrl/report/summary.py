@@ -73,7 +73,7 @@ def _rates(estimate: Estimate) -> Text:
 
 def _search(search: Search) -> Text:
     effort = f"{counted(search.evaluations, 'evaluation')} in {search.seconds:,.1f} s"
-    ending = f", {_STOPS.get(search.stopped, search.stopped)}" if search.stopped else ""
-    gap = "" if search.gap is None else f" · proven gap {search.gap:.1%}"
-    gap += " (optimal)" if search.status == "optimal" else ""
-    return line(f"{search.solver}: {effort}{ending}{gap}", "dim")
+    stop = _STOPS.get(search.stopped or "", search.stopped)
+    ending = "optimal" if search.status == "optimal" else stop
+    gap = "" if search.gap is None else f" · proven gap {search.gap:.{1 if search.gap < 0.1 else 0}%}"
+    return line(f"{search.solver}: {', '.join(filter(None, (effort, ending)))}{gap}", "dim")

@@ -54,8 +54,12 @@ class Budget:
         return self._reason or ("converged" if self.converged else spent)
 
     @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
     def out_of_time(self) -> bool:
-        return time.monotonic() > self._deadline
+        return self.seconds_left < 0
 
     @contextmanager
     def phase(self, name: str, time_share: float = 1.0) -> Iterator[None]:

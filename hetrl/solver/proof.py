@@ -43,6 +43,7 @@ class Proof(NamedTuple):
             "status": "optimal" if self.is_optimal(step, wanted_gap) else "feasible",
             "lower_bound_seconds": min(bound, step.seconds),
             "gap": self.gap(step),
+            "wanted_gap": wanted_gap,
             "bound_holds_for": _HOLDS_FOR[limit],
             "job_digest": self.job,
         }
@@ -77,5 +78,4 @@ def renewed(search: Search, evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]
     proof = stronger_proof(evaluator, stated)
     if proof.job != search.job_digest or proof.covering(step)[0] > step.seconds * (1 + TOLERANCE):
         proof = quick_proof(evaluator)
-    achieved = (search.gap or 0.0) + TOLERANCE if search.status == "optimal" else 0.0
-    return search.model_copy(update=proof.record(step, achieved))
+    return search.model_copy(update=proof.record(step, search.wanted_gap or 0.0))

@@ -97,6 +97,7 @@ class Search(Spec):
     status: Text = "feasible"
     lower_bound_seconds: _Result | None = None
     gap: _Result | None = None
+    wanted_gap: _Result | None = None
     bound_holds_for: Text | None = None
     job_digest: Text | None = None
     stopped: Text | None = None

@@ -16,7 +16,7 @@ from hetrl.solver.ilp.kinds import Kinds
 from hetrl.solver.ilp.links import charge_links
 from hetrl.solver.ilp.programme import Programme
 from hetrl.solver.job import read_job
-from tests.cases import cluster, link, random_case, workload
+from tests.cases import TINY, cluster, link, random_case, workload
 from tests.cost.figures import SLOW_ARITHMETIC
 from tiny_cases import tiny_case
 
@@ -159,3 +159,17 @@ def test_a_bad_option_is_named(options, field):
     with pytest.raises(hetrl.InputError) as raised:
         hetrl.plan(TWO_REGIONS, workload(), **options)
     assert raised.value.field == field
+
+
+def test_a_status_that_was_edited_is_put_right():
+    edited = hetrl.plan(TWO_REGIONS, workload(), evaluations=5).to_dict()
+    edited["search"]["status"] = "optimal"
+    assert hetrl.evaluate(edited).search.status == "feasible"
+
+
+def test_one_layer_on_many_gpus_has_few_pipelines_but_is_not_a_small_job():
+    specs = (
+        cluster(("a", 8, {"count": 128})),
+        workload(actor=TINY | {"num_hidden_layers": 1, "num_attention_heads": 4}),
+    )
+    assert 0 < counted_bound(specs, 10) < hetrl.plan(*specs, solver="uniform").estimate.step_seconds

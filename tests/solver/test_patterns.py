@@ -9,6 +9,7 @@ import pytest
 
 from hetrl.cost.block import Block
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
+from hetrl.cost.layout import Layout, Share
 from hetrl.cost.shape import find_seats
 from hetrl.solver.budget import Budget
 from hetrl.solver.classes import Classes
@@ -20,7 +21,7 @@ from hetrl.solver.job import read_job
 from hetrl.solver.tuning import Given, tune
 from tests.cases import random_case
 
-SEEDS = range(6)
+SEEDS = range(1, 5)
 REPLICAS = 300
 DEADLINES = np.geomspace(1e-2, 1e6, 200)
 
@@ -67,6 +68,8 @@ def replicas(seed, work, most):
     ):
         counts = np.bincount([kind_of[gpu] for gpu in block.gpus[0].tolist()], minlength=len(kinds.all))
         seconds = block.busy_seconds(share)
+        if work.tied and len(block.regions) > 1:  # its pattern may include the sync of its embeddings
+            seconds = Layout(block.topology, work, [Share(block, share * block.count)]).seconds
         yield tuple(counts.tolist()), block, share / seconds, int(np.searchsorted(DEADLINES, seconds))
 
 

@@ -72,7 +72,7 @@ class Catalogue:
                 return dict.fromkeys(tasks, ())
             listed.sort(key=lambda entry: -entry[1].like.seconds)
             quickest[task] = {counts: column.like.seconds for counts, column in listed}
-            found[task] = _unbeaten(task, (column for _, column in listed), self._listings[task].spare)
+            found[task] = _pruned(task, (column for _, column in listed), self._listings[task].spare)
 
         found, renamings = (
             in_time(self.evaluator, {task: found[task] for task in tasks}, horizon),
@@ -85,7 +85,7 @@ class Catalogue:
             )
             if len(renamed := list(islice(images, _MOST_COLUMNS + 1))) > _MOST_COLUMNS:
                 return None
-            found[task] = _unbeaten(task, renamed, self._listings[task].spare)
+            found[task] = _pruned(task, renamed, self._listings[task].spare)
         return found
 
     def _listed(
@@ -97,7 +97,7 @@ class Catalogue:
         for arrangement in places.arrangements(list(places.outlines(listing.work)), listing.work.sequences):
             counts = places.counts(arrangement)
             seconds = horizon - max(waiting, _displaced(places, counts, quickest.values()))
-            columns = _unbeaten(task, map(Column, listing.layouts(arrangement, seconds)), listing.spare)
+            columns = _pruned(task, map(Column, listing.layouts(arrangement, seconds)), listing.spare)
             yield from ((counts, column) for column in columns)
 
 
@@ -115,8 +115,8 @@ def _images(layout: Layout, renamings: Ints, budget: Budget) -> Iterator[Column]
     return (Column(layout, names) for names in distinct.values())
 
 
-def _unbeaten(task: Task, columns: Iterable[Column], spare: Floats) -> list[Column]:
-    """Like columns stay together."""
+def _pruned(task: Task, columns: Iterable[Column], spare: Floats) -> list[Column]:
+    """Without those that another on the same GPUs, with the same slices, beats. Like ones stay together."""
     alike: dict[Hashable, list[Column]] = {}
     for column in columns:
         alike.setdefault(column.slices if task in LINKED else column.used.tobytes(), []).append(column)

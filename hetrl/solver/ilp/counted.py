@@ -17,7 +17,7 @@ from hetrl.solver.budget import Budget
 from hetrl.solver.candidate import Candidate, Style
 from hetrl.solver.ilp.demands import Demand, by_mix, by_rate
 from hetrl.solver.ilp.kinds import Kinds
-from hetrl.solver.ilp.mixes import Mix, all_mixes, undominated
+from hetrl.solver.ilp.mixes import Mix, all_mixes, worth_offering
 from hetrl.solver.ilp.patterns import Patterns
 from hetrl.solver.ilp.programme import Programme, add_up, value
 from hetrl.solver.ilp.timetable import Timetable
@@ -26,6 +26,7 @@ from hetrl.spec.workload import Task
 
 _DEADLINE_RATIO = 1.06
 _MOST_DEADLINES = 48
+_MOST_MIXED_GPUS = 16
 
 
 class Tables:
@@ -37,7 +38,8 @@ class Tables:
         self.evaluator, self.kinds, self.limit, self.horizon = evaluator, kinds, limit, horizon
         works = dict.fromkeys(evaluator.works.values())
         patterns = {work: Patterns(work, kinds, limit, self._deadlines(work), budget) for work in works}
-        mixes = {work: all_mixes(found, budget) for work, found in patterns.items() if found.complete}
+        few = sum(kinds.sizes) <= _MOST_MIXED_GPUS
+        mixes = {work: all_mixes(found, budget) for work, found in patterns.items() if found.complete and few}
         self.patterns = {task: patterns[work] for task, work in evaluator.works.items()}
         self.mixes: Mapping[Task, list[Mix]] = {
             task: mixes[work] for task, work in evaluator.works.items() if work in mixes
@@ -46,7 +48,7 @@ class Tables:
     @property
     def possible(self) -> bool:
         """Whether each task can finish at all."""
-        return all(self.mixes.get(task, patterns.unbeaten) for task, patterns in self.patterns.items())
+        return all(self.mixes.get(task, patterns.useful) for task, patterns in self.patterns.items())
 
     def _deadlines(self, work: Work) -> Floats:
         least = work.sequences / float(self.kinds.ideal_speeds(work) @ self.kinds.sizes)
@@ -90,7 +92,7 @@ class Counted:
 
     def _demand(self, task: Task) -> Demand:
         if task in self.tables.mixes:
-            mixes = undominated(self.tables.mixes[task], linked=task in LINKED)
+            mixes = worth_offering(self.tables.mixes[task], linked=task in LINKED)
             return by_mix(self.programme, mixes, len(self.kinds.all), self.horizon)
         patterns = self.tables.patterns[task]
-        return by_rate(self.programme, patterns, patterns.unbeaten, self.horizon)
+        return by_rate(self.programme, patterns, patterns.useful, self.horizon)

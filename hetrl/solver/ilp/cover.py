@@ -21,7 +21,7 @@ _ON_TRIP, _ON_GPUS = np.array(
 ).T[..., None]
 
 
-class Limits(NamedTuple):
+class Boxes(NamedTuple):
     """Those up to `head` have an entry for each box, kind and width, and the others one for each box."""
 
     most: Floats  # layers in a stage
@@ -41,7 +41,7 @@ class Cover:
     """`limits` takes boxes as rows of first and last indexes, and the kinds to consider."""
 
     def __init__(
-        self, limits: Callable[[Ints, Ints, slice], Limits], widths: Sequence[int], layers: int, gpus: int
+        self, limits: Callable[[Ints, Ints, slice], Boxes], widths: Sequence[int], layers: int, gpus: int
     ) -> None:
         self._limits, self._widths, self._layers, self._gpus = limits, np.array(widths), layers, gpus
 
@@ -79,8 +79,14 @@ class Cover:
         best: Floats = _reached(costed, deadlines).max(axis=0)
         return best
 
-    def _costed(self, box: Limits, prices: Floats) -> Floats:
-        """A row for each box: its rate for its price, its `fixed` and its `ready`."""
+    def _costed(self, box: Boxes, prices: Floats) -> Floats:
+        """A row for each box: its rate for its price, its `fixed` and its `ready`.
+
+        Add the conditions on a replica's stages, each times its multiplier: their layers are at least all,
+        their trips at most the box's, their GPUs enough. Then the sum of `layers * worth + on_gpus` over
+        them is at least `wanted`. No stage gives more of that than `bought` for each unit that it is `paid`,
+        and the last gives `wasted` less. So a replica costs at least `wanted / bought`.
+        """
         on_trip = (_ON_TRIP * self._layers / box.trip)[..., None, None]
         on_gpus = (_ON_GPUS * self._layers / self._gpus)[..., None, None] * self._widths
         worth, paid = np.maximum(0, 1 - on_trip * box.layer), np.outer(prices, self._widths)

@@ -14,7 +14,7 @@ from hetrl.cost.topology import Floats, Ints
 from hetrl.cost.work import Work
 from hetrl.solver.budget import Budget
 from hetrl.solver.degrees import legal_widths
-from hetrl.solver.ilp.cover import Cover, Limits
+from hetrl.solver.ilp.cover import Boxes, Cover
 from hetrl.solver.ilp.kinds import Kinds
 from hetrl.solver.ilp.pass_lines import micro_batch_ranges
 from hetrl.solver.ilp.rollout_lines import batch_edges
@@ -54,7 +54,7 @@ class LargeReplicas:
         slowest = (layers * layer + head)[..., 0].max()
         periods, trips = _edges(layer.min(), slowest, 1.003), _edges(layers * layer.min(), slowest, 1.01)
 
-        def limits(first: Ints, last: Ints, kinds: slice) -> Limits:
+        def limits(first: Ints, last: Ints, kinds: slice) -> Boxes:
             option, smallest, largest = first[:, 0], first[:, 1] // _STRETCH, last[:, 1] // _STRETCH
             period, trip = periods[last[:, 2] + 1], trips[first[:, 3]]
             each, ending, room = (
@@ -63,15 +63,18 @@ class LargeReplicas:
                 fit[option, smallest, kinds],
             )
             once = work.updates * low[smallest]
-            return Limits(
-                _whole(room, period[:, None, None] / each),
-                _whole(room, (period[:, None, None] - ending) / each),
-                *(each, ending) * 2,
-                trips[last[:, 3] + 1],
-                periods[first[:, 2]],
-                period,
-                once * np.maximum(0, trip - period),
-                once * np.maximum(trip, periods[first[:, 2]]),
+            return Boxes(
+                most=_whole(room, period[:, None, None] / each),
+                most_in_last=_whole(room, (period[:, None, None] - ending) / each),
+                layer_seconds=each,
+                head_seconds=ending,
+                layer=each,
+                head=ending,
+                trip=trips[last[:, 3] + 1],
+                least=periods[first[:, 2]],
+                longest=period,
+                fixed=once * np.maximum(0, trip - period),
+                ready=once * np.maximum(trip, periods[first[:, 2]]),
             )
 
         first = np.array(
@@ -108,7 +111,7 @@ class LargeReplicas:
         tokens = _edges(max(layer[:, -1].min(), head[:, -1].min()) / batches[-1], slowest, 1.006)
         prefills = _edges(prefill.min(), layers * prefill.max(), 1.02)
 
-        def limits(first: Ints, last: Ints, kinds: slice) -> Limits:
+        def limits(first: Ints, last: Ints, kinds: slice) -> Boxes:
             option, fewest, most_live = first[:, 0], batches[first[:, 1]], batches[last[:, 1] + 1]
             largest = np.minimum(last[:, 2], last[:, 1]) + 1
             token, step = tokens[last[:, 3] + 1], tokens[last[:, 3] + 1] * most_live
@@ -119,18 +122,18 @@ class LargeReplicas:
             seconds = prefills[first[:, 4]] + mean * tokens[first[:, 3]]
             possible = ((first[:, 2] <= last[:, 1] + 1) & (step >= quickest))[:, None, None]
             per_token = mean / batches[largest, None, None]
-            return Limits(
-                _whole(room[0], period / each),
-                _whole(room[1], (period - ending) / each) * possible,
-                prefill[kinds] + each * per_token,
-                ending * per_token,
-                layer[option, first[:, 2], kinds],
-                head[option, first[:, 2], kinds],
-                np.maximum(step, quickest) - latency,
-                seconds,
-                prefills[last[:, 4] + 1] + mean * token,
-                np.maximum(0, work.response.max * quickest - mean * step),
-                np.maximum(fewest * seconds, work.response.max * quickest),
+            return Boxes(
+                most=_whole(room[0], period / each),
+                most_in_last=_whole(room[1], (period - ending) / each) * possible,
+                layer_seconds=prefill[kinds] + each * per_token,
+                head_seconds=ending * per_token,
+                layer=layer[option, first[:, 2], kinds],
+                head=head[option, first[:, 2], kinds],
+                trip=np.maximum(step, quickest) - latency,
+                least=seconds,
+                longest=prefills[last[:, 4] + 1] + mean * token,
+                fixed=np.maximum(0, work.response.max * quickest - mean * step),
+                ready=np.maximum(fewest * seconds, work.response.max * quickest),
             )
 
         first = np.array([[option, 0, 0, 0, 0] for option in range(len(options))])
@@ -138,7 +141,7 @@ class LargeReplicas:
         return self._rates(limits, (first, last), deadlines)
 
     def _rates(
-        self, limits: Callable[[Ints, Ints, slice], Limits], boxes: tuple[Ints, Ints], deadlines: Floats
+        self, limits: Callable[[Ints, Ints, slice], Boxes], boxes: tuple[Ints, Ints], deadlines: Floats
     ) -> Floats:
         cover = Cover(limits, self.widths, self.work.model.layers, self.gpus)
         return cover.rates(boxes, self.kinds.ideal_speeds(self.work), deadlines, self.budget)

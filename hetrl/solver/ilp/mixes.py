@@ -1,5 +1,6 @@
 """Every way to divide a few GPUs into patterns, with the least time of each."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from operator import sub
@@ -60,11 +61,12 @@ def all_mixes(patterns: Patterns, budget: Budget) -> list[Mix]:
     return sorted(mixes, key=lambda mix: mix.with_sync)
 
 
-def undominated(mixes: Sequence[Mix], linked: bool) -> list[Mix]:
-    """If the task is `linked`, so are its weights, and it matters where they are."""
+def worth_offering(mixes: Sequence[Mix], linked: bool) -> list[Mix]:
+    """If the task is `linked`, it matters where its weights are, and a lone replica's GPUs limit that."""
 
     def costs(mix: Mix) -> Floats:
-        where = [*mix.local, len(mix.replicas) == 1] if linked else []
+        lone = len(mix.replicas) == 1
+        where = [*mix.local, *(-count if lone else -math.inf for count in mix.counts)] if linked else []
         return np.array([mix.with_sync, mix.seconds, *mix.counts, *where])
 
     return unbeaten(mixes, costs)

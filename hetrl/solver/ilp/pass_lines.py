@@ -15,7 +15,7 @@ from hetrl.cost.work import Work
 from hetrl.solver.degrees import legal_widths
 from hetrl.solver.ilp.kinds import Crew, Kinds
 from hetrl.solver.ilp.pipelines import Lines, Pipeline, Stages, Variant, gpu_counts
-from hetrl.solver.ilp.stages import Footprint, Times, footprint, pass_times
+from hetrl.solver.ilp.stages import Footprint, footprint, pass_times
 
 _GROUPS = (1, 2, 3, 4, 5, 7, 9, 17, 33)
 
@@ -50,22 +50,10 @@ class PassLines:
 
     def lines(self, pipeline: Pipeline) -> Lines:
         work, depth, layers = self.work, len(pipeline), self.work.model.layers
-        chosen = self._possible(pipeline)
-        times = [self._times(crew) for crew in pipeline]
-        stages = Stages(
-            np.array([stage.layer[chosen].ravel() for stage in times]),
-            np.array([stage.fixed[chosen].ravel() for stage in times]),
-            np.array(
-                [self._most(crew, i == 0, depth - i)[chosen].ravel() for i, crew in enumerate(pipeline)]
-            ),
-        )
-        stages.fixed[-1] += times[-1].head[chosen].ravel()
+        stages, variants = self._stages(pipeline)
         columns = stages.fit(layers)
-        stages, variant, size = (
-            stages.columns(columns),
-            chosen[columns // len(self._low)],
-            columns % len(self._low),
-        )
+        row, size = np.divmod(columns, len(self._low))
+        stages, variant = stages.columns(columns), variants[row]
         low, high = self._low[size], self._high[size]
 
         period, (whole, give) = stages.least_period(layers), stages.trip(layers)
@@ -80,10 +68,8 @@ class PassLines:
             enough = np.maximum(period, (stages.least_trip(layers, period) + travelling) / depth)
             period = np.maximum(period, (stages.least_trip(layers, enough) + travelling) / depth)
             period = np.maximum(period, whole / (depth + give))
-            updating = (
-                work.stage_parameters(layers, True, True)
-                / np.sum(list(map(self._updating, pipeline)), axis=0)[variant]
-            )
+            rates = np.sum(list(map(self._updating, pipeline)), axis=0)
+            updating = work.stage_parameters(layers, True, True) / rates[variant]
             updating += self._tied_seconds(pipeline) * ~self._far[variant]
         # The fill shrinks as the period grows, so the least time is at the least period or with no fill.
         fill = low / high * np.maximum(0, whole - (give + 1) * period)
@@ -97,15 +83,33 @@ class PassLines:
             stages.columns(twice),
         )
 
+    def _stages(self, pipeline: Pipeline) -> tuple[Stages, Ints]:
+        """A column for each micro-batch of each of some variants. A far one crosses in each stage in turn."""
+        depth, possible = len(pipeline), self._possible(pipeline)
+        variants = np.repeat(possible, np.where(self._far[possible], depth, 1))
+        turn = np.arange(len(variants)) - np.searchsorted(variants, variants)
+        times = [
+            self._times(crew)[(turn == place).astype(int), :, variants] for place, crew in enumerate(pipeline)
+        ]
+        layer, fixed, head = np.moveaxis(np.array(times), 2, 0).reshape(3, depth, -1)
+        fixed[-1] += head[-1]
+        most = [
+            self._most(crew, place == 0, depth - place)[variants].ravel()
+            for place, crew in enumerate(pipeline)
+        ]
+        return Stages(layer, fixed, np.array(most)), variants
+
     def _tied_seconds(self, pipeline: Pipeline) -> float:
-        """Tied embeddings are in the first stage and the last, which sync them if their regions differ."""
-        first, last = (
-            {r for kind in crew for r in self.kinds.all[kind].regions} for crew in (pipeline[0], pipeline[-1])
-        )
-        if not self.work.tied or len(first) + len(last) > 2 or first == last:
+        """Tied embeddings are in the first stage and the last, which sync them if their regions differ.
+
+        With a third region, that could go on beside a sync that is charged elsewhere.
+        """
+        kinds, ends = self.kinds, (pipeline[0], pipeline[-1])
+        first, last = ({region for kind in crew for region in kinds.all[kind].regions} for crew in ends)
+        if not self.work.tied or len(kinds.topology.regions) != 2 or first & last:
             return 0.0
         size = self.work.gradient_bytes * self.work.model.embedding_parameters
-        return size / min(outward_rate(self.kinds.topology, region) for region in first | last)
+        return size / min(outward_rate(kinds.topology, region) for region in first | last)
 
     def _possible(self, pipeline: Pipeline) -> Ints:
         counts = np.array(gpu_counts(pipeline, len(self.kinds.all)))
@@ -121,21 +125,23 @@ class PassLines:
         faster = sorted(device._replace(host_rate=host_factor * device.host_rate) for device in devices)
         return seat(tuple(faster), self.kinds.ring(crew), shard, shard)
 
-    def _stage_times(self, crew: Crew) -> Times:
+    def _stage_times(self, crew: Crew) -> Floats:
+        """By whether a far variant crosses in this stage, field of `Times`, variant and micro-batch."""
         near = Channel(min(map(self.kinds.bus_rate, crew)), 0.0)
         far = Channel(min(near.rate, self.kinds.far.rate), 2 * self.kinds.far.latency)
         tables, sizes = [], tuple(self._high.tolist())
         for choices, group, is_far in self.variants:
             # The smallest group gathers least, and the largest reads least from the host.
-            shards = choices.shard_size / group if choices.sharding == "full" else 1.0
+            gathers = choices.sharding == "full"
+            host_factor = choices.shard_size / group if gathers and choices.weights_on_cpu else 1.0
             timed = choices._replace(
-                shard_size=group if choices.sharding == "full" else 1,
+                shard_size=group if gathers else 1,
                 sequence_parallel=math.gcd(choices.sequence_parallel, len(crew)),
                 optimizer_on_cpu=False,
             )
-            stage = self._seat(crew, far if is_far else near, shards if choices.weights_on_cpu else 1.0)
-            tables.append(self._probe(self.work, timed, stage, len(crew), sizes))
-        return Times(*np.swapaxes(tables, 0, 1))
+            seats = (self._seat(crew, shard, host_factor) for shard in (near, far if is_far else near))
+            tables.append([self._probe(self.work, timed, stage, len(crew), sizes) for stage in seats])
+        return np.moveaxis(np.array(tables), 0, 2)
 
     def _stage_footprint(self, width: int) -> Footprint:
         tables = [

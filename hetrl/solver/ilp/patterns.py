@@ -67,7 +67,7 @@ class Patterns:
         self.complete = largest == sum(kinds.sizes)
         large = [] if self.complete else list(self._large(limit, largest + 1, budget))
         self.examples, self._ranked = cache(self._examples), cache(self._rank)
-        self.unbeaten = _unbeaten(self.listed, large)
+        self.useful = _irreplaceable(self.listed, large)
 
     def greedy(self, counts: Counts, seconds: float, skip: int) -> tuple[Counts, ...]:
         """Replicas for about `seconds`: of the pattern that wastes least after `skip` others, and so on."""
@@ -151,7 +151,7 @@ class Patterns:
                 yield Pattern(tuple(counts), rates, local and len(tables) > 1)
 
 
-def _unbeaten(small: list[Pattern], large: list[Pattern]) -> list[Pattern]:
+def _irreplaceable(small: list[Pattern], large: list[Pattern]) -> list[Pattern]:
     """Without those whose GPUs could do as much in others, at every deadline, if groups asked nothing."""
     kept = [pattern for pattern in large if pattern.rates.any()]
 

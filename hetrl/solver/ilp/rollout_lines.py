@@ -62,8 +62,10 @@ class RolloutLines:
         # Memory only grows with the live sequences, so those that fit come first.
         fitting = stages.fit(layers)
         stages, latency = stages.columns(fitting), self._latency(pipeline, far)
-        largest = np.arange(len(fitting))[-_DIVIDED:]
-        period = np.zeros(len(fitting))
+        # Streamed weights and stages across regions are far too slow to be worth a close bound.
+        closely = not choices.weights_on_cpu and all(map(self.kinds.shared_regions, pipeline))
+        largest = np.arange(len(fitting))[::-1][: _DIVIDED * closely]
+        period = (stages.fixed + stages.layer).max(axis=0)
         period[largest] = stages.columns(largest).least_period(layers)
         token = self._step(stages, period, high[fitting], latency) / high[fitting]
 
@@ -71,8 +73,8 @@ class RolloutLines:
         ends = np.sort(np.outer(each, np.arange(1, layers + 1)), axis=None)
         ends = np.unique(ends[ends >= max(ends[layers - 1], each.max())])
         levels = _PREFILL_LEVELS[len(ends) > _PREFILL_LEVELS]
-        ranked = np.argsort(token)
-        promising, others = np.repeat(ranked[:_PROMISING], len(levels)), ranked[_PROMISING:]
+        promising, others = np.split(np.argsort(token), [_PROMISING * closely])
+        promising = np.repeat(promising, len(levels))
         level = np.arange(len(promising)) % len(levels)
         held = stages.columns(promising)
         longest = ends[np.append(levels[1:], len(ends)) - 1][level]

@@ -20,9 +20,16 @@ from hetrl.solver.ilp.standing import Standing
 from hetrl.solver.solve import Phases
 from hetrl.solver.space import Rules, Space
 
-# Shares of the time that is left. What all the work leaves is for writing the plan.
-_ALL_WORK, _WARM_START, _TABLES, _COUNTING, _LISTING = 0.96, 0.5, 0.8, 0.35, 0.9
-_COUNTING_MIXES, _BEFORE_LISTING, _BEFORE_MARGINAL = 0.85, 0.3, 0.5
+# Kept back for starting the process and writing the plan, but never over a share of the limit.
+_SPARE_SECONDS, _MOST_SPARE = 1.6, 0.2
+# Each is a share of the time that is left when it begins.
+_WARM_START = 0.5
+_BEFORE_LISTING = 0.3
+_TABLES = 0.9  # unfinished, they are of no use
+_COUNTING_MIXES = 0.85
+_COUNTING_RATES = 0.35  # its bound hardly rises after the first seconds
+_LISTING = 0.9
+_BEFORE_MARGINAL = 0.5  # while no plan fits safely
 # With no plan yet, the horizon is this many times the bound, for so many tries.
 _COLD_HORIZON, _COLD_TRIES = 3, 4
 _COUNTING_GAP = 0.001
@@ -37,10 +44,11 @@ class Ilp:
         self._phases, self._rng = Phases(evaluator, budget, seed), Random(f"{seed} ilp")
         self._builder: Builder = self._phases.builder
         self._seeds: list[Candidate] = []
+        self._ending = "time limit"
 
     def run(self) -> None:
         standing, budget = self.standing, self.budget
-        with budget.hurried(_ALL_WORK):
+        with budget.hurried(1 - min(_MOST_SPARE, _SPARE_SECONDS / max(budget.seconds_left, _SPARE_SECONDS))):
             if self.settings.warm_start:
                 with budget.hurried(_WARM_START):
                     self._seeds = self._phases.hybrid()
@@ -48,9 +56,7 @@ class Ilp:
             if not standing.has_plan:
                 standing.limit = 1.0
                 self._solve()
-            budget.conclude(
-                "proven" if standing.settled else "time limit" if budget.out_of_time else "converged"
-            )
+            budget.conclude("proven" if standing.settled else self._ending)
         if standing.bound == math.inf and not budget.finalists:
             self._phases.first_fit()  # to show by how much nothing fits
 
@@ -67,8 +73,12 @@ class Ilp:
         if tiny and not standing.settled:
             with budget.phase("ilp, exact", _LISTING):
                 close_gap(standing)
-        with budget.phase("ilp", 1.0 if standing.has_plan or standing.limit == 1 else _BEFORE_MARGINAL):
-            self._polish()
+        if not standing.has_plan and standing.limit < 1:
+            with budget.phase("ilp", _BEFORE_MARGINAL):
+                self._polish()
+        if standing.has_plan or standing.limit == 1:
+            with budget.phase("ilp"):
+                self._polish()
 
     def _count(self) -> None:
         """Solves the counting programme, and makes a plan of its solution."""
@@ -85,7 +95,7 @@ class Ilp:
                 for task, own in tables.patterns.items()
             }
             self._builder = PatternBuilder(searched.topology, known)
-            with self.budget.phase("ilp, counting", _COUNTING_MIXES if tables.mixes else _COUNTING):
+            with self.budget.phase("ilp, counting", _COUNTING_MIXES if tables.mixes else _COUNTING_RATES):
                 self._propose(tables)
             with self.budget.phase("ilp"):
                 for candidate in self._seeds[-1:]:
@@ -108,9 +118,10 @@ class Ilp:
 
         After a warm start, every other search also begins afresh.
         """
-        standing, vain = self.standing, 0
+        standing, vain, self._ending = self.standing, 0, "time limit"
         for done in count():
             if vain == _PATIENCE or standing.settled or self.budget.out_of_evaluations:
+                self._ending = "converged" if vain == _PATIENCE else "evaluations"
                 return
             self.budget.check_deadline()
             before, afresh = standing.seconds, not self._seeds or (self.settings.warm_start and done % 2)

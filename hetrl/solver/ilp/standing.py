@@ -52,7 +52,7 @@ class Standing:
         return self.bound >= horizon + self.evaluator.other_seconds
 
     def prove(self, seconds: float) -> None:
-        """No plan's tasks and transfers take less."""
+        """No plan within the limit on memory has tasks and transfers that take less."""
         for limit in (limit for limit in self.bounds if limit <= self.limit):
             self.bounds[limit] = max(self.bounds[limit], seconds + self.evaluator.other_seconds)
 
