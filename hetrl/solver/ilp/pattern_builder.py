@@ -15,6 +15,7 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.shape import Shape
 from hetrl.cost.topology import Ints, Topology
 from hetrl.cost.work import Work
+from hetrl.solver.budget import Budget
 from hetrl.solver.builder import Builder
 from hetrl.solver.candidate import Extent, Style
 from hetrl.solver.fitting import coarse
@@ -41,11 +42,11 @@ class Known(NamedTuple):
 class PatternBuilder(Builder):
     """Where a style leaves the choice open, the quicker of the search's own layout and one of patterns."""
 
-    def __init__(self, topology: Topology, known: Mapping[Work, Known]) -> None:
+    def __init__(self, topology: Topology, known: Mapping[Work, Known], budget: Budget) -> None:
         super().__init__(topology)
-        self._known = known
+        self._known, self._budget = known, budget
         self._blocks = lru_cache(topology.cache_size)(self._best_blocks)
-        self.alternatives = lru_cache(topology.cache_size)(self._alternatives)
+        self._alternatives = lru_cache(topology.cache_size)(self._from_patterns)
 
     def _layout(
         self, work: Work, extents: tuple[Extent, ...], style: Style, desperate: bool
@@ -54,10 +55,10 @@ class PatternBuilder(Builder):
         if style.regular or style.chains or style.optimizer_on_cpu:
             return own
         fitting = [own] if own and own.fullness <= style.room else []
-        found = [*fitting, *self.alternatives(work, extents, style.room)]
+        found = [*fitting, *self._alternatives(work, extents, style.room)]
         return min(found, key=lambda layout: layout.seconds, default=own)
 
-    def _alternatives(self, work: Work, extents: tuple[Extent, ...], room: float) -> list[Layout]:
+    def _from_patterns(self, work: Work, extents: tuple[Extent, ...], room: float) -> list[Layout]:
         patterns, mixes = self._known[work]
         # Without mixes nothing tells which pipelines may cross regions, so none does.
         pools: dict[int, list[list[int]]] = {}
@@ -91,6 +92,7 @@ class PatternBuilder(Builder):
         return layouts
 
     def _best_blocks(self, work: Work, crews: _Crews, load: float, room: float) -> dict[_Flags, Block]:
+        self._budget.check_time()
         share, tried = min(work.sequences, math.ceil(load)), Counter[_Flags]()
         best: dict[_Flags, Block] = {}
         for variant, pipeline, shape in self._known[work].patterns.examples(tuple(map(len, crews[0]))):

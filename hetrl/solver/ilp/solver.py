@@ -27,7 +27,7 @@ _WARM_START = 0.5
 _BEFORE_LISTING = 0.3
 _TABLES = 0.9  # unfinished, they are of no use
 _COUNTING_MIXES = 0.85
-_COUNTING_RATES = 0.35  # its bound hardly rises after the first seconds
+_COUNTING_RATES = 0.15  # its bound hardly rises after the first seconds
 _LISTING = 0.9
 _BEFORE_MARGINAL = 0.5  # while no plan fits safely
 # With no plan yet, the horizon is this many times the bound, for so many tries.
@@ -94,7 +94,7 @@ class Ilp:
                 searched.works[task]: Known(own, tables.mixes.get(task, ()))
                 for task, own in tables.patterns.items()
             }
-            self._builder = PatternBuilder(searched.topology, known)
+            self._builder = PatternBuilder(searched.topology, known, self.budget)
             with self.budget.phase("ilp, counting", _COUNTING_MIXES if tables.mixes else _COUNTING_RATES):
                 self._propose(tables)
             with self.budget.phase("ilp"):
