@@ -52,7 +52,7 @@ def compare(
         for solver in (solver for solver in SOLVERS if solver != "ilp"):
             found[solver] = runs.solver(solver)
         found[_ONE_TYPE] = runs.one_type()
-        found["ilp"] = runs.solver("ilp")  # last, since it is the one that people will not wait for
+        found["ilp"] = runs.solver("ilp", found["hybrid"].step)  # last, since people may not wait for it
     except KeyboardInterrupt:
         if not found:
             raise
@@ -74,12 +74,12 @@ def _difference(found: Mapping[str, _Row], proof: Proof, limits: Limits) -> Diff
     (result, heuristic), exact = found["hybrid"], found["ilp"].step if "ilp" in found else None
     if not heuristic or not exact:
         return None
-    saving = 1 - exact.seconds / heuristic.seconds
+    saving = 1 - exact.seconds / heuristic.seconds  # negative only where it buys a safer fit
     return Difference(
         optimal=proof.is_optimal(exact, limits.ilp.gap),
         saving=saving,
         most_saving=proof.gap(heuristic),
-        beyond_error=abs(saving) > (result.likely_error or 0),
+        beyond_error=saving > (result.likely_error or 0),
         changes=tuple(differences(heuristic, exact)),
     )
 
@@ -92,8 +92,8 @@ class _Runs:
         self.proof = quick_proof(evaluator)
         self._interrupted = False
 
-    def solver(self, solver: Solver) -> _Row:
-        row, outcome = self._run(self.evaluator, solver, self._limits)
+    def solver(self, solver: Solver, known: Step | None = None) -> _Row:
+        row, outcome = self._run(self.evaluator, solver, self._limits, known)
         if solver == "hybrid" and not row.step:
             raise no_plan(outcome)
         if solver == "ilp":
@@ -126,11 +126,13 @@ class _Runs:
         }
         return best._replace(result=best.result.model_copy(update=own))
 
-    def _run(self, evaluator: Evaluator, solver: Solver, limits: Limits) -> tuple[_Row, Outcome]:
+    def _run(
+        self, evaluator: Evaluator, solver: Solver, limits: Limits, known: Step | None = None
+    ) -> tuple[_Row, Outcome]:
         if self._interrupted:
             raise KeyboardInterrupt
         began = time.monotonic()
-        outcome = Outcome(evaluator, solver, limits, self._progress)
+        outcome = Outcome(evaluator, solver, limits, self._progress, known)
         seconds, stopped = time.monotonic() - began, outcome.budget.stopped
         self._interrupted = stopped == "interrupted"
         if not outcome.best or (step := outcome.best[1]).fits == "no":

@@ -17,8 +17,7 @@ _NOTABLE = 0.001
 def differences(old: Step, new: Step) -> Iterator[str]:
     """What `new` does in place of what `old` does."""
     for task in new.layouts:
-        aspects = zip(_aspects(old, task), _aspects(new, task), strict=True)
-        changes = [f"{now} in place of {before}" for before, now in aspects if before != now]
+        changes = list(_changes(old, new, task))
         before, now = old.spans[task].seconds, new.spans[task].seconds
         if changes or abs(now - before) > _NOTABLE * new.seconds:
             how = "; ".join(changes) or "other layers, shares or micro-batches"
@@ -36,10 +35,20 @@ def _overlap(step: Step, a: Task, b: Task) -> bool:
     return min(first.end, second.end) - max(first.start, second.start) > _NOTABLE * step.seconds
 
 
-def _aspects(step: Step, task: Task) -> tuple[str, ...]:
+def _changes(old: Step, new: Step, task: Task) -> Iterator[str]:
+    for aspect in (_gpus, _replicas):
+        if (now := aspect(new.layouts[task])) != (before := aspect(old.layouts[task])):
+            yield f"{now} in place of {before}"
+    earlier = _savings(old, task)
+    for name, used in _savings(new, task).items():
+        if used != earlier[name]:
+            yield f"{'with' if used else 'without'} {name}"
+
+
+def _savings(step: Step, task: Task) -> dict[str, bool]:
     layout = step.layouts[task]
     shapes = [block.shape for block in layout.blocks]
-    savings = {
+    return {
         "recomputation": any(shape.recompute for shape in shapes),
         "full sharding": any(shape.sharding == "full" for shape in shapes),
         "sequence parallelism": shapes[0].sequence_parallel > 1,
@@ -47,11 +56,6 @@ def _aspects(step: Step, task: Task) -> tuple[str, ...]:
         "weights on the host": shapes[0].weights_on_cpu,
         "offload": task in step.offloaded,
     }
-    return (
-        _gpus(layout),
-        _replicas(layout),
-        ", ".join(name for name, used in savings.items() if used) or "no savings",
-    )
 
 
 def _gpus(layout: Layout) -> str:

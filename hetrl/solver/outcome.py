@@ -36,11 +36,17 @@ class Outcome:
         solver: Solver,
         limits: Limits,
         progress: Callable[[Progress], None] | None,
+        known: Step | None = None,
     ) -> None:
-        """Runs the solver. A KeyboardInterrupt ends it, and is raised again only if nothing fits yet."""
+        """Runs the solver, whose result is no worse than a step that is `known` already.
+
+        A KeyboardInterrupt ends it, and is raised again only if nothing fits yet.
+        """
         seconds = DEFAULT_SECONDS if solver == "ilp" and limits.seconds is None else limits.seconds
         self.evaluator, self.solver = evaluator, solver
         self.budget = Budget(seconds, limits.evaluations, progress)
+        if known:
+            self.budget.offer(known)
         self._bounds: dict[float, float] = {}
         try:
             self._run(limits)
