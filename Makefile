@@ -40,5 +40,6 @@ $(BIN)/pip:
 define install
 @rm -f $@
 $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '$(1)'
+@$(BIN)/python -m compileall -q hetrl
 @touch $@
 endef

@@ -89,7 +89,7 @@ class _Runs:
         self, evaluator: Evaluator, limits: Limits, progress: Callable[[Progress], None] | None
     ) -> None:
         self.evaluator, self._limits, self._progress = evaluator, limits, progress
-        self.proof = quick_proof(evaluator)
+        self.proof = quick_proof(evaluator, limits.goal)
         self._interrupted = False
 
     def solver(self, solver: Solver, known: Step | None = None) -> _Row:

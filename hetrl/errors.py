@@ -23,6 +23,6 @@ class InputError(HetRLError, ValueError):
 
 
 class NoFitError(HetRLError):
-    """No plan was found that fits in the cluster's memory. `proven` says whether there can be none."""
+    """No plan was found within memory, and any limit on its step. `proven` says whether there can be none."""
 
     proven = False

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from hetrl.cost.estimate import estimate
 from hetrl.solver.budget import Progress
 from hetrl.solver.completion import complete
-from hetrl.solver.job import checked_evaluator, read_ilp_options, read_job, read_limits
+from hetrl.solver.job import (
+    check_prices,
+    checked_evaluator,
+    read_earlier,
+    read_goal,
+    read_ilp_options,
+    read_job,
+    read_limits,
+)
+from hetrl.solver.moved import moved
 from hetrl.solver.outcome import Outcome
 from hetrl.solver.proof import renewed
 from hetrl.solver.remedy import no_plan
@@ -32,6 +41,9 @@ def plan(
     gap: float = 0.01,
     warm_start: bool = True,
     backend: str = "highs",
+    objective: str = "time",
+    max_step_seconds: float | None = None,
+    from_plan: Source | Plan | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Plan:
     """The fastest plan that `solver` finds for a workload on a cluster, each a path or a mapping.
@@ -42,7 +54,11 @@ def plan(
     The `ilp` solver stops there, or after a minute if it has no time limit; it begins from the hybrid's
     plan if `warm_start`, and hands its programmes to `backend`.
 
-    Raises `InputError` for a mistake and `NoFitError` if nothing fits.
+    With `objective="cost"` it is the plan with the lowest price per step, paying for the nodes that it uses.
+    `from_plan` is an earlier plan, perhaps for another cluster: the search is then brief, keeps that plan
+    where it is still good, and lists what has changed in `search.moved`.
+
+    Raises `InputError` for a mistake, and `NoFitError` if nothing fits or keeps to `max_step_seconds`.
     """
     began = time.monotonic()
     with within("solver"):
@@ -50,12 +66,17 @@ def plan(
     limits = read_ilp_options(
         read_limits(time_limit_seconds, evaluations, seed, gap), method, warm_start, backend
     )
+    limits = read_goal(limits, method, objective, max_step_seconds)
     evaluator = read_job(cluster, workload, engine)
+    if limits.goal.objective == "cost":
+        check_prices(evaluator, cluster)
+    earlier = None if from_plan is None else read_earlier(method, from_plan)
 
-    outcome = Outcome(evaluator, method, limits, progress)
-    if not outcome.best or outcome.best[1].fits == "no":
+    outcome = Outcome(evaluator, method, limits._replace(earlier=earlier), progress)
+    if not outcome.best or not limits.goal.allows(outcome.best[1]):
         raise no_plan(outcome)
     written, step = outcome.best
+    tasks = write_tasks(written)
     search = Search(
         **outcome.proof.record(step, limits.ilp.gap),
         solver=method,
@@ -64,11 +85,12 @@ def plan(
         evaluations=outcome.evaluations,
         stopped=outcome.budget.stopped,
         baselines=outcome.baselines,
+        moved=moved(earlier, evaluator.topology.cluster, tasks) if earlier else (),
     )
     return Plan(
         cluster=evaluator.topology.cluster,
         workload=evaluator.workload,
-        tasks=write_tasks(written),
+        tasks=tasks,
         estimate=estimate(evaluator, step),
         search=search,
     )

@@ -2,18 +2,24 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from threading import Event, Thread
 
 PROFILES = Path(__file__).resolve().parent.parent / "profiles"
 CLUSTERS = ("single-region", "multi-region-hybrid", "multi-country", "multi-continent")
 JOBS = [f"qwen3-{size}-{algorithm}" for size, algorithm in product(("4b", "8b", "14b"), ("ppo", "grpo"))]
 BASELINES = ("uniform", "split", "grouped")
+MODES = ("sync", "async")
+GRID = [(cluster, f"{job}-{mode}") for cluster, job, mode in product(CLUSTERS, JOBS, MODES)]
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class Run:
     seconds: float
     mib: float
     baselines: tuple[float, ...] = ()  # the steps of those that it ran
+    search_seconds: float = 0.0
+    evaluations: int = 0
 
 
 def specs(cluster: str, workload: str) -> tuple[Path, Path]:
@@ -36,15 +44,32 @@ def hetrl(*arguments: object) -> Run:
     command = [sys.executable, "-m", "hetrl", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+        peaks: dict[str, float] = {}
+        ended = Event()
+        Thread(target=_watch, args=(process.pid, peaks, ended), daemon=True).start()
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+        ended.set()
         if process.returncode not in (0, 3):
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         plan = None if process.returncode else json.load(output)
-    mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    largest = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    # The peaks of two processes may not meet, so their sum is at most too high.
+    mib = largest + sum(sorted(peaks.values())[:-1])
     if not plan:
         return Run(None, 0.0, seconds, mib)
-    search = plan["search"]
+    step, search = plan["estimate"]["step_seconds"], plan["search"]
     baselines = tuple(filter(None, search["baselines"].values()))
-    return Run(plan["estimate"]["step_seconds"], search["lower_bound_seconds"], seconds, mib, baselines)
+    return Run(
+        step, search["lower_bound_seconds"], seconds, mib, baselines, search["seconds"], search["evaluations"]
+    )
+
+
+def _watch(pid: int, peaks: dict[str, float], ended: Event) -> None:
+    """Notes the peak MiB of a process and of its children. Only Linux tells."""
+    while not ended.wait(_POLL_SECONDS):
+        with suppress(OSError):
+            for member in (str(pid), *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+                if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member}/status").read_text()):
+                    peaks[member] = int(found[1]) / 2**10

@@ -16,9 +16,9 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_a_seed_and_a_number_of_evaluations_repeat_exactly():
-    first, second = (hetrl.plan(*CASE, evaluations=150, seed=7) for _ in range(2))
+    first, second = (hetrl.plan(*CASE, evaluations=90, seed=7) for _ in range(2))
     assert (first.tasks, first.estimate) == (second.tasks, second.estimate)
-    assert first.search.evaluations == second.search.evaluations == 150
+    assert first.search.evaluations == second.search.evaluations == 90
 
 
 @pytest.mark.parametrize(

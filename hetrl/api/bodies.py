@@ -23,6 +23,7 @@ _SPECS: dict[str, Callable[[dict[str, Any]], object]] = {
     "workload": lambda table: load_workload(table, allow_files=False),
 }
 REQUEST_KEYS = (*_SPECS, "solver", "time_limit_seconds", "seed", "evaluations", "gap")
+GOAL_KEYS = ("objective", "max_step_seconds")  # a comparison has neither
 
 
 async def read_body(request: Request, limit: Size) -> bytes:
@@ -44,9 +45,10 @@ async def read_body(request: Request, limit: Size) -> bytes:
 def parse_plan_request(body: bytes, compares: bool) -> dict[str, Any]:
     """The arguments of `hetrl.plan`, which checks the options itself."""
     table = read_table(parse_document(body, "", limit=REQUEST_SIZE))
+    known = REQUEST_KEYS + (() if compares else GOAL_KEYS)
     for key in table:
-        if key not in REQUEST_KEYS:
-            problem = f"unknown key; the nearest known one is {show(nearest(key, REQUEST_KEYS))}"
+        if key not in known:
+            problem = f"unknown key; the nearest known one is {show(nearest(key, known))}"
             raise InputError(problem, field_path(key))
     arguments = {key: value for key, value in table.items() if value is not None}
     usual = DEFAULT_SECONDS if compares or arguments.get("solver") == "ilp" else MAX_SECONDS

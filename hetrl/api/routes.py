@@ -36,10 +36,10 @@ def routes(stopping: Event) -> APIRouter:
 
     @router.post("/v1/plans", status_code=201, openapi_extra=takes("PlanRequest", status=201))
     async def create_plan(request: Request) -> Response:
-        """Finds the fastest plan that fits. Nothing is stored, so keep the answer."""
+        """Finds the fastest plan that fits, or the cheapest. Nothing is stored, so keep the answer."""
         return Response(await search(request, _plan), 201, media_type="application/json")
 
-    @router.post("/v1/comparisons", openapi_extra=takes("PlanRequest", status=200, gives="Comparison"))
+    @router.post("/v1/comparisons", openapi_extra=takes("ComparisonRequest", status=200, gives="Comparison"))
     async def compare_solvers(request: Request) -> Response:
         """Runs every solver, each with the request's limits to itself, whichever `solver` it names."""
         return Response(await search(request, _comparison), media_type="application/json")

@@ -1,14 +1,19 @@
 """The OpenAPI description of the bodies, which FastAPI cannot derive: the routes read them as streams."""
 
-from typing import Any
+from typing import Any, get_args
 
 from hetrl.api.bodies import MAX_SECONDS
 from hetrl.api.problems import MEDIA_TYPE
+from hetrl.solver.goal import Objective
 from hetrl.solver.solve import SOLVERS
 from hetrl.spec.comparison import Comparison
 from hetrl.spec.plan import Plan
 
 _REFERENCE = "#/components/schemas/{model}"
+_GOAL = {
+    "objective": {"type": "string", "enum": list(get_args(Objective)), "default": "time"},
+    "max_step_seconds": {"type": "number", "minimum": 1e-9, "maximum": 1e12},
+}
 _FAILURES = {
     "413": "The body is too large",
     "422": "Bad input, or nothing fits",
@@ -37,12 +42,13 @@ def schemas() -> dict[str, Any]:
     return parts | {
         "Plan": plan,
         "Comparison": comparison,
-        "PlanRequest": _plan_request(),
+        "PlanRequest": _request(_GOAL),
+        "ComparisonRequest": _request({}),
         "Problem": _problem(),
     }
 
 
-def _plan_request() -> dict[str, Any]:
+def _request(more: dict[str, Any]) -> dict[str, Any]:
     seconds = {"type": "number", "minimum": 0.001, "maximum": MAX_SECONDS}
     return {
         "type": "object",
@@ -56,6 +62,7 @@ def _plan_request() -> dict[str, Any]:
             "seed": {"type": "integer", "default": 0},
             "evaluations": {"type": "integer", "minimum": 1},
             "gap": {"type": "number", "minimum": 0, "maximum": 0.99, "default": 0.01},
+            **more,
         },
     }
 

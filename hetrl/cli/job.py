@@ -33,6 +33,9 @@ SEARCH_FLAGS = {
     "gap": "--gap",
     "warm_start": "--no-warm-start",
     "backend": "--backend",
+    "objective": "--objective",
+    "max_step_seconds": "--max-step-seconds",
+    "from_plan": "--from",
 }
 
 

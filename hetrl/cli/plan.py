@@ -35,6 +35,17 @@ def plan(
     engine: Annotated[
         str | None, typer.Option(metavar="NAME", help="What will run the plan, in place of the workload's.")
     ] = None,
+    objective: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="time; or cost, the price per step of the nodes that are used."),
+    ] = "time",
+    max_step_seconds: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="Accept no plan with a longer step.")
+    ] = None,
+    earlier: Annotated[
+        str | None,
+        typer.Option("--from", metavar="PLAN", help="Start from this plan, and show what moves."),
+    ] = None,
     time_limit: TimeLimit = None,
     evaluations: Evaluations = None,
     seed: Seed = "0",
@@ -47,7 +58,7 @@ def plan(
     output: Output = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find the fastest plan that fits.
+    """Find the fastest plan that fits, or the cheapest.
 
     The search stops by itself. Ctrl-C stops it sooner, with the best plan so far.
     """
@@ -62,7 +73,8 @@ def plan(
     from hetrl.cli.progress import live_progress
 
     options = limits(time_limit, evaluations, seed, gap)
-    options.update(warm_start=not cold, backend=backend)
+    options.update(warm_start=not cold, backend=backend, objective=objective)
+    options.update(max_step_seconds=max_step_seconds, from_plan=earlier)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
         best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
     deliver(best, output, as_json)

@@ -9,6 +9,7 @@ from hetrl.cost.constants import GIB
 from hetrl.cost.error import likely_error
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.fullest import fullest
+from hetrl.cost.price import price_per_step
 from hetrl.cost.residency import peaks
 from hetrl.cost.topology import Topology
 from hetrl.spec.plan import OTHER, Estimate, TaskEstimate, Transfer
@@ -23,14 +24,12 @@ def estimate(evaluator: Evaluator, step: Step) -> Estimate:
     gpus, hosts, _ = peaks(topology, step.layouts, step.offloaded)
     used = np.flatnonzero(gpus).tolist()
     nodes = sorted(set(topology.node_of[used].tolist()))
-    prices = [topology.machines[node].price_per_hour for node in nodes]
-    hourly = None if None in prices else sum(price or 0.0 for price in prices)
     error = likely_error(evaluator, step)
     return Estimate(
         step_seconds=step.seconds,
         likely_error=round(error.total, 3),
         tokens_per_second=work.sequences * work.tokens / step.seconds,
-        price_per_step=None if hourly is None else hourly * step.seconds / 3600,
+        price_per_step=price_per_step(step),
         fits=step.fits,
         tasks={
             task: TaskEstimate(start_seconds=s.start, seconds=s.seconds) for task, s in step.spans.items()

@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 def read_step(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> Step:
     """Of tasks that have every choice written out. It picks nothing, and so is quick."""
     layouts = {
-        name: read_layout(evaluator.topology, work, tasks[name].replicas, _written_choices(tasks[name]))
+        name: read_layout(evaluator.topology, work, tasks[name].replicas, written_choices(tasks[name]))
         for name, work in evaluator.works.items()
     }
     order = sorted(tasks, key=lambda name: tasks[name].order or 0)
@@ -33,7 +33,7 @@ def read_step(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> Step:
     return evaluator.step(layouts, order, evaluator.workload.mode == "async", offload)
 
 
-def _written_choices(task: TaskPlan) -> list[Choice]:
+def written_choices(task: TaskPlan) -> list[Choice]:
     sizes = Counter(replica.shard_group for replica in task.replicas)
     return [
         Choice(

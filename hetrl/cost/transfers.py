@@ -48,7 +48,7 @@ def weight_seconds(trainer: Layout, users: Sequence[Layout]) -> float:
 
     holds, wants = np.minimum(by_region(topology, held), 1), np.minimum(by_region(topology, wanted), 1)
     crossing = sum(
-        size / _broadcast_rate(topology, column[: len(holds)], column[len(holds) :])
+        size / broadcast_rate(topology, column[: len(holds)], column[len(holds) :])
         for column, size in segments(np.concatenate([holds, wants]), sizes)
     )
     latency = max(topology.worst_route(trainer.regions, user.regions)[1] for user in users)
@@ -67,7 +67,7 @@ def inward_rate(topology: Topology, region: int) -> float:
     return max(np.delete(topology.route_rate[region], region).tolist(), default=math.inf)
 
 
-def _broadcast_rate(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> float:
+def broadcast_rate(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> float:
     """The slowest hop of the widest tree from the regions that hold a layer to those that want it."""
     waiting = {region for region, part in enumerate(wants) if part and holds[region] < 1 - ROUNDING}
     if not waiting:

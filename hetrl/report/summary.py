@@ -76,4 +76,5 @@ def _search(search: Search) -> Text:
     stop = _STOPS.get(search.stopped or "", search.stopped)
     ending = "optimal" if search.status == "optimal" else stop
     gap = "" if search.gap is None else f" · proven gap {search.gap:.{1 if search.gap < 0.1 else 0}%}"
+    gap += " in price" if gap and search.objective == "cost" else ""
     return line(f"{search.solver}: {', '.join(filter(None, (effort, ending)))}{gap}", "dim")

@@ -37,6 +37,10 @@ class PlanView:
         )
         yield figures
         room = SCREEN_ROWS - len(console.render_lines(figures, options))
+        if plan.search and plan.search.moved:  # it was asked for, so it may go past the screen
+            moved = [row for words in plan.search.moved for row in _wrapped(console, words, width)]
+            yield from _titled("Moved", moved)
+            room = max(1, room - len(moved))
         sentences = [_wrapped(console, sentence, width) for sentence in estimate.assumptions]
         yield from _titled("Assumed", _first_that_fit(sentences, room))
 

@@ -41,27 +41,20 @@ def allot(space: Space, grouping: Grouping, spread: float, rng: Random) -> Candi
     groups = sorted(grouping.groups, key=lambda group: (not space.trains(group), rng.random()))
     stack = tuple(task for group in groups for task in group)
     counts = [[0] * len(stack) for _ in space.classes]
-    candidate = Candidate(
-        grouping.order, stack, grouping.apart, (), (Style(regular=space.grouped),) * len(stack)
-    )
+    candidate = Candidate(grouping.order, stack, grouping.apart, (), (Style(regular=True),) * len(stack))
     weight = {group: space.ideal_seconds(group) * math.exp(rng.gauss(0, spread)) for group in groups}
-    home: list[int] = []
 
     for place, group in enumerate(groups):
         free = [spare(candidate, counts[i], c.size, group[0]) for i, c in enumerate(space.classes)]
         waiting = [other for other in groups[place + 1 :] if grouping.apart[group[0]] >> other[0] & 1]
         part = weight[group] / (weight[group] + sum(weight[other] for other in waiting))
         ranking = _preference(space, group, free, rng)
-        if space.trains(group) and (waiting or not space.grouped):
+        if space.trains(group) and waiting:
             ranking = _within_reach(space, ranking, rng)
-        elif not space.grouped and home and rng.random() < 0.2:
-            ranking = [index for index in ranking if space.classes[index].site.region in home] or ranking
         taken = _take(space, group, free, ranking, part, len(waiting))
         for index, count in taken.items():
             for task in group:
                 counts[index][task] = count
-        if space.trains(group):
-            home += [space.classes[index].site.region for index in taken]
     return candidate._replace(counts=tuple(map(tuple, counts)))
 
 

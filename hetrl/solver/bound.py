@@ -8,7 +8,7 @@ well the prices are chosen.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.memory import stage_memory, state_bytes
 from hetrl.cost.rollout import decode_stage_seconds
 from hetrl.cost.shape import Channel, Shape, seat
-from hetrl.cost.topology import Site
+from hetrl.cost.topology import Floats, Site
 from hetrl.cost.work import Work
 from hetrl.solver.degrees import legal_widths
 from hetrl.solver.ideal import ideal
@@ -36,6 +36,18 @@ def quick_bound(evaluator: Evaluator) -> float:
     else:  # every other task waits for rollout
         seconds = max(tail, _shared_seconds([rollout], counts)) + _shared_seconds(others, counts)
     return seconds + evaluator.other_seconds
+
+
+def quick_price_bound(evaluator: Evaluator) -> float:
+    """Each part of the work on the GPU that does it for least. A node's GPUs share its price by speed."""
+    topology, works = evaluator.topology, list(evaluator.works.values())
+    seconds = _part_seconds(works, topology.sites)
+    prices = np.array([machine.price_per_hour or 0.0 for machine in topology.machines]) / 3600
+    speeds = 1 / seconds.sum(axis=0)[topology.site_of]
+    shares = (prices / np.bincount(topology.node_of, speeds))[topology.node_of] * speeds
+    least = np.full(len(topology.sites), math.inf)
+    np.minimum.at(least, topology.site_of, shares)
+    return max(float((seconds * least).min(axis=1).sum()), float(prices.min()) * quick_bound(evaluator))
 
 
 def cannot_fit(evaluator: Evaluator) -> bool:
@@ -59,14 +71,17 @@ def _least_working_bytes(work: Work, gpus: int) -> float:
     return min(stage.activations + stage.logits + stage.kv_cache for stage in stages)
 
 
-def _shared_seconds(works: Sequence[Work], counts: Mapping[Site, int]) -> float:
-    # What each part would take on all the GPUs of each type: rows are parts, and columns types.
+def _part_seconds(works: Sequence[Work], sites: Collection[Site]) -> Floats:
+    """What the layers and the head of each task (rows) would take on one GPU of each site."""
     parts = []
     for work in works:
-        layer, head = np.array([ideal(work, site, 1) for site in counts]).T
+        layer, head = np.array([ideal(work, site, 1) for site in sites]).T
         parts += [work.sequences * work.model.layers * layer, work.sequences * head]
-    seconds = np.array(parts) / list(counts.values())
+    return np.array(parts)
 
+
+def _shared_seconds(works: Sequence[Work], counts: Mapping[Site, int]) -> float:
+    seconds = _part_seconds(works, counts) / list(counts.values())
     prices, best = 1 / seconds.sum(axis=0), 0.0
     for done in range(_PRICE_ROUNDS):
         prices /= prices.sum()

@@ -112,11 +112,34 @@ class Budget:
         self.by_phase[self._phase] += 1
         self.evaluations += 1
 
-    def offer(self, step: Step) -> None:
-        if self._phase not in self.finalists or step.score < self.finalists[self._phase].score:
-            self.finalists[self._phase] = step
+    def offer(self, step: Step, phase: str | None = None) -> None:
+        phase = self._phase if phase is None else phase
+        if phase not in self.finalists or step.score < self.finalists[phase].score:
+            self.finalists[phase] = step
             if step.fits != "no":
                 self._best = min(self._best, step.seconds)
+
+    def adopt(self, phase: str, step: Step | None, completed: bool, evaluations: int) -> None:
+        """A phase that ran elsewhere."""
+        if step:
+            self.offer(step, phase)
+        if completed:
+            self.completed.add(phase)
+        else:
+            self._reason = "time limit"
+        self.by_phase[phase] = evaluations
+        self.evaluations += evaluations
+
+    def part(self, time_share: float) -> "Budget":
+        """For a search of another cluster, whose steps are not this one's finalists."""
+        return Budget(time_share * max(0.0, self.seconds_left), self.evaluation_limit, self._report)
+
+    def absorb(self, part: "Budget") -> None:
+        self.by_phase += part.by_phase
+        self.evaluations += part.evaluations
+        self.converged = part.converged
+        if part.stopped == "time limit":
+            self._reason = part.stopped
 
     def conclude(self, reason: str) -> None:
         self._reason = reason

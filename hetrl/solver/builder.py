@@ -10,7 +10,7 @@ from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.layout import Layout
 from hetrl.cost.topology import Ints, Topology
 from hetrl.cost.work import Work
-from hetrl.solver.candidate import Chain, Degrees, Extent, Style
+from hetrl.solver.candidate import Chain, Degrees, Extent, Member, Style
 from hetrl.solver.chains import Chainer
 from hetrl.solver.classes import Classes
 from hetrl.solver.degrees import degrees_for, nearest_degrees
@@ -33,7 +33,7 @@ class Builder:
 
     def __init__(self, topology: Topology) -> None:
         self.topology, self.classes, self.fitter = topology, Classes(topology), Fitter(topology)
-        self._tiler, self._chainer = Tiler(self.classes, self.fitter), Chainer(self.classes, self.fitter)
+        self.tiler, self.chainer = Tiler(self.classes, self.fitter), Chainer(self.classes, self.fitter)
         self.layout = lru_cache(topology.cache_size)(self._layout)
 
     def _layout(
@@ -47,7 +47,10 @@ class Builder:
         seconds = work.sequences / sum(speeds[index] * count for index, _, count in extents)
         loads = {index: coarse(speed * seconds) for index, speed in speeds.items()}
         options: list[tuple[float, Layout]] = []
-        for savings in (Savings(style.optimizer_on_cpu), *(last_resorts(work) if desperate else ())):
+        for savings in (
+            Savings(style.optimizer_on_cpu, style.weights_on_cpu),
+            *(last_resorts(work) if desperate else ()),
+        ):
             brief = Brief(work, style.room, savings)
             # A task has one degree of sequence parallelism, so its stages must all be as wide.
             if style.regular or savings.split_sequences:
@@ -67,25 +70,38 @@ class Builder:
         loose = {extent[0]: extent for extent in extents}
         chained: list[Fitted] = []
         for chain in chains:
-            if team := [loose.pop(index) for index, _ in chain.members if index in loose]:
+            if team := [_take(loose, member) for member in chain.members if member.gpu_class in loose]:
                 chained += self._team(brief, team, loads, chain)
-        tiled = [fitted for extent in loose.values() for fitted in self._team(brief, [extent], loads)]
+        tiles = {extent: self._team(brief, [extent], loads) for extent in loose.values()}
+        tiled = [fitted for found in tiles.values() for fitted in found]
         excess, layout = self._balanced(brief.work, chained + tiled)
         yield excess, layout
+        if brief.work.kind != "train" and not excess and (pooled := self._pooled(brief, tiles, loads)):
+            yield self._balanced(brief.work, chained + tiled + pooled)
         if len(loose) > 1 and _needs_chains(excess, layout):
             for number in (1, 2) if len(loose) > 2 and not chained else (1,):
-                teams = self._chainer.teams(brief.work, list(loose.values()), number)
+                teams = self.chainer.teams(brief.work, list(loose.values()), number)
                 yield self._balanced(
                     brief.work, chained + [f for t in teams for f in self._team(brief, t, loads)]
                 )
+
+    def _pooled(self, brief: Brief, tiles: Mapping[Extent, list[Fitted]], loads: _Loads) -> list[Fitted]:
+        """Classes that are too small for the model alone may hold it together with others of their region."""
+        regions: dict[int, list[Extent]] = {}
+        for extent, found in tiles.items():
+            if all(excess for excess, _ in found):
+                regions.setdefault(self.classes.all[extent[0]].site.region, []).append(extent)
+        return [
+            fitted for team in regions.values() if len(team) > 1 for fitted in self._team(brief, team, loads)
+        ]
 
     def _team(
         self, brief: Brief, team: Sequence[Extent], loads: _Loads, chain: Chain | None = None
     ) -> list[Fitted]:
         if len(team) == 1 and not chain:
-            return self._tiler.tile(brief, team[0], loads[team[0][0]])
+            return self.tiler.tile(brief, team[0], loads[team[0][0]])
         load = min(brief.work.sequences, coarse(sum(loads[index] * count for index, _, count in team)))
-        return [self._chainer.chain(brief, chain or Chain(), tuple(team), load)]
+        return [self.chainer.chain(brief, chain or Chain(), tuple(team), load)]
 
     def _balanced(self, work: Work, fitted: Sequence[Fitted]) -> tuple[float, Layout]:
         """Of the blocks that fit best, those that help. The GPUs of the others are left idle."""
@@ -108,7 +124,7 @@ class Builder:
         if wish:
             yield self._with_degrees(brief, gpus, nearest_degrees(legal, wish))
             return
-        wishes = [self._tiler.best_degrees(brief, i, self.classes.all[i].size, loads[i]) for i in ranges]
+        wishes = [self.tiler.best_degrees(brief, i, self.classes.all[i].size, loads[i]) for i in ranges]
         deepest = max(wishes, key=lambda degrees: (degrees.width * degrees.depth, degrees.depth))
         yield (first := self._with_degrees(brief, gpus, nearest_degrees(legal, deepest)))
         if _needs_chains(*first):
@@ -125,6 +141,13 @@ class Builder:
         fitted = [self.fitter.fit(brief, grid, work.sequences / len(replicas)) for grid in grids]
         shares = balanced_shares([block for _, block in fitted], work.sequences, may_drop=False)
         return max(excess for excess, _ in fitted), Layout(self.topology, work, shares)
+
+
+def _take(loose: dict[int, Extent], member: Member) -> Extent:
+    index, start, count = loose.pop(member.gpu_class)
+    if 0 < member.gpus < count:
+        loose[index] = index, start + member.gpus, count - member.gpus
+    return index, start, min(count, member.gpus or count)
 
 
 def _needs_chains(excess: float, layout: Layout) -> bool:

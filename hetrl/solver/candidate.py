@@ -1,16 +1,32 @@
 """A plan as the search sees it: counts of GPUs per class, and a few choices that no formula makes."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 
 
+class Member(NamedTuple):
+    """A class's part in a chain."""
+
+    gpu_class: int
+    width: int = 0  # of its stages
+    gpus: int = 0  # by default, all that the task has left of the class
+
+
 class Chain(NamedTuple):
     """Pipelines that run through some classes in turn. A 0 leaves that choice to the builder."""
 
-    members: tuple[tuple[int, int], ...] = ()  # each class, and the width of its stages
+    members: tuple[Member, ...] = ()
     replicas: int = 0
     across: bool = False
+
+
+def tidy(chains: Iterable[Chain]) -> tuple[Chain, ...]:
+    """A chain of one class that decides nothing is left to the builder."""
+    return tuple(
+        sorted(c for c in chains if len(c.members) > 1 or (c.members and (c.replicas or c.members[0].width)))
+    )
 
 
 class Degrees(NamedTuple):
@@ -29,6 +45,7 @@ class Style(NamedTuple):
     degrees: Degrees | None = None
     room: float = SAFE_MEMORY_SHARE
     optimizer_on_cpu: bool = False
+    weights_on_cpu: bool = False
 
 
 Extent = tuple[int, int, int]

@@ -40,7 +40,7 @@ class Chainer:
 
     def _chain(self, brief: Brief, chain: Chain, extents: tuple[Extent, ...], load: float) -> Fitted:
         """For `load` sequences in all. What `chain` leaves open is tried from shallow pipelines to deep."""
-        layers, widths = brief.work.model.layers, dict(chain.members)
+        layers, widths = brief.work.model.layers, {index: width for index, width, _ in chain.members}
         most = max(1, min(int(load), self._copies_that_fit(brief, extents)))
         found: list[tuple[float, float, Fitted]] = []
         for default_width in (1,) if widths and all(widths.values()) else (1, 2, 4, 8):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import combinations
 
 import numpy as np
@@ -47,6 +47,13 @@ class Classes:
                 -c.site.device.memory,
             ),
         )
+
+    @cached_property
+    def kind_of(self) -> list[int]:
+        """For each class, the largest that differs from it only in where it is, and so can stand for it."""
+        hardware = [gpu_class.site._replace(region=0, host_memory=0.0) for gpu_class in self.all]
+        largest = {hardware[i]: i for i in sorted(range(len(hardware)), key=lambda i: self.all[i].size)}
+        return [largest[site] for site in hardware]
 
     def in_ring_order(self, indexes: Iterable[int]) -> list[int]:
         regions = {index: self.all[index].site.region for index in indexes}

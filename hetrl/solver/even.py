@@ -1,6 +1,7 @@
 """One task on all GPUs of a pool with even shares and layers, as it is set up without a planner."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import chain, permutations, product, starmap
@@ -28,6 +29,8 @@ from hetrl.solver.tuning import ROOMS, Given, settings
 # The best pipelines over unlike GPUs are also tried with their stages in other orders: as many as
 # have this many GPUs between them.
 _REORDERED_GPUS = 128
+# Runners-up may spare an offload or a weight move. As many are kept as have this many GPUs between them.
+_KEPT_GPUS, _LEAST_KEPT = 8192, 4
 
 
 class Pool(NamedTuple):
@@ -85,7 +88,11 @@ class EvenLayouts:
                 scores[reordered] = self.option(work, pool, reordered)[:2]
         ranked = sorted(scores, key=scores.__getitem__)
         limit = (scores[ranked[0]][0], scores[ranked[0]][1] + slack) if ranked else None
-        return {setup: scores[setup] for setup in ranked if limit and scores[setup] <= limit}
+        return {
+            setup: scores[setup]
+            for setup in ranked[: _most_kept(pool, slack)]
+            if limit and scores[setup] <= limit
+        }
 
     def _branch_and_bound(
         self, work: Work, pool: Pool, savings: Sequence[Savings], slack: float
@@ -103,13 +110,13 @@ class EvenLayouts:
             return (share + fill) * (work.model.layers // depth) * slowest_layer
 
         scores = {}
-        limit = (math.inf, math.inf)
+        limit, most = (math.inf, math.inf), _most_kept(pool, slack)
         for setup in sorted(starmap(Setup, product(degrees_for(work, pool.size), savings)), key=floor):
             if (0.0, floor(setup)) > limit:
                 break
             if slack == math.inf or self._may_help(work, pool, setup):
                 excess, seconds = scores[setup] = self.option(work, pool, setup)[:2]
-                limit = min(limit, (excess, seconds + slack))
+                limit = min(limit, (excess, seconds + slack), *sorted(scores.values())[most - 1 : most])
         return scores
 
     def _may_help(self, work: Work, pool: Pool, setup: Setup) -> bool:
@@ -155,3 +162,8 @@ class EvenLayouts:
             layout = Layout(self.topology, work, even_shares(blocks, work.sequences))
             found.append(Option(excess, layout.seconds, layout))
         return sorted(found, key=lambda option: option[:2])
+
+
+def _most_kept(pool: Pool, slack: float) -> int:
+    """All, while nothing fits."""
+    return sys.maxsize if slack == math.inf else max(_LEAST_KEPT, _KEPT_GPUS // pool.size)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from random import Random
+from typing import NamedTuple
 
 from hetrl.cost.evaluator import Score
 from hetrl.solver.candidate import Candidate
@@ -17,6 +18,14 @@ _NEUTRAL = 1.01
 _TRIES = 8
 # After this many such steps in a row for each member, a population has tried all that is near it.
 _BARREN = 4
+_SIZE = 4
+# It has converged after this share of its effort, and this many evaluations, with no gain of this share.
+_PATIENCE, _LEAST_PATIENCE, _PROGRESS = 0.2, 100, 0.002
+
+
+class Ending(NamedTuple):
+    population: list[Candidate]
+    converged: bool
 
 
 class Population:
@@ -72,3 +81,36 @@ class Population:
         cutoff = math.inf if trial.fitness[0] else _NEUTRAL * trial.step.seconds
         other = self.space.evaluate(swapped, cutoff) if swapped is not trial.candidate else None
         return other if other and other.fitness < trial.fitness else trial
+
+
+def new_population(space: Space, moves: Moves, trials: Iterable[Trial | None]) -> Population:
+    population = Population(space, moves, moves.rng, _SIZE, regroup=True)
+    population.admit(trials)
+    return population
+
+
+def evolve(population: Population, coarse_effort: float, effort: float) -> Ending:
+    """With its own moves until the space has had `coarse_effort`, and then with fine ones."""
+    space = population.space
+    _breed(population, coarse_effort, _PATIENCE * effort)
+    population.use(Moves(space, population.rng, coarse=False))
+    # Effort only estimates evaluations, so where they were asked for, they alone end the search.
+    end = effort if space.budget.evaluation_limit is None else math.inf
+    _breed(population, end, _PATIENCE * effort)
+    converged = space.effort < end and not space.budget.out_of_evaluations
+    return Ending([member.candidate for member in population.members], converged)
+
+
+def _breed(population: Population, until: float, patience: float) -> None:
+    space = population.space
+    mark = population.fitness, space.effort, space.budget.evaluations
+    while population.members and not population.exhausted and space.effort < until:
+        (misfit, seconds), effort, evaluations = mark
+        stalled = (
+            space.effort - effort > patience and space.budget.evaluations - evaluations > _LEAST_PATIENCE
+        )
+        if stalled or space.budget.out_of_evaluations:
+            return
+        population.breed()
+        if population.fitness < (misfit, (1 - _PROGRESS) * seconds):
+            mark = population.fitness, space.effort, space.budget.evaluations

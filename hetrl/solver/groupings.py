@@ -39,46 +39,6 @@ def _ideal_step(space: Space, groups: Sequence[Group], seconds: Sequence[float])
     return longest_path(waits, stretched) + 0.02 * len(groups)
 
 
-def overlapping_groupings(space: Space) -> list[Grouping]:
-    """Groupings in which the GPUs are divided afresh for rollout, for the forward tasks and for training."""
-    forward, trainers = (
-        [t for t, work in enumerate(space.works) if work.kind == k] for k in ("forward", "train")
-    )
-    critic = tuple(task for task, name in enumerate(space.tasks) if name.startswith("critic"))
-    actor = tuple(
-        t for t, name in enumerate(space.tasks) if name in ("reference", "actor_logprob", "actor_train")
-    )
-    each_forward, each_trainer = (
-        list(combinations([(task,) for task in kind], 2)) for kind in (forward, trainers)
-    )
-    divisions: list[Sequence[Sequence[Group]]] = [
-        [(actor, critic)],
-        each_trainer,
-        [],
-        each_forward + each_trainer,
-    ]
-    beside_rollout: list[Group] = [()]
-    if space.asynchronous:
-        beside_rollout += [tuple(trainers), (*forward, *trainers), *((task,) for task in trainers)]
-
-    found = {}
-    for pairs, beside in product(divisions, beside_rollout):
-        apart = _apart(len(space.tasks), [*pairs, ((0,), beside)])
-        # Rollout runs when the tasks that it is beside do, so that it holds up no others.
-        first = [task for task in (*forward, *trainers) if task not in beside] if beside else []
-        order = (
-            *(task for task in forward if task in first),
-            0,
-            *(t for t in forward if t not in first),
-            *trainers,
-        )
-        groups: dict[tuple[int, str], Group] = {}
-        for task, work in enumerate(space.works):
-            groups[apart[task], work.kind] = (*groups.get((apart[task], work.kind), ()), task)
-        found[apart] = Grouping(tuple(groups.values()), apart, order)
-    return list(found.values())
-
-
 def _partitions(tasks: Group) -> Iterator[tuple[Group, ...]]:
     if not tasks:
         yield ()

@@ -5,13 +5,16 @@ from typing import get_args
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError
+from hetrl.solver.completion import complete
+from hetrl.solver.goal import Goal, Objective
 from hetrl.solver.ilp.settings import Settings
 from hetrl.solver.outcome import Limits
 from hetrl.solver.solve import Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_choice, read_flag, read_number, read_text, read_whole
-from hetrl.spec.load import Source, load_cluster, load_workload, source_name
-from hetrl.spec.wording import within
+from hetrl.spec.load import Source, load_cluster, load_plan, load_workload, source_name
+from hetrl.spec.plan import Plan
+from hetrl.spec.wording import show, within
 from hetrl.spec.workload import Engine, Workload
 
 
@@ -41,6 +44,49 @@ def read_ilp_options(limits: Limits, solver: Solver, warm_start: bool, backend: 
         with within("backend"):
             other_solver(backend, seconds=1, gap=0)
     return limits._replace(ilp=settings)
+
+
+def read_goal(limits: Limits, solver: Solver, objective: str, max_step_seconds: float | None) -> Limits:
+    with within("objective"):
+        chosen: Objective = read_choice(objective, get_args(Objective))
+        if chosen == "cost":
+            _check_searches(solver)
+    with within("max_step_seconds"):
+        most = None if max_step_seconds is None else read_number(max_step_seconds, 1e-9, 1e12)
+    return limits._replace(goal=Goal(chosen, most))
+
+
+def read_earlier(solver: Solver, plan: Source | Plan) -> Plan:
+    """With every choice made."""
+    with within("from_plan"):
+        _check_searches(solver)
+    earlier = load_plan(plan)
+    if all(
+        task.order is not None and task.offload is not None and all(r.micro_batch for r in task.replicas)
+        for task in earlier.tasks.values()
+    ):
+        return earlier
+    with within("workload", source=source_name(plan, Plan)):
+        evaluator = checked_evaluator(earlier.cluster, earlier.workload)
+    return earlier.model_copy(update={"tasks": complete(evaluator, earlier.tasks)[0]})
+
+
+def check_prices(evaluator: Evaluator, cluster: Source | Cluster) -> None:
+    unpriced = {machine.name for machine in evaluator.topology.machines if machine.price_per_hour is None}
+    for place, node in enumerate(evaluator.topology.cluster.nodes):
+        if node.names[0] in unpriced:
+            raise InputError(
+                f"missing for {show(node.name)}; the cost objective needs one on every node with GPUs",
+                f"nodes[{place}].price_per_hour",
+                source_name(cluster, Cluster),
+            )
+
+
+def _check_searches(solver: Solver) -> None:
+    if solver not in ("hybrid", "ilp"):
+        raise InputError(
+            f"is only for the hybrid and ilp solvers, not for {solver}; leave one or the other out"
+        )
 
 
 def read_job(cluster: Source | Cluster, workload: Source | Workload, engine: str | None = None) -> Evaluator:

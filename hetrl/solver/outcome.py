@@ -1,17 +1,24 @@
 """One solver's run, from a job and its limits to the best step on the true figures."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.solver.budget import Budget, Progress
+from hetrl.solver.cheapest.purchases import Market, Purchase
+from hetrl.solver.cheapest.shopper import Shopper
+from hetrl.solver.earlier import kept_step
+from hetrl.solver.goal import Goal
 from hetrl.solver.ilp.settings import DEFAULT_SECONDS, Settings
 from hetrl.solver.proof import Proof, quick_proof, stronger_proof
-from hetrl.solver.solve import Phases, Solver
+from hetrl.solver.solve import BASELINES, Phases, Solver
 from hetrl.solver.writing import finish
+from hetrl.spec.plan import Plan
 
-_BASELINES = ("uniform", "split", "grouped")
+# An earlier plan stays as it is unless another is better by this share.
+_WORTH_MOVING = 0.005
+_WARM_START = 0.4
 _NO_PLAN_OF_ITS_KIND = {
     "ilp": "it found none in time, and has not proved that there is none",
     "uniform": "no tensor and pipeline degrees put every task on all of these GPUs",
@@ -25,6 +32,8 @@ class Limits(NamedTuple):
     evaluations: int | None
     seed: int
     ilp: Settings = Settings()
+    goal: Goal = Goal()
+    earlier: Plan | None = None  # with every choice made
 
 
 class Outcome:
@@ -43,39 +52,76 @@ class Outcome:
         A KeyboardInterrupt ends it, and is raised again only if nothing fits yet.
         """
         seconds = DEFAULT_SECONDS if solver == "ilp" and limits.seconds is None else limits.seconds
-        self.evaluator, self.solver = evaluator, solver
+        self.evaluator, self.solver, self.goal = evaluator, solver, limits.goal
         self.budget = Budget(seconds, limits.evaluations, progress)
         if known:
             self.budget.offer(known)
-        self._bounds: dict[float, float] = {}
+        self._bounds: Callable[[], Mapping[float, float]] = dict
+        self._bought: Mapping[Purchase, Step] = {}
         try:
-            self._run(limits)
+            (self._quickest if self.goal.objective == "time" else self._cheapest)(limits)
         except KeyboardInterrupt:
-            if all(step.fits == "no" for step in self.budget.finalists.values()):
+            if all(step.fits == "no" for step in [*self.budget.finalists.values(), *self._bought.values()]):
                 raise
             self.budget.conclude("interrupted")
         self._finished = {phase: finish(evaluator, step) for phase, step in self.budget.finalists.items()}
         own = [pair for phase, pair in self._finished.items() if solver != "split" or phase == "split"]
-        self.best: tuple[Step, Step] | None = min(own, key=lambda pair: pair[1].score, default=None)
+        own += [(step, step) for step in self._bought.values()]
+        self.best: tuple[Step, Step] | None = min(
+            own, key=lambda pair: self.goal.score(pair[1]), default=None
+        )
+        if (
+            limits.earlier
+            and (kept := kept_step(evaluator, limits.earlier))
+            and self._suffices(kept[1], limits)
+        ):
+            self.best = kept
 
-    def _run(self, limits: Limits) -> None:
+    def _suffices(self, kept: Step, limits: Limits) -> bool:
+        if not self.best:
+            return True
+        (*rank, value, _), (*best_rank, least, _) = map(self.goal.score, (kept, self.best[1]))
+        leeway = min(_WORTH_MOVING, limits.ilp.gap) if self.solver == "hybrid" else 0.0
+        return (rank, value) <= (best_rank, (1 + leeway) * least)
+
+    def _quickest(self, limits: Limits) -> None:
+        phases = Phases(
+            self.evaluator, self.budget, limits.seed, limits.earlier.tasks if limits.earlier else None
+        )
         if self.solver != "ilp":
-            Phases(self.evaluator, self.budget, limits.seed).run(self.solver)
+            phases.run(self.solver)
             return
         from hetrl.solver.ilp.solver import Ilp  # slow to import
 
-        ilp = Ilp(self.evaluator, self.budget, limits.seed, limits.ilp)
-        self._bounds = ilp.standing.bounds
+        ilp = Ilp(self.evaluator, phases, limits.ilp)
+        self._bounds = lambda: ilp.standing.bounds
         ilp.run()
+
+    def _cheapest(self, limits: Limits) -> None:
+        shopper = Shopper(Market(self.evaluator), self.budget, self.goal, limits.seed)
+        self._bought = shopper.steps
+        if self.solver != "ilp":
+            shopper.run()
+            return
+        from hetrl.solver.cheapest.proving import Prover  # slow to import
+
+        prover = Prover(shopper, limits.ilp)
+        self._bounds = lambda: prover.bounds
+        if limits.ilp.warm_start:
+            with self.budget.hurried(_WARM_START):
+                shopper.run()
+        prover.run()
 
     @property
     def proof(self) -> Proof:
-        return stronger_proof(self.evaluator, self._bounds) if self._bounds else quick_proof(self.evaluator)
+        if bounds := self._bounds():
+            return stronger_proof(self.evaluator, self.goal, bounds)
+        return quick_proof(self.evaluator, self.goal)
 
     @property
     def nothing_fits(self) -> bool:
         """Whether that is proven."""
-        return self._bounds.get(1.0) == math.inf
+        return self._bounds().get(1.0) == math.inf
 
     @property
     def evaluations(self) -> int:
@@ -92,7 +138,7 @@ class Outcome:
     def baselines(self) -> dict[str, float | None]:
         """The step time of each baseline that ran to its end; None if it has no plan that fits."""
         seconds: dict[str, float | None] = {}
-        for name in _BASELINES:
+        for name in BASELINES:
             if name in self.budget.completed:
                 phases = ("grouped", "uniform") if name == "grouped" else (name,)
                 own = [self._finished[phase][1] for phase in phases if phase in self._finished]

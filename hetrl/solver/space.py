@@ -16,7 +16,7 @@ from hetrl.spec.workload import NEEDS
 
 # The weight of all tasks' times in a candidate's fitness. Speeding up a task that is off the critical
 # path gains nothing yet, but it frees GPUs for the next move.
-_SLACK_WEIGHT = 0.02
+SLACK_WEIGHT = 0.02
 # Coarse moves hand over whole nodes, or parts of them if that leaves fewer pieces than this.
 _GRAINS = 8
 
@@ -124,7 +124,7 @@ class Space:
         self.budget.offer(step)
         self.effort += 6 * self._size
         busy = math.fsum(span.seconds for span in step.spans.values())
-        return Trial((step.score[0], step.seconds + _SLACK_WEIGHT * busy), candidate, step)
+        return Trial((step.score[0], step.seconds + SLACK_WEIGHT * busy), candidate, step)
 
     def _layout_effort(self, layout: Layout | None) -> float:
         effort = self._size

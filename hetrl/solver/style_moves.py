@@ -4,7 +4,7 @@ import math
 from random import Random
 
 from hetrl.cost.shape import columns
-from hetrl.solver.candidate import Candidate, Chain, Degrees, Style
+from hetrl.solver.candidate import Candidate, Chain, Degrees, Member, Style, tidy
 from hetrl.solver.degrees import degrees_for, legal_widths
 from hetrl.solver.space import Space, Trial
 from hetrl.solver.tuning import ROOMS
@@ -84,8 +84,8 @@ class StyleMoves:
         for block in trial.step.layouts[self.space.tasks[task]].blocks:
             sites = topology.site_of[block.gpus[0, columns(block.shape.widths).starts]].tolist()
             indexes = dict.fromkeys(self._class_of[topology.sites[site]] for site in sites)
-            if not any(index in indexes for chain in chains for index, _ in chain.members):
-                chains.append(Chain(tuple((index, 0) for index in indexes)))
+            if not any(index in indexes for chain in chains for index, _, _ in chain.members):
+                chains.append(Chain(tuple(map(Member, indexes))))
         return chains
 
     def _change_chain(self, trial: Trial, task: int) -> Candidate:
@@ -97,11 +97,12 @@ class StyleMoves:
         index = members[place][0]
         match self.rng.choice(("replicas", "width", "join", "join", "hand over")):
             case "replicas":
-                count = max(trial.candidate.counts[index][task], 1)
+                count = members[place].gpus or max(trial.candidate.counts[index][task], 1)
                 chain = chain._replace(replicas=max(1, count // self.rng.choice((1, 2, 3, 4, 6, 8, 16))))
             case "width":
                 widths = legal_widths(self.space.works[task], self.space.classes[index].site.per_node)
-                members[place] = index, self.rng.choices(widths, [1 / width for width in widths])[0]
+                width = self.rng.choices(widths, [1 / width for width in widths])[0]
+                members[place] = members[place]._replace(width=width)
             case "join" if chains:
                 members, chain = members + list(chains.pop().members), Chain()
             case "hand over":
@@ -111,7 +112,5 @@ class StyleMoves:
 
 
 def _with_chains(candidate: Candidate, task: int, chains: list[Chain]) -> Candidate:
-    """A chain of one class that decides nothing is left to the builder."""
-    kept = [c for c in chains if len(c.members) > 1 or (c.members and (c.replicas or c.members[0][1]))]
-    style = candidate.styles[task]._replace(chains=tuple(sorted(kept)), regular=False, degrees=None)
+    style = candidate.styles[task]._replace(chains=tidy(chains), regular=False, degrees=None)
     return candidate.with_style(task, style)

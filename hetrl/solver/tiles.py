@@ -24,8 +24,11 @@ class Tiler:
     def __init__(self, classes: Classes, fitter: Fitter) -> None:
         self.classes, self.fitter = classes, fitter
         self.tile = lru_cache(4 * fitter.topology.cache_size)(self._tile)
-        self.best_degrees = lru_cache(16384)(self._best_degrees)
+        self._degrees = lru_cache(16384)(self._best_degrees)
         self._grids = lru_cache(8 * fitter.topology.cache_size)(self._grid)
+
+    def best_degrees(self, brief: Brief, index: int, count: int, load: float) -> Degrees:
+        return self._degrees(brief, self.classes.kind_of[index], count, load)
 
     def _tile(self, brief: Brief, extent: Extent, load: float) -> list[Fitted]:
         """The best replicas for a range of a class, then smaller ones on what they leave at its end."""

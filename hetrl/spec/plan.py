@@ -94,14 +94,17 @@ class Search(Spec):
     seconds: _Result
     evaluations: _Index
     objective: Text = "time"
+    max_step_seconds: _Result | None = None
     status: Text = "feasible"
     lower_bound_seconds: _Result | None = None
+    lower_bound_price: _Result | None = None
     gap: _Result | None = None
     wanted_gap: _Result | None = None
     bound_holds_for: Text | None = None
     job_digest: Text | None = None
     stopped: Text | None = None
     baselines: Table[str, _Result | None] = Field(default_factory=dict)
+    moved: Items[Text] = ()
 
 
 class Plan(Spec):

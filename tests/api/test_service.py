@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from hetrl import planner
 from hetrl.api.app import Service
-from hetrl.api.bodies import MAX_SECONDS, REQUEST_KEYS, REQUEST_SIZE
+from hetrl.api.bodies import GOAL_KEYS, MAX_SECONDS, REQUEST_KEYS, REQUEST_SIZE
 from hetrl.api.workers import RUNNING, WAITING
 from hetrl.errors import NoFitError
 from hetrl.spec import model_source
@@ -206,4 +206,7 @@ def test_a_search_ends_when_its_client_hangs_up():
 def test_the_saved_description_is_the_services(client):
     description = client.get("/openapi.json").json()
     assert json.loads((API / "openapi.json").read_text()) == description, "run `make openapi`"
-    assert tuple(description["components"]["schemas"]["PlanRequest"]["properties"]) == REQUEST_KEYS
+    assert (
+        tuple(description["components"]["schemas"]["PlanRequest"]["properties"]) == REQUEST_KEYS + GOAL_KEYS
+    )
+    assert tuple(description["components"]["schemas"]["ComparisonRequest"]["properties"]) == REQUEST_KEYS

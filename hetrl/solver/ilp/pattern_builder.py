@@ -52,7 +52,7 @@ class PatternBuilder(Builder):
         self, work: Work, extents: tuple[Extent, ...], style: Style, desperate: bool
     ) -> Layout | None:
         own = super()._layout(work, extents, style, desperate)
-        if style.regular or style.chains or style.optimizer_on_cpu:
+        if style.regular or style.chains or style.optimizer_on_cpu or style.weights_on_cpu:
             return own
         fitting = [own] if own and own.fullness <= style.room else []
         found = [*fitting, *self._alternatives(work, extents, style.room)]

@@ -5,10 +5,9 @@ from itertools import count
 from random import Random
 
 from hetrl.cost.evaluator import Evaluator
-from hetrl.solver.budget import Budget
 from hetrl.solver.builder import Builder
 from hetrl.solver.candidate import Candidate
-from hetrl.solver.hybrid import improve, search
+from hetrl.solver.hybrid import improve
 from hetrl.solver.ilp.closing import close_gap
 from hetrl.solver.ilp.columns import listable
 from hetrl.solver.ilp.counted import Counted, Tables
@@ -38,11 +37,11 @@ _EFFORT, _PATIENCE, _PROGRESS = 20_000, 12, 0.001
 
 
 class Ilp:
-    def __init__(self, evaluator: Evaluator, budget: Budget, seed: int, settings: Settings) -> None:
-        self.evaluator, self.budget, self.settings = evaluator, budget, settings
-        self.standing = Standing(evaluator, budget, settings)
-        self._phases, self._rng = Phases(evaluator, budget, seed), Random(f"{seed} ilp")
-        self._builder: Builder = self._phases.builder
+    def __init__(self, evaluator: Evaluator, phases: Phases, settings: Settings) -> None:
+        self.evaluator, self.budget, self.settings = evaluator, phases.budget, settings
+        self.standing = Standing(evaluator, phases.budget, settings)
+        self._phases, self._rng = phases, Random(f"{phases.seed} ilp")
+        self._builder: Builder = phases.builder
         self._seeds: list[Candidate] = []
         self._ending = "time limit"
 
@@ -125,9 +124,9 @@ class Ilp:
                 return
             self.budget.check_deadline()
             before, afresh = standing.seconds, not self._seeds or (self.settings.warm_start and done % 2)
-            self._seeds = (search if afresh else improve)(
-                self._space(), self._seeds, _EFFORT, self._rng
-            ).population
+            space, rng = self._space(), self._rng
+            drafts = self._phases.drafter.candidates(space, _EFFORT, rng) if afresh else []
+            self._seeds = improve(space, [*drafts, *self._seeds], _EFFORT, rng).population
             vain = 0 if standing.seconds < (1 - _PROGRESS) * before else vain + 1
 
     def _space(self) -> Space:

@@ -17,6 +17,7 @@ class Standing:
     def __init__(self, evaluator: Evaluator, budget: Budget, settings: Settings) -> None:
         self.evaluator, self.budget, self.settings = evaluator, budget, settings
         self.limit = SAFE_MEMORY_SHARE
+        self.ceiling = math.inf  # as good as a plan of these seconds is known already
         least = math.inf if cannot_fit(evaluator) else quick_bound(evaluator)
         self.bounds = dict.fromkeys((SAFE_MEMORY_SHARE, 1.0), least)
         self._finished: dict[str, tuple[Step, Step]] = {}
@@ -28,7 +29,7 @@ class Standing:
             if phase not in self._finished or self._finished[phase][0] is not found:
                 self._finished[phase] = found, finish(self.evaluator, found)[1]
         fitting = (step.seconds for _, step in self._finished.values() if step.fullness <= self.limit)
-        return min(fitting, default=math.inf)
+        return min([self.ceiling, *fitting])
 
     @property
     def has_plan(self) -> bool:

@@ -1,0 +1,107 @@
+"""Every way to deal a few units of the cluster to the lanes, costed at once for one scheme of spans."""
+
+import math
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from hetrl.cost.topology import Floats, Ints
+from hetrl.solver.draft.costs import Costs
+from hetrl.solver.draft.crewing import Crewing
+from hetrl.solver.draft.lanes import ALL, LANES, Draft, Piece, Scheme
+from hetrl.solver.draft.model import Model
+from hetrl.solver.draft.units import subsets, units
+from hetrl.solver.ideal import ideal_speed
+
+_UNITS = 8
+
+
+class Survey:
+    """A set of units is a number, with a bit for each. A deal is an index into the arrays of `sets`."""
+
+    def __init__(self, costs: Costs) -> None:
+        self.costs, space = costs, costs.space
+        parts = units(space, _UNITS)
+        self.counts = subsets(parts, len(space.classes))
+        lanes = np.indices((len(LANES),) * len(parts)).reshape(len(parts), -1)
+        bits = 1 << np.arange(len(parts))
+        # Deals that differ only by swapping equal units are the same.
+        ordered = [lanes[i - 1] <= lanes[i] for i in range(1, len(parts)) if parts[i - 1] == parts[i]]
+        lanes = lanes[:, np.all(ordered, axis=0)] if ordered else lanes
+        self.sets: list[Ints] = [bits @ (span >> lanes & 1) for span in range(ALL + 1)]
+
+        tilings = [
+            [costs.tiling(work, c) for c in self.counts] for work in space.works[: -len(costs.trainers)]
+        ]
+        self._seconds = dict(
+            enumerate(np.array([[t.seconds if t else math.inf for t in row] for row in tilings]))
+        )
+        self._rates = np.array([costs.slowest_hop(counts) for counts in self.counts])
+        self._moving: dict[int, Floats] = {}
+        # Trainers of one model differ only in their heads, so the first one's crews serve both.
+        self.leaders = {
+            task: next(t for t in costs.trainers if space.works[t].model == space.works[task].model)
+            for task in costs.trainers
+        }
+        self.crewings = {
+            (task, counts): Crewing(costs, task, counts)
+            for task in dict.fromkeys(self.leaders.values())
+            for counts in dict.fromkeys(self.counts[1:])
+        }
+        self.neighbours = {
+            self.crewing(task, one): [self.crewing(task, one ^ bit) for bit in bits.tolist() if one != bit]
+            for task in self.leaders
+            for one in range(1, len(self.counts))
+        }
+        self.refresh()
+
+    def crewing(self, task: int, units: int) -> Crewing:
+        return self.crewings[self.leaders[task], self.counts[units]]
+
+    def needed(self, spans: Scheme, deal: int) -> tuple[Crewing, ...]:
+        return tuple([self.crewing(task, self.sets[spans[task]][deal]) for task in self.leaders])
+
+    def refresh(self) -> None:
+        """After crewings have improved."""
+        works, site = self.costs.space.works, self.costs.space.classes[0].site
+        for task, leader in self.leaders.items():
+            found = [self.crewing(task, units) for units in range(1, len(self.counts))]
+            scale = ideal_speed(works[leader], site) / ideal_speed(works[task], site)
+            self._seconds[task] = np.array([math.inf, *(each.seconds * (1 + scale) / 2 for each in found)])
+            self._moving[task] = np.array([math.inf, *(each.moving for each in found)])
+
+    def steps(self, model: Model, spans: Scheme) -> Floats:
+        """The seconds of every deal."""
+        costs, sets = self.costs, [self.sets[span] for span in spans]
+        ends: dict[int, Floats] = {}
+        for task, others in model.timetable(spans).waits.items():
+            ends[task] = self._seconds[task].take(sets[task])
+            if others:
+                ends[task] += reduce(np.maximum, [ends[other] for other in others])
+        steps: Floats = reduce(np.maximum, ends.values())
+        for task, users in costs.users.items():
+            moving, reach = self._moving[task].take(sets[task]), reduce(or_, [spans[user] for user in users])
+            if reach & ~spans[task]:
+                crossing = costs.trainers[task].weight_bytes / self._rates.take(
+                    self.sets[reach | spans[task]]
+                )
+                moving = np.maximum(moving, crossing * (self.sets[reach & ~spans[task]] > 0))
+            steps += moving
+        return steps
+
+    def draft(self, spans: Scheme, deal: int) -> Draft:
+        """Where trainers share a lane, the crews of the one with more lanes are its teams."""
+        left = {lane: list(self.counts[self.sets[lane][deal]]) for lane in LANES}
+        teams = []
+        for task in sorted(self.costs.trainers, key=lambda task: -spans[task].bit_count()):
+            for crew in self.crewing(task, self.sets[spans[task]][deal]).crews:
+                team = []
+                for index, wanted in crew:
+                    for lane in (lane for lane in LANES if lane & spans[task]):
+                        if gpus := min(wanted, left[lane][index]):
+                            team.append(Piece(index, lane, gpus))
+                            left[lane][index], wanted = left[lane][index] - gpus, wanted - gpus
+                teams.append(tuple(team))
+        teams += [(Piece(i, lane, gpus),) for lane in LANES for i, gpus in enumerate(left[lane]) if gpus]
+        return Draft(spans, tuple(sorted(filter(None, teams))), (0,) * len(spans))
