@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from runs import CLUSTERS, JOBS, Run, hetrl, specs
+from runs import CLUSTERS, JOBS, MODES, Run, hetrl, specs
 
 MOST_MIB = 2048
 ROUNDING = 1e-9
@@ -74,7 +74,7 @@ def faults(group: Group, cases: Sequence[Case]) -> Iterator[str]:
             yield f"{name}: over {group.seconds} s or {MOST_MIB} MiB"
         if not abs((evaluated.step_seconds or 0) / case.step_seconds - 1) < ROUNDING:
             yield f"{name}: evaluate gives another step time"
-        steps = case.step_seconds, hybrid.step_seconds or math.inf, *hybrid.baselines
+        steps = case.step_seconds, hybrid.step_seconds or math.inf, *hybrid.baselines.values()
         if min(steps) < max(ilp.bound_seconds, hybrid.bound_seconds):
             yield f"{name}: a plan is under a bound"
     gaps = [case.gap for case in cases]
@@ -105,10 +105,7 @@ def main() -> int:
         plans = options.plans or Path(scratch)
         plans.mkdir(parents=True, exist_ok=True)
         for group in GROUPS:
-            named = (
-                (c, f"{job}-{mode}")
-                for c, job, mode in product(group.clusters, group.jobs, ("sync", "async"))
-            )
+            named = ((c, f"{job}-{mode}") for c, job, mode in product(group.clusters, group.jobs, MODES))
             if chosen := [pair for pair in named if options.only in " ".join(pair)]:
                 run = partial(run_case, group.seconds, plans)
                 done.append((group, list(pool.map(run, *zip(*chosen, strict=True)))))

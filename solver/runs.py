@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from threading import Event, Thread
@@ -30,7 +31,7 @@ class Run:
     bound_seconds: float
     seconds: float
     mib: float
-    baselines: tuple[float, ...] = ()  # the steps of those that it ran
+    baselines: Mapping[str, float] = field(default_factory=dict)  # the steps of those that have a plan
     search_seconds: float = 0.0
     evaluations: int = 0
 
@@ -60,7 +61,7 @@ def hetrl(*arguments: object) -> Run:
     if not plan:
         return Run(None, 0.0, seconds, mib)
     step, search = plan["estimate"]["step_seconds"], plan["search"]
-    baselines = tuple(filter(None, search["baselines"].values()))
+    baselines = {name: seconds for name, seconds in search["baselines"].items() if seconds}
     return Run(
         step, search["lower_bound_seconds"], seconds, mib, baselines, search["seconds"], search["evaluations"]
     )

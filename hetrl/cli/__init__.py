@@ -1,5 +1,6 @@
 """The `hetrl` command. Each command imports what it needs when it runs, so that the others start quickly."""
 
+import atexit
 import gc
 import sys
 
@@ -9,11 +10,10 @@ _INTERRUPTED = 130
 def main() -> None:
     # A search fills its caches with small tuples, which the collector would go through again and again.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         from hetrl.cli.app import run
 
         run(sys.argv[1:])
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    finally:
-        gc.freeze()  # and once more on the way out

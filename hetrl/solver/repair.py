@@ -20,7 +20,7 @@ def repaired(space: Space, trial: Trial, to_beat: float) -> Trial:
         over = _overflow(space, trial)
         if not over.any() or trial.step.seconds >= to_beat:
             break
-        options = []
+        options: list[tuple[float, int, Trial]] = []
         for candidate in _leaner(space, trial.candidate, int(over.argmax())):
             if (other := space.evaluate(candidate, to_beat)) and (
                 freed := (over - _overflow(space, other)).sum()
@@ -37,7 +37,8 @@ def _overflow(space: Space, trial: Trial) -> Floats:
     topology = space.evaluator.topology
     gpus, hosts, _ = peaks(topology, trial.step.layouts, trial.step.offloaded)
     on_gpus = np.bincount(topology.node_of, np.maximum(0, gpus - SAFE_MEMORY_SHARE * topology.memory))
-    return np.maximum(0, hosts - SAFE_MEMORY_SHARE * topology.host_memory) + on_gpus
+    over: Floats = np.maximum(0, hosts - SAFE_MEMORY_SHARE * topology.host_memory) + on_gpus
+    return over
 
 
 def _leaner(space: Space, candidate: Candidate, node: int) -> Iterator[Candidate]:

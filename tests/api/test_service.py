@@ -60,6 +60,12 @@ def test_a_plan_is_the_librarys_with_an_id(client, plan):
     assert load_plan(reply.json()).id
 
 
+def test_a_plan_takes_a_goal_and_a_comparison_does_not(client):
+    limited = REQUEST | {"max_step_seconds": 1e-6}
+    assert problem(client.post("/v1/plans", json=limited), 422)["type"] == "urn:hetrl:no-fit"
+    assert problem(client.post("/v1/comparisons", json=limited), 422)["field"] == "max_step_seconds"
+
+
 def test_an_evaluation_gives_a_fresh_estimate(client, plan):
     reply = client.post("/v1/evaluations", json=plan | {"id": "mine", "estimate": None})
     assert reply.status_code == 200

@@ -31,9 +31,39 @@ def test_json_is_the_saved_plan_and_nothing_else(hetrl):
     assert search.evaluations <= 50
 
 
+def test_the_cost_objective_needs_prices_and_then_reports_its_gap_in_price(hetrl):
+    refused = hetrl(f"{PLAN} --objective cost")
+    assert (refused.code, refused.out) == (2, "")
+    assert "cluster.json: nodes[0].price_per_hour: missing" in refused.err
+    nodes = json.loads(Path("cluster.json").read_text())["nodes"]
+    edit("cluster.json", nodes=[node | {"price_per_hour": 5} for node in nodes])
+    assert "in price" in hetrl(f"{PLAN} --objective cost").out
+    assert hetrl(f"{PLAN} --objective cost --max-step-seconds 0.001").code == 3
+
+
+def test_planning_again_in_place_shows_what_moved(hetrl):
+    hetrl(f"{PLAN} -o plan.json")
+    edit("cluster.json", nodes=json.loads(Path("cluster.json").read_text())["nodes"][1:])
+    result = hetrl(f"{PLAN} --from plan.json -o plan.json")
+    assert result.code == 0
+    assert "Moved" in result.out
+    assert load_plan("plan.json").search.moved[0] == "Gone: café."
+    missing = hetrl(f"{PLAN} --from nowhere.json")
+    assert (missing.code, "nowhere.json" in missing.err) == (2, True)
+
+
 @pytest.mark.parametrize(
     "option",
-    ["--solver best", "--engine jax", "--time-limit 0", "--time-limit nan", "--evaluations -1", "--seed x"],
+    [
+        "--solver best",
+        "--engine jax",
+        "--time-limit 0",
+        "--time-limit nan",
+        "--evaluations -1",
+        "--seed x",
+        "--objective money",
+        "--max-step-seconds 0",
+    ],
 )
 def test_a_bad_option_is_named_as_typed(hetrl, option):
     result = hetrl(f"{PLAN} {option} --json")

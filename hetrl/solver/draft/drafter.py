@@ -17,8 +17,8 @@ from hetrl.solver.space import Space
 
 _ARMS = 8
 _CREWING_SHARE = 0.4
-# Drafts that are tried for each unit of effort and each class, up to some number of classes.
-_TRIES, _MOST_CLASSES = 0.11, 14
+# Drafts that are tried for each unit of effort and each class, with the classes counted within a range.
+_TRIES, _FEWEST_CLASSES, _MOST_CLASSES = 0.11, 6, 14
 # More effort than this is spent in rounds, until so many in a row have found nothing better.
 _ROUND_EFFORT, _PATIENCE = 15_000, 3
 
@@ -36,9 +36,10 @@ class Drafter:
     def candidates(self, space: Space, effort: float, rng: Random) -> list[Candidate]:
         """The likeliest first."""
         model, rounds, vain = Model(space, self._survey.costs), math.ceil(effort / _ROUND_EFFORT), 0
+        tries = _TRIES * min(max(len(space.classes), _FEWEST_CLASSES), _MOST_CLASSES) * effort
         arms: list[Annealer] = []
         for _ in range(rounds):
-            found = self._round(model, _TRIES * min(len(space.classes), _MOST_CLASSES) * effort / rounds, rng)
+            found = self._round(model, tries / rounds, rng)
             vain = 0 if found and (not arms or found[0].fitness < 0.999 * arms[0].fitness) else vain + 1
             arms = sorted(arms + found, key=lambda arm: arm.fitness)
             if vain == _PATIENCE:

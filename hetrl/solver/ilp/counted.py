@@ -26,7 +26,7 @@ from hetrl.spec.workload import Task
 
 _DEADLINE_RATIO = 1.06
 _MOST_DEADLINES = 48
-_MOST_MIXED_GPUS = 16
+MOST_MIXED_GPUS = 16
 
 
 class Tables:
@@ -38,7 +38,7 @@ class Tables:
         self.evaluator, self.kinds, self.limit, self.horizon = evaluator, kinds, limit, horizon
         works = dict.fromkeys(evaluator.works.values())
         patterns = {work: Patterns(work, kinds, limit, self._deadlines(work), budget) for work in works}
-        few = sum(kinds.sizes) <= _MOST_MIXED_GPUS
+        few = sum(kinds.sizes) <= MOST_MIXED_GPUS
         mixes = {work: all_mixes(found, budget) for work, found in patterns.items() if found.complete and few}
         self.patterns = {task: patterns[work] for task, work in evaluator.works.items()}
         self.mixes: Mapping[Task, list[Mix]] = {

@@ -10,7 +10,7 @@ from hetrl.solver.candidate import Candidate
 from hetrl.solver.hybrid import improve
 from hetrl.solver.ilp.closing import close_gap
 from hetrl.solver.ilp.columns import listable
-from hetrl.solver.ilp.counted import Counted, Tables
+from hetrl.solver.ilp.counted import MOST_MIXED_GPUS, Counted, Tables
 from hetrl.solver.ilp.kinds import Kinds
 from hetrl.solver.ilp.links import charge_links
 from hetrl.solver.ilp.pattern_builder import Known, PatternBuilder
@@ -23,6 +23,7 @@ from hetrl.solver.space import Rules, Space
 _SPARE_SECONDS, _MOST_SPARE = 1.6, 0.2
 # Each is a share of the time that is left when it begins.
 _WARM_START = 0.5
+_SHORT_WARM_START, _WARM_SECONDS = 0.1, 1.5
 _BEFORE_LISTING = 0.3
 _TABLES = 0.9  # unfinished, they are of no use
 _COUNTING_MIXES = 0.85
@@ -49,7 +50,7 @@ class Ilp:
         standing, budget = self.standing, self.budget
         with budget.hurried(1 - min(_MOST_SPARE, _SPARE_SECONDS / max(budget.seconds_left, _SPARE_SECONDS))):
             if self.settings.warm_start:
-                with budget.hurried(_WARM_START):
+                with budget.hurried(self._warm_share()):
                     self._seeds = self._phases.hybrid()
             self._solve()
             if not standing.has_plan:
@@ -58,6 +59,12 @@ class Ilp:
             budget.conclude("proven" if standing.settled else self._ending)
         if standing.bound == math.inf and not budget.finalists:
             self._phases.first_fit()  # to show by how much nothing fits
+
+    def _warm_share(self) -> float:
+        """On a few GPUs the search is soon done, and listing every replica needs all the time there is."""
+        if len(self.evaluator.topology.names) > MOST_MIXED_GPUS:
+            return _WARM_START
+        return min(_WARM_START, max(_SHORT_WARM_START, _WARM_SECONDS / max(self.budget.seconds_left, 1.0)))
 
     def _solve(self) -> None:
         standing, budget = self.standing, self.budget
