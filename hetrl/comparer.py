@@ -135,8 +135,8 @@ class _Runs:
         outcome = Outcome(evaluator, solver, limits, self._progress, known)
         seconds, stopped = time.monotonic() - began, outcome.budget.stopped
         self._interrupted = stopped == "interrupted"
-        if not outcome.best or (step := outcome.best[1]).fits == "no":
-            why = str(fullest(evaluator.topology, outcome.best[1])) if outcome.best else outcome.why_none
+        if not outcome.best or (step := outcome.best.step).fits == "no":
+            why = str(fullest(evaluator.topology, outcome.best.step)) if outcome.best else outcome.why_none
             return _Row(Result(solver=solver, seconds=seconds, note=why)), outcome
         notes = {
             "barely fits": step.fits == "marginal",

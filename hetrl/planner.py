@@ -20,7 +20,6 @@ from hetrl.solver.outcome import Outcome
 from hetrl.solver.proof import renewed
 from hetrl.solver.remedy import no_plan
 from hetrl.solver.solve import SOLVERS, Solver
-from hetrl.solver.writing import write_tasks
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_choice
 from hetrl.spec.load import Source, load_plan, source_name
@@ -73,10 +72,9 @@ def plan(
     earlier = None if from_plan is None else read_earlier(method, from_plan)
 
     outcome = Outcome(evaluator, method, limits._replace(earlier=earlier), progress)
-    if not outcome.best or not limits.goal.allows(outcome.best[1]):
+    if not outcome.best or not limits.goal.allows(outcome.best.step):
         raise no_plan(outcome)
-    written, step = outcome.best
-    tasks = write_tasks(written)
+    step, tasks = outcome.best.step, outcome.best.tasks()
     search = Search(
         **outcome.proof.record(step, limits.ilp.gap),
         solver=method,

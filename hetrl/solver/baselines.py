@@ -22,6 +22,7 @@ from hetrl.spec.workload import Task
 _SIZES = 32
 # How many of its best pairs of pools `split` goes on to refine.
 _REFINED = 3
+_LONE_CLASSES = 6
 _NOTHING = (math.inf, math.inf)
 
 
@@ -37,6 +38,14 @@ class Baselines:
         """Every task on all GPUs."""
         everything = Pool(tuple(range(len(self.classes))), 0, len(self.evaluator.topology.names))
         self._refine(dict.fromkeys(self.works, everything), asynchronous)
+
+    def on_one_class(self, asynchronous: bool) -> None:
+        """As `uniform`, on one node and on all nodes of each of the few quickest classes."""
+        rollout = self.works["rollout"]
+        ranked = sorted(enumerate(self.classes), key=lambda pair: -ideal_speed(rollout, pair[1].site))
+        for index, gpu_class in ranked[:_LONE_CLASSES]:
+            for size in sorted({gpu_class.site.per_node, gpu_class.size}):
+                self._refine(dict.fromkeys(self.works, Pool((index,), 0, size)), asynchronous)
 
     def split(self, asynchronous: bool) -> None:
         """Rollout on identical GPUs in one region, and the rest on another such set.

@@ -1,19 +1,17 @@
-"""An earlier plan on a cluster that may have changed: what is left of it, as a candidate and as a step."""
+"""An earlier plan on a cluster that may have changed: what is left of it, as a candidate and as a plan."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 
-from hetrl.cost.evaluator import Evaluator, Step
-from hetrl.cost.layout import Layout
-from hetrl.cost.reading import read_layout, read_step, written_choices
+from hetrl.cost.evaluator import Evaluator
+from hetrl.cost.reading import read_layout, written_choices
 from hetrl.cost.topology import Topology
 from hetrl.cost.work import Work
 from hetrl.solver.candidate import Candidate, Chain, Member, Style, tidy
 from hetrl.solver.classes import Classes
 from hetrl.solver.proof import is_unbounded
 from hetrl.solver.shares import balanced_shares
-from hetrl.solver.writing import finish
 from hetrl.spec.plan import Plan, Replica, TaskPlan
 from hetrl.spec.workload import NEEDS, Task
 
@@ -80,34 +78,32 @@ def _chains(plan: TaskPlan, places: Mapping[str, tuple[int, int]]) -> Iterator[C
             yield Chain(tuple(member._replace(gpus=replicas * member.gpus) for member in members), replicas)
 
 
-def kept_step(evaluator: Evaluator, earlier: Plan) -> tuple[Step, Step] | None:
-    """With the replicas that have all of their GPUs left just where they are; None if it is no plan any more.
-
-    As from `finish`. A task that has lost replicas divides its batch afresh among the others.
-    """
-    topology, job = evaluator.topology, evaluator.workload
-    tasks = earlier.tasks
-    if (
-        earlier.workload.models != job.models
-        or (earlier.workload.sequences, earlier.workload.mode) != (job.sequences, job.mode)
-        or any(map(is_unbounded, tasks.values()))
-    ):
+def kept_tasks(evaluator: Evaluator, earlier: Plan) -> dict[Task, TaskPlan] | None:
+    """With the replicas that have all of their GPUs left just where they are; None if that is no plan."""
+    before, now = earlier.workload, evaluator.workload
+    if (before.models, before.sequences, before.mode) != (now.models, now.sequences, now.mode):
         return None
-    if all(gpu in topology.index for task in tasks.values() for r in task.replicas for gpu in gpu_names(r)):
-        return finish(evaluator, read_step(evaluator, tasks))
-    layouts = {}
-    for task, work in evaluator.works.items():
-        if not (layout := _survivors(topology, work, tasks[task])):
+    kept = {}
+    for name, work in evaluator.works.items():
+        task = earlier.tasks[name]
+        whole = [r for r in task.replicas if all(gpu in evaluator.topology.index for gpu in gpu_names(r))]
+        if not whole or is_unbounded(task):
             return None
-        layouts[task] = layout
-    return finish(evaluator, evaluator.step(layouts, _order(evaluator, tasks), job.mode == "async"))
+        kept[name] = (
+            task if len(whole) == len(task.replicas) else _shared_out(evaluator.topology, work, task, whole)
+        )
+    return kept
 
 
-def _survivors(topology: Topology, work: Work, task: TaskPlan) -> Layout | None:
-    whole = [replica for replica in task.replicas if all(gpu in topology.index for gpu in gpu_names(replica))]
-    if not whole:
-        return None
-    layout = read_layout(topology, work, whole, written_choices(task.model_copy(update={"replicas": whole})))
-    if len(whole) == len(task.replicas):
-        return layout
-    return Layout(topology, work, balanced_shares(layout.blocks, work.sequences, may_drop=False))
+def _shared_out(topology: Topology, work: Work, task: TaskPlan, replicas: list[Replica]) -> TaskPlan:
+    """With its batch divided among `replicas` alone."""
+    layout = read_layout(
+        topology, work, replicas, written_choices(task.model_copy(update={"replicas": replicas}))
+    )
+    shares = {
+        topology.names[first]: sequences
+        for share in balanced_shares(layout.blocks, work.sequences, may_drop=False)
+        for first, sequences in zip(share.block.gpus[:, 0].tolist(), share.each.tolist(), strict=True)
+    }
+    shared = (r.model_copy(update={"sequences": shares[r.stages[0].gpus[0]]}) for r in replicas)
+    return task.model_copy(update={"replicas": tuple(shared)})

@@ -23,7 +23,7 @@ def search(space: Space, drafter: Drafter, seeds: Sequence[Candidate], effort: f
 def improve(space: Space, seeds: Sequence[Candidate], effort: float, rng: Random) -> Ending:
     """Evolution alone."""
     trials = sorted(filter(None, map(space.evaluate, seeds)), key=lambda trial: trial.step.seconds)
-    population = new_population(space, Moves(space, rng, coarse=False), trials)
+    population = new_population(space, Moves(space, rng, coarse=space.hasty), trials)
     for trial in [trial for trial in trials if trial.fitness[0]][:_REPAIRED]:
         population.admit(
             [
@@ -32,5 +32,5 @@ def improve(space: Space, seeds: Sequence[Candidate], effort: float, rng: Random
                 )
             ]
         )
-    population.admit([finished(space, member) for member in population.members[:_FINISHED]])
-    return evolve(population, 0, effort)
+    population.admit([finished(space, member) for member in population.members[: _FINISHED - space.hasty]])
+    return evolve(population, space.hasty * effort, effort)

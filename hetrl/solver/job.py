@@ -52,7 +52,7 @@ def read_goal(limits: Limits, solver: Solver, objective: str, max_step_seconds: 
         if chosen == "cost":
             _check_searches(solver)
     with within("max_step_seconds"):
-        most = None if max_step_seconds is None else read_number(max_step_seconds, 1e-9, 1e12)
+        most = None if max_step_seconds is None else float(read_number(max_step_seconds, 1e-9, 1e12))
     return limits._replace(goal=Goal(chosen, most))
 
 

@@ -8,12 +8,12 @@ from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.solver.budget import Budget, Progress
 from hetrl.solver.cheapest.purchases import Market, Purchase
 from hetrl.solver.cheapest.shopper import Shopper
-from hetrl.solver.earlier import kept_step
+from hetrl.solver.earlier import kept_tasks
 from hetrl.solver.goal import Goal
 from hetrl.solver.ilp.settings import DEFAULT_SECONDS, Settings
 from hetrl.solver.proof import Proof, quick_proof, stronger_proof
 from hetrl.solver.solve import BASELINES, Phases, Solver
-from hetrl.solver.writing import finish
+from hetrl.solver.writing import Found
 from hetrl.spec.plan import Plan
 
 # An earlier plan stays as it is unless another is better by this share.
@@ -37,7 +37,7 @@ class Limits(NamedTuple):
 
 
 class Outcome:
-    """`best` is the step to write down and the same step as it costs when read back. It may not fit."""
+    """Its `best` may not fit."""
 
     def __init__(
         self,
@@ -57,30 +57,29 @@ class Outcome:
         if known:
             self.budget.offer(known)
         self._bounds: Callable[[], Mapping[float, float]] = dict
-        self._bought: Mapping[Purchase, Step] = {}
+        self._bought: Mapping[Purchase, Found] = {}
         try:
             (self._quickest if self.goal.objective == "time" else self._cheapest)(limits)
         except KeyboardInterrupt:
-            if all(step.fits == "no" for step in [*self.budget.finalists.values(), *self._bought.values()]):
+            steps = *self.budget.finalists.values(), *(found.step for found in self._bought.values())
+            if all(step.fits == "no" for step in steps):
                 raise
             self.budget.conclude("interrupted")
-        self._finished = {phase: finish(evaluator, step) for phase, step in self.budget.finalists.items()}
-        own = [pair for phase, pair in self._finished.items() if solver != "split" or phase == "split"]
-        own += [(step, step) for step in self._bought.values()]
-        self.best: tuple[Step, Step] | None = min(
-            own, key=lambda pair: self.goal.score(pair[1]), default=None
+        self._finished = {
+            phase: Found.of_step(evaluator, step) for phase, step in self.budget.finalists.items()
+        }
+        own = [found for phase, found in self._finished.items() if solver != "split" or phase == "split"]
+        self.best = min(
+            [*own, *self._bought.values()], key=lambda found: self.goal.score(found.step), default=None
         )
-        if (
-            limits.earlier
-            and (kept := kept_step(evaluator, limits.earlier))
-            and self._suffices(kept[1], limits)
-        ):
-            self.best = kept
+        if limits.earlier and (tasks := kept_tasks(evaluator, limits.earlier)):
+            kept = Found.of_tasks(evaluator, tasks)
+            self.best = kept if self._suffices(kept.step, limits) else self.best
 
     def _suffices(self, kept: Step, limits: Limits) -> bool:
         if not self.best:
             return True
-        (*rank, value, _), (*best_rank, least, _) = map(self.goal.score, (kept, self.best[1]))
+        (*rank, value, _), (*best_rank, least, _) = map(self.goal.score, (kept, self.best.step))
         leeway = min(_WORTH_MOVING, limits.ilp.gap) if self.solver == "hybrid" else 0.0
         return (rank, value) <= (best_rank, (1 + leeway) * least)
 
@@ -99,7 +98,7 @@ class Outcome:
 
     def _cheapest(self, limits: Limits) -> None:
         shopper = Shopper(Market(self.evaluator), self.budget, self.goal, limits.seed)
-        self._bought = shopper.steps
+        self._bought = shopper.found
         if self.solver != "ilp":
             shopper.run()
             return
@@ -141,7 +140,7 @@ class Outcome:
         for name in BASELINES:
             if name in self.budget.completed:
                 phases = ("grouped", "uniform") if name == "grouped" else (name,)
-                own = [self._finished[phase][1] for phase in phases if phase in self._finished]
+                own = [self._finished[phase].step for phase in phases if phase in self._finished]
                 best = min(own, key=lambda step: step.score, default=None)
                 seconds[name] = best.seconds if best and best.fits != "no" else None
         return seconds

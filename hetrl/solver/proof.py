@@ -39,7 +39,7 @@ class Proof(NamedTuple):
         return max(0.0, 1 - self.covering(step)[0] / value) if value else 0.0
 
     def is_optimal(self, step: Step, wanted_gap: float) -> bool:
-        return self.gap(step) <= max(wanted_gap, TOLERANCE)
+        return step.seconds <= self.goal.limit and self.gap(step) <= max(wanted_gap, TOLERANCE)
 
     def record(self, step: Step, wanted_gap: float) -> dict[str, Any]:
         """The fields of a `Search`."""

@@ -26,31 +26,27 @@ _MOST_HOST_GIB = 4096
 def no_plan(outcome: Outcome) -> NoFitError:
     """For a solver that has no plan that fits, or none within the limit on its step."""
     limit = outcome.goal.max_step_seconds
-    if limit and (outcome.best[1].fits != "no" if outcome.best else outcome.nothing_fits):
-        return _too_slow(outcome, limit)
+    if limit and outcome.best and outcome.best.step.fits != "no":
+        return _too_slow(outcome, outcome.best.step, limit)
     if not outcome.best:
         advice = "Give it longer, or a warm start." if outcome.solver == "ilp" else "Try hybrid."
         return NoFitError(f"The {outcome.solver} solver has no plan: {outcome.why_none}. {advice}")
-    error = NoFitError(_explain(outcome, outcome.best[1]))
+    error = NoFitError(_explain(outcome, outcome.best.step))
     error.proven = outcome.nothing_fits
     return error
 
 
-def _too_slow(outcome: Outcome, limit: float) -> NoFitError:
-    proven = outcome.nothing_fits or quick_bound(outcome.evaluator) > limit
-    if outcome.best and outcome.goal.objective == "time":
-        proven = outcome.proof.covering(outcome.best[1]._replace(fullness=1.0))[0] > limit
-    verdict = (
-        "No plan has a step within {:g} s, and that is proven"
-        if proven
-        else "No plan was found with a step within {:g} s"
+def _too_slow(outcome: Outcome, quickest: Step, limit: float) -> NoFitError:
+    if outcome.goal.objective == "time":
+        proven = outcome.proof.covering(quickest._replace(fullness=1.0))[0] > limit
+    else:
+        proven = outcome.nothing_fits or quick_bound(outcome.evaluator) > limit
+    within = f"a step within {limit:g} s"
+    verdict = f"No plan has {within}, and that is proven" if proven else f"No plan was found with {within}"
+    error = NoFitError(
+        f"{verdict}. The quickest that was found is predicted to take {quickest.seconds:.6g} s. "
+        "Raise the limit, or add nodes."
     )
-    closest = (
-        f" The quickest that was found is predicted to take {outcome.best[1].seconds:.6g} s."
-        if outcome.best
-        else ""
-    )
-    error = NoFitError(f"{verdict.format(limit)}.{closest} Raise the limit, or add nodes.")
     error.proven = proven
     return error
 

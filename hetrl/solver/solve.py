@@ -24,13 +24,13 @@ from hetrl.spec.workload import Task
 Solver = Literal["hybrid", "ilp", "grouped", "uniform", "split"]
 SOLVERS: tuple[Solver, ...] = get_args(Solver)
 BASELINES: tuple[Solver, ...] = ("uniform", "split", "grouped")
-_FEW_GPUS = 32
+_FEW_GPUS, _FEW_SEQUENCES = 32, 4
 
 # The default effort of each search on 64 GPUs, and about what one evaluation takes of it.
 _EFFORT = {"grouped": 13000, "hybrid": 6000}
 _EVALUATION_EFFORT = 12
 # The share of its effort that a search from an earlier plan has.
-_REPLANNING = 0.3
+_REPLANNING = 0.2
 
 
 class Phases:
@@ -114,7 +114,8 @@ class Phases:
             return seeds
         if self._earlier:
             seeds.insert(0, earlier_candidate(self.evaluator, self.builder.classes, self._earlier))
-        return self._hybrid(self.asynchronous, seeds, 1.0, effort_share * self._effort("hybrid"))
+        hasty = effort_share < 1 and len(self.evaluator.topology.names) > _FEW_GPUS
+        return self._hybrid(self.asynchronous, seeds, 1.0, effort_share * self._effort("hybrid"), hasty)
 
     def baseline(self, solver: Solver, asynchronous: bool, time_share: float) -> bool:
         """Whether it converged."""
@@ -126,20 +127,27 @@ class Phases:
             return True
         return False
 
-    def space(self, asynchronous: bool, is_grouped: bool = False) -> Space:
-        return Space(
-            self.evaluator, self.builder, self.budget, Rules(asynchronous, is_grouped, self.desperate)
-        )
+    def space(self, asynchronous: bool, is_grouped: bool = False, hasty: bool = False) -> Space:
+        rules = Rules(asynchronous, is_grouped, self.desperate, hasty)
+        return Space(self.evaluator, self.builder, self.budget, rules)
 
     def _name(self, solver: str, asynchronous: bool) -> str:
         return solver if asynchronous == self.asynchronous else f"{solver}, as if sync"
 
     def _hybrid(
-        self, asynchronous: bool, seeds: Sequence[Candidate], time_share: float, effort: float
+        self,
+        asynchronous: bool,
+        seeds: Sequence[Candidate],
+        time_share: float,
+        effort: float,
+        hasty: bool = False,
     ) -> list[Candidate]:
         self.budget.converged = False
         with self.budget.phase(self._name("hybrid", asynchronous), time_share):
-            space = self.space(asynchronous)
+            space = self.space(asynchronous, hasty=hasty)
+            # Drafts take the batch for a fluid. With hardly a sequence a GPU, most may be best left idle.
+            if self.evaluator.workload.sequences < _FEW_SEQUENCES * len(self.evaluator.topology.names):
+                self.baselines.on_one_class(asynchronous)
             rng = Random(f"{self.seed} hybrid {asynchronous}")
             seeds, self.budget.converged = hybrid.search(
                 space, self.drafter, [*seeds, *at_home(space)], effort, rng

@@ -31,12 +31,13 @@ class Rules(NamedTuple):
     asynchronous: bool
     grouped: bool = False  # the paper's: disjoint groups that use all GPUs, and one set of degrees a task
     desperate: bool = False  # the last resorts are allowed
+    hasty: bool = False  # fewer starts, and no odd numbers of GPUs, which each have to be tuned afresh
 
 
 class Space:
     def __init__(self, evaluator: Evaluator, builder: Builder, budget: Budget, rules: Rules) -> None:
         self.evaluator, self.builder, self.budget = evaluator, builder, budget
-        self.asynchronous, self.grouped, self.desperate = rules
+        self.asynchronous, self.grouped, self.desperate, self.hasty = rules
         self.tasks = list(evaluator.works)
         self.works = list(evaluator.works.values())
         self.classes = builder.classes.all

@@ -1,15 +1,32 @@
 """From a step that a solver found to the tasks of a plan file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, count, pairwise, repeat
+from typing import NamedTuple
 
 from hetrl.cost.block import Block
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout, Share, exact_shares
-from hetrl.cost.reading import Choice
+from hetrl.cost.reading import Choice, read_step
 from hetrl.cost.topology import Topology
 from hetrl.spec.plan import Replica, Stage, TaskPlan
 from hetrl.spec.workload import Task
+
+
+class Found(NamedTuple):
+    """A plan as it costs when it is read back. Writing it is slow, so that waits until it has won."""
+
+    step: Step
+    tasks: Callable[[], dict[Task, TaskPlan]]
+
+    @classmethod
+    def of_step(cls, evaluator: Evaluator, step: Step) -> "Found":
+        written, exact = finish(evaluator, step)
+        return cls(exact, lambda: write_tasks(written))
+
+    @classmethod
+    def of_tasks(cls, evaluator: Evaluator, tasks: dict[Task, TaskPlan]) -> "Found":
+        return cls(read_step(evaluator, tasks), lambda: tasks)
 
 
 def finish(evaluator: Evaluator, found: Step) -> tuple[Step, Step]:

@@ -60,10 +60,29 @@ def test_of_like_nodes_it_takes_the_cheaper():
 
 
 def test_among_free_nodes_it_takes_the_quickest_plan():
-    nodes = cluster(("own", 1, {"price_per_hour": 0, "count": 2}), ("rented", 1, {"price_per_hour": 1}))
-    plan = hetrl.plan(nodes, workload(prompts_per_step=1024), objective="cost", evaluations=20)
-    assert nodes_of(plan) == {"own-0", "own-1"}
+    own = ("own", 1, {"price_per_hour": 0, "count": 9}), ("pair", 2, {"price_per_hour": 0, "count": 4})
+    nodes = cluster(*own, ("rented", 8, {"price_per_hour": 30}))
+    plan = hetrl.plan(nodes, workload(prompts_per_step=2048), objective="cost", evaluations=10)
+    assert len(nodes_of(plan)) == 13
     assert (plan.estimate.price_per_step, plan.search.gap) == (0, 0)
+
+
+def test_where_the_longest_response_sets_the_step_one_gpu_keeps_to_a_limit_that_eight_barely_do():
+    job = workload(actor="Qwen/Qwen3-0.6B", prompts_per_step=32, response_tokens={"mean": 1000, "max": 8192})
+    nodes = [
+        {"name": f"n{gpus}", "gpu": "H100-SXM", "gpus": gpus, "price_per_hour": 3 * gpus} for gpus in (1, 8)
+    ]
+    limit = 1.05 * hetrl.plan({"nodes": nodes[:1]}, job, evaluations=30).estimate.step_seconds
+    plan = hetrl.plan({"nodes": nodes}, job, objective="cost", max_step_seconds=limit, evaluations=30)
+    assert nodes_of(plan) == {"n1"}
+
+
+@pytest.mark.parametrize("limit", [None, 1e9])
+def test_a_cold_ilp_blames_memory_where_that_is_what_is_short(limit):
+    nodes = cluster(("a", 1, {"price_per_hour": 1, "host_memory_gib": 16}))
+    options = {"solver": "ilp", "warm_start": False, "objective": "cost", "max_step_seconds": limit}
+    with pytest.raises(hetrl.NoFitError, match="No plan fits, and that is proven"):
+        hetrl.plan(nodes, workload(actor="Qwen/Qwen3-32B"), time_limit_seconds=1, **options)
 
 
 @pytest.mark.parametrize("solver", ["hybrid", "ilp"])
@@ -91,8 +110,10 @@ def test_a_goal_that_cannot_be_searched_for_is_refused(options):
 
 
 def test_a_proof_of_price_does_not_outlive_a_change_of_prices():
-    plan = hetrl.plan(cluster(*NODES), JOB, objective="cost", solver="ilp").to_dict()
-    assert plan["search"]["status"] == "optimal"
+    plan = hetrl.plan(cluster(*NODES), JOB, objective="cost", solver="ilp", max_step_seconds=900).to_dict()
+    assert plan["search"]["status"] == hetrl.evaluate(plan).search.status == "optimal"
+    too_slow = plan | {"search": plan["search"] | {"max_step_seconds": 1e-6, "wanted_gap": 0.99}}
+    assert hetrl.evaluate(too_slow).search.status == "feasible"
     plan["cluster"]["nodes"][0]["price_per_hour"] = 0.01
     assert hetrl.evaluate(plan).search.gap > 0.5
     del plan["cluster"]["nodes"][0]["price_per_hour"]

@@ -76,3 +76,13 @@ def test_gpus_that_are_too_small_alone_generate_together():
     job = workload(actor="Qwen/Qwen3-14B", prompts_per_step=1024, response_tokens=64)
     plan = hetrl.plan(cluster(("large", 4), *small, memory_gib=80), job, evaluations=30)
     assert {"small0:0", "small1:0", "small2:0"} <= set(gpus_of(plan.tasks["rollout"]))
+
+
+def test_with_a_tiny_batch_more_nodes_do_not_make_a_slower_plan():
+    nodes, job = random_case(2034)
+    nodes |= {"nodes": [node | {"region": "x"} for node in nodes["nodes"]], "links": []}
+    whole, part = (
+        hetrl.plan(nodes | {"nodes": own}, job, evaluations=20)
+        for own in (nodes["nodes"], nodes["nodes"][1:2])
+    )
+    assert whole.estimate.step_seconds <= 1.05 * part.estimate.step_seconds

@@ -25,10 +25,7 @@ def again(nodes, job=JOB, **options):
 
 def test_with_nothing_changed_nothing_moves():
     plan = again(NODES, seed=9)
-    for name, task in earlier().tasks.items():
-        assert {(r.stages, r.sequences) for r in plan.tasks[name].replicas} == {
-            (r.stages, r.sequences) for r in task.replicas
-        }
+    assert plan.tasks == earlier().tasks
     assert plan.search.moved == ("Every replica stays where it is.",)
     assert earlier().search.moved == ()
 
@@ -80,3 +77,15 @@ def test_any_earlier_plan_leads_to_a_sound_one(seed):
 def test_a_baseline_takes_no_earlier_plan():
     with pytest.raises(hetrl.InputError, match="from_plan: is only for the hybrid and ilp solvers"):
         again(NODES, solver="uniform")
+
+
+def test_uneven_shares_in_a_shard_group_are_kept_as_they_are():
+    specs = cluster(("a", 3), memory_gib=12), workload(actor="Qwen/Qwen2.5-1.5B")
+    before = hetrl.plan(*specs, evaluations=10)
+    assert {(r.sharding, r.sequences) for r in before.tasks["actor_train"].replicas} == {
+        ("full", 85),
+        ("full", 86),
+    }
+    assert hetrl.plan(*specs, evaluations=10, from_plan=before).tasks == before.tasks
+    priced = cluster(("a", 3, {"price_per_hour": 1}), memory_gib=12)
+    assert hetrl.plan(priced, specs[1], evaluations=10, objective="cost").tasks == before.tasks

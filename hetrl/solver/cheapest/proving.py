@@ -11,7 +11,7 @@ from hetrl.solver.solve import Phases
 
 # With more purchases than this, only those that were searched are solved, and that proves nothing.
 _MOST_PURCHASES = 1024
-_LISTING = 0.3
+_LISTING, _LAST_EFFORT = 0.3, 0.2
 # Each purchase gets its part of the time left, as if no more than this many were open.
 _SHARERS = 4
 
@@ -45,6 +45,9 @@ class Prover:
             purchase = min(waiting, key=lambda purchase: (self._promise(purchase), purchase))
             self._solve(purchase, 1 / min(len(waiting), _SHARERS))
             waiting.remove(purchase)
+        if not shopper.found:  # to show by how much the closest plan misses
+            with shopper.searching(market.everything, 1.0) as last:
+                Phases(market.whole, last, shopper.seed).brief(_LAST_EFFORT)
         settled = self._complete and not any(map(self._is_open, self._bounds))
         budget.conclude("proven" if settled else "time limit" if waiting else "converged")
 

@@ -73,6 +73,8 @@ class Market:
         for *_, kind in ranked:
             for key in (kind, machines[self._kinds[kind][0]].region, None):
                 groups.setdefault(key, []).append(kind)
+        free = self.of(machine for machine in machines if not machine.price_per_hour)
+        yield from filter(any, [free])
         for kinds in groups.values():
             for size in {
                 len(kinds),
