@@ -25,12 +25,7 @@ def improve(space: Space, seeds: Sequence[Candidate], effort: float, rng: Random
     trials = sorted(filter(None, map(space.evaluate, seeds)), key=lambda trial: trial.step.seconds)
     population = new_population(space, Moves(space, rng, coarse=space.hasty), trials)
     for trial in [trial for trial in trials if trial.fitness[0]][:_REPAIRED]:
-        population.admit(
-            [
-                repaired(
-                    space, trial, math.inf if population.fitness[0] else population.members[0].step.seconds
-                )
-            ]
-        )
+        misfit, to_beat = population.members[0].step.score
+        population.admit([repaired(space, trial, math.inf if misfit else to_beat)])
     population.admit([finished(space, member) for member in population.members[: _FINISHED - space.hasty]])
     return evolve(population, space.hasty * effort, effort)

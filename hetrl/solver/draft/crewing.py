@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import mul
 from random import Random
 
 from hetrl.solver.draft.costs import Costs, Counts
@@ -11,6 +12,8 @@ from hetrl.solver.draft.moves import Moves
 
 _BORROWED = 0.25
 _AS_SLOW = 1.2
+# The share of what an untried set loses, against its ideal, that it is hoped to win back.
+_HOPE, _TRIES_TO_HALVE_HOPE = 0.5, 20
 
 
 class Crewing:
@@ -18,10 +21,20 @@ class Crewing:
         self.costs, self.task, self._counts = costs, task, counts
         self.seconds = self.moving = math.inf  # to train, and to bring its weights to all of its own regions
         self.crews: tuple[Crew, ...] = ()
+        space, self._tries = costs.space, 0
+        self._ideal_seconds = space.works[task].sequences / sum(map(mul, space.speeds[task], counts))
         self._regions = costs.regions(counts)
         costs.space.budget.check_time()
         for crews in dict.fromkeys(self._likely()):
             self.offer(crews)
+
+    @property
+    def hoped_seconds(self) -> float:
+        """Some sets start far from their best, and would never be tried if they were ranked as they stand."""
+        lost = self.seconds - self._ideal_seconds
+        return self._ideal_seconds + lost * (
+            1 - _HOPE * _TRIES_TO_HALVE_HOPE / (_TRIES_TO_HALVE_HOPE + self._tries)
+        )
 
     def offer(self, crews: tuple[Crew, ...]) -> None:
         training = self.costs.trainers[self.task].training(crews)
@@ -35,6 +48,7 @@ class Crewing:
     def improve(self, moves: Moves, neighbours: Sequence["Crewing"], tries: int) -> None:
         """By changes to its own crews, and to those of sets of GPUs that are nearly its own."""
         self.costs.space.budget.check_time()
+        self._tries += tries
         for _ in range(tries):
             if neighbours and moves.rng.random() < _BORROWED:
                 self.offer(self._adapted(moves.rng.choice(neighbours).crews, moves.rng))

@@ -1,4 +1,4 @@
-"""Level 1: which lanes each task has, and so which tasks share GPUs and which run side by side."""
+"""Which lanes each task has, and so which tasks share GPUs and which run side by side."""
 
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -28,9 +28,8 @@ def explore(space: Space, seconds: Callable[[Scheme], float], most: int) -> dict
     found = {scheme: seconds(scheme) for scheme in dict.fromkeys(_usual(space))}
     expanded: set[Scheme] = set()
     # Those with the same step mostly differ only in lanes that are empty.
-    waiting = sorted(
-        {seconds: scheme for scheme, seconds in reversed(found.items())}.values(), key=found.__getitem__
-    )
+    unlike = {step: scheme for scheme, step in reversed(found.items())}
+    waiting = [unlike[step] for step in sorted(unlike)]
     while waiting and len(found) < most:
         scheme = waiting.pop(0)
         expanded.add(scheme)

@@ -24,13 +24,14 @@ def shortlist(survey: Survey, model: Model, moves: Moves, tries: float, most: in
     """No two give the trainers the same GPUs. `tries` changes are made to crews in all."""
     schemes: list[Scheme] = []
     for done, contenders in enumerate(CONTENDERS):
+        survey.refresh(hopeful=True)
         if done % 2 == 0:
             schemes = _best_schemes(survey, model)
         for crewing in _contenders(survey, _ranked(survey, model, schemes), contenders):
             crewing.improve(
                 moves, survey.neighbours[crewing], math.ceil(tries / len(CONTENDERS) / contenders)
             )
-        survey.refresh()
+    survey.refresh(hopeful=False)
     deals: dict[tuple[Crewing, ...], tuple[Scheme, int]] = {}
     for scheme, deal in _ranked(survey, model, schemes):
         deals.setdefault(survey.needed(scheme, deal), (scheme, deal))

@@ -54,7 +54,6 @@ class Survey:
             for task in self.leaders
             for one in range(1, len(self.counts))
         }
-        self.refresh()
 
     def crewing(self, task: int, units: int) -> Crewing:
         return self.crewings[self.leaders[task], self.counts[units]]
@@ -62,13 +61,15 @@ class Survey:
     def needed(self, spans: Scheme, deal: int) -> tuple[Crewing, ...]:
         return tuple([self.crewing(task, self.sets[spans[task]][deal]) for task in self.leaders])
 
-    def refresh(self) -> None:
-        """After crewings have improved."""
+    def refresh(self, hopeful: bool) -> None:
+        """Reads the trainers' times from their crewings."""
         works, site = self.costs.space.works, self.costs.space.classes[0].site
         for task, leader in self.leaders.items():
             found = [self.crewing(task, units) for units in range(1, len(self.counts))]
-            scale = ideal_speed(works[leader], site) / ideal_speed(works[task], site)
-            self._seconds[task] = np.array([math.inf, *(each.seconds * (1 + scale) / 2 for each in found)])
+            # A head takes less of the time than of the arithmetic, since links take the rest.
+            scale = (1 + ideal_speed(works[leader], site) / ideal_speed(works[task], site)) / 2
+            seconds = [each.hoped_seconds if hopeful else each.seconds for each in found]
+            self._seconds[task] = scale * np.array([math.inf, *seconds])
             self._moving[task] = np.array([math.inf, *(each.moving for each in found)])
 
     def steps(self, model: Model, spans: Scheme) -> Floats:

@@ -70,7 +70,7 @@ class Stages(NamedTuple):
     most: Floats  # layers that it has room for
 
     def columns(self, index: Ints) -> "Stages":
-        return Stages(*(table[:, index] for table in self))
+        return Stages(*(table.take(index, axis=1) for table in self))
 
     def fit(self, layers: int) -> Ints:
         return np.flatnonzero((self.most >= 1).all(axis=0) & (self.most.sum(axis=0) >= layers))
