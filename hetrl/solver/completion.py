@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, permutations
 
-from hetrl.cost.evaluator import Evaluator, Step
+from hetrl.cost.evaluator import WEIGHT_USERS, Evaluator, Step
 from hetrl.cost.layout import Layout
 from hetrl.cost.reading import read_layout
 from hetrl.solver.families import Choices, Families
@@ -12,6 +12,20 @@ from hetrl.solver.tuning import ROOMS
 from hetrl.solver.writing import write_task
 from hetrl.spec.plan import TaskPlan
 from hetrl.spec.workload import NEEDS, Task
+
+
+def is_complete(tasks: Mapping[Task, TaskPlan]) -> bool:
+    """Whether they spell out every choice that a solver does."""
+    for name, task in tasks.items():
+        choices: list[object] = [task.order, task.offload, task.weights_on_cpu]
+        choices += [r.micro_batch for r in task.replicas]
+        if name != "rollout":
+            choices += [task.sequence_parallel, *(r.sharding for r in task.replicas)]
+        if name in WEIGHT_USERS:
+            choices += [task.optimizer_on_cpu, *(r.recompute for r in task.replicas)]
+        if None in choices:
+            return False
+    return True
 
 
 def complete(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> tuple[dict[Task, TaskPlan], Step]:

@@ -5,7 +5,7 @@ from typing import get_args
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError
-from hetrl.solver.completion import complete
+from hetrl.solver.completion import complete, is_complete
 from hetrl.solver.goal import Goal, Objective
 from hetrl.solver.ilp.settings import Settings
 from hetrl.solver.outcome import Limits
@@ -61,10 +61,7 @@ def read_earlier(solver: Solver, plan: Source | Plan) -> Plan:
     with within("from_plan"):
         _check_searches(solver)
     earlier = load_plan(plan)
-    if all(
-        task.order is not None and task.offload is not None and all(r.micro_batch for r in task.replicas)
-        for task in earlier.tasks.values()
-    ):
+    if is_complete(earlier.tasks):
         return earlier
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(earlier.cluster, earlier.workload)

@@ -64,6 +64,17 @@ def test_the_earlier_plan_may_be_typed_and_be_for_another_job():
     assert {"critic_train is new.", "reward is no longer run."} <= set(moved)
 
 
+@pytest.mark.parametrize("choice", ["recompute", "sharding"])
+def test_one_choice_that_the_earlier_plan_leaves_out_is_made(choice):
+    typed = earlier().to_dict()
+    for replica in typed["tasks"]["actor_train"]["replicas"]:
+        del replica[choice]
+        if choice == "sharding":
+            replica.pop("shard_group", None)
+    replicas = again(NODES, from_plan=typed).tasks["actor_train"].replicas
+    assert None not in [getattr(replica, choice) for replica in replicas]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_any_earlier_plan_leads_to_a_sound_one(seed):
     nodes, job = random_case(seed)
