@@ -16,6 +16,8 @@ from hetrl.solver.tuning import settings
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _FEW_GPUS = 32
+# No replica reaches its floor, so one whose floor is over this share of the best time is hardly ever better.
+_WORTH_TUNING = 0.97
 
 
 class Tiler:
@@ -64,7 +66,7 @@ class Tiler:
                     options.append((pipeline_floor(work, site, width, depth, share), width, depth, share))
         best = (math.inf, math.inf, 1, 1)
         for floor, width, depth, share in sorted(options):
-            if not best[0] and floor >= best[1]:
+            if not best[0] and floor >= _WORTH_TUNING * best[1]:
                 break
             grid = self._grids((index, 0, count), width, depth, most)
             setting = settings(work, grid, brief.given(grid), [share] * grid.count, brief.room)[0]

@@ -44,8 +44,8 @@ class Piper:
         self._stager = Stager(work, self.sites, on_cpu)
         self._horizon = 2 * tiled.horizon(work)  # a crew seldom has the whole cluster beside it
         self._sequence_bytes = work.tokens * work.model.hidden * work.value_bytes
-        self.pipelines = lru_cache(maxsize=16384)(self._pipelines)
-        self._hops = lru_cache(maxsize=16384)(self._find_hops)
+        self.pipelines = lru_cache(maxsize=8192)(self._pipelines)
+        self._hops = lru_cache(maxsize=8192)(self._find_hops)
 
     def _pipelines(self, crew: Crew) -> Pipelines | None:
         """Those that do most by the horizon; None if the model does not fit."""

@@ -46,7 +46,7 @@ class Stages(NamedTuple):
 class Stager(Readings):
     def __init__(self, work: Work, sites: Sequence[Site], on_cpu: bool) -> None:
         super().__init__(work, sites, on_cpu)
-        self.cuts, self.divide = lru_cache(maxsize=16384)(self._cuts), lru_cache(maxsize=32768)(self._divide)
+        self.cuts, self.divide = lru_cache(maxsize=4096)(self._cuts), lru_cache(maxsize=8192)(self._divide)
         self._offers, self._run = cache(self._widenings), cache(self._run_of_stages)
 
     def _cuts(self, crew: Crew) -> list[tuple[float, Cut]]:

@@ -1,7 +1,7 @@
 """Every way to deal a few units of the cluster to the lanes, costed at once for one scheme of spans."""
 
 import math
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 import numpy as np
@@ -39,6 +39,8 @@ class Survey:
         )
         self._rates = np.array([costs.slowest_hop(counts) for counts in self.counts])
         self._moving: dict[int, Floats] = {}
+        # Hundreds of schemes are made of these few terms.
+        self._running, self._moves = cache(self._running_seconds), cache(self._move_seconds)
         # Trainers of one model differ only in their heads, so the first one's crews serve both.
         self.leaders = {
             task: next(t for t in costs.trainers if space.works[t].model == space.works[task].model)
@@ -63,6 +65,8 @@ class Survey:
 
     def refresh(self, hopeful: bool) -> None:
         """Reads the trainers' times from their crewings."""
+        self._running.cache_clear()
+        self._moves.cache_clear()
         works, site = self.costs.space.works, self.costs.space.classes[0].site
         for task, leader in self.leaders.items():
             found = [self.crewing(task, units) for units in range(1, len(self.counts))]
@@ -74,22 +78,26 @@ class Survey:
 
     def steps(self, model: Model, spans: Scheme) -> Floats:
         """The seconds of every deal."""
-        costs, sets = self.costs, [self.sets[span] for span in spans]
         ends: dict[int, Floats] = {}
-        for task, others in model.timetable(spans).waits.items():
-            ends[task] = self._seconds[task].take(sets[task])
+        waits = model.timetable(spans).waits
+        for task, others in waits.items():
+            ends[task] = self._running(task, spans[task])
             if others:
-                ends[task] += reduce(np.maximum, [ends[other] for other in others])
-        steps: Floats = reduce(np.maximum, ends.values())
-        for task, users in costs.users.items():
-            moving, reach = self._moving[task].take(sets[task]), reduce(or_, [spans[user] for user in users])
-            if reach & ~spans[task]:
-                crossing = costs.trainers[task].weight_bytes / self._rates.take(
-                    self.sets[reach | spans[task]]
-                )
-                moving = np.maximum(moving, crossing * (self.sets[reach & ~spans[task]] > 0))
-            steps += moving
-        return steps
+                ends[task] = ends[task] + _latest(ends, waits, others)
+        moves = [
+            self._moves(task, spans[task], reduce(or_, [spans[user] for user in users]))
+            for task, users in self.costs.users.items()
+        ]
+        return sum(moves, _latest(ends, waits, list(waits)))
+
+    def _running_seconds(self, task: int, span: int) -> Floats:
+        return self._seconds[task].take(self.sets[span])
+
+    def _move_seconds(self, trainer: int, span: int, users_span: int) -> Floats:
+        crossing = self.costs.trainers[trainer].weight_bytes / self._rates.take(self.sets[users_span | span])
+        leaves = self.sets[users_span & ~span] > 0
+        moving = self._moving[trainer].take(self.sets[span])
+        return np.where(leaves & (crossing > moving), crossing, moving)
 
     def draft(self, spans: Scheme, deal: int) -> Draft:
         """Where trainers share a lane, the crews of the one with more lanes are its teams."""
@@ -106,3 +114,9 @@ class Survey:
                 teams.append(tuple(team))
         teams += [(Piece(i, lane, gpus),) for lane in LANES for i, gpus in enumerate(left[lane]) if gpus]
         return Draft(spans, tuple(sorted(filter(None, teams))), (0,) * len(spans))
+
+
+def _latest(ends: dict[int, Floats], waits: dict[int, list[int]], tasks: list[int]) -> Floats:
+    """A task that another of them waits for cannot be the last."""
+    earlier = {other for task in tasks for other in waits[task]}
+    return reduce(np.maximum, [ends[task] for task in tasks if task not in earlier])
