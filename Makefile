@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXAMPLE := hetrl/catalog/data/example-run
 
 # Stamps, written only after an install has succeeded.
 RUNTIME := .venv/.runtime-installed
+TRAINING := .venv/.training-installed
 DEVELOPMENT := .venv/.development-installed
 
-.PHONY: plan test lint openapi
+.PHONY: plan train test lint openapi
 
 plan: $(RUNTIME)
 	@$(BIN)/hetrl plan --example
+
+train: $(TRAINING)
+	@mkdir -p runs/example
+	@$(BIN)/hetrl plan $(EXAMPLE)-cluster.yaml $(EXAMPLE)-workload.yaml -o runs/example/plan.json
+	@$(BIN)/hetrl apply runs/example/plan.json --local -o runs/example
 
 test: $(DEVELOPMENT)
 	$(BIN)/pytest -q
@@ -27,9 +34,13 @@ openapi: $(RUNTIME)
 $(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
 	$(call install,.)
 
+$(TRAINING): pyproject.toml constraints.txt | $(BIN)/pip
+	$(call install,.[run])
+	@touch $(RUNTIME)
+
 $(DEVELOPMENT): pyproject.toml constraints.txt | $(BIN)/pip
 	$(call install,.[dev])
-	@touch $(RUNTIME)
+	@touch $(RUNTIME) $(TRAINING)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

@@ -26,3 +26,7 @@ class NoFitError(HetRLError):
     """No plan was found within memory, and any limit on its step. `proven` says whether there can be none."""
 
     proven = False
+
+
+class RunError(HetRLError):
+    """The cluster could not take a run, or could not finish it."""

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from hetrl.cli import calibrate, compare, console, evaluate, plan, serve, show
-from hetrl.errors import HetRLError, NoFitError
+from hetrl.cli import apply, calibrate, compare, console, evaluate, plan, serve, show
+from hetrl.errors import HetRLError, NoFitError, RunError
 
 _BAD_INPUT = 2
-_NO_FIT = 3
+_EXIT_CODES = {NoFitError: 3, RunError: 4}
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command()(plan.plan)
 app.command()(evaluate.evaluate)
 app.command()(compare.compare)
+app.command()(apply.apply)
 app.command(context_settings=calibrate.SETTINGS)(calibrate.calibrate)
 app.add_typer(show.app, name="show")
 app.command()(serve.serve)
@@ -53,4 +54,4 @@ def run(arguments: Sequence[str]) -> None:
         app(arguments, prog_name="hetrl")
     except HetRLError as error:
         console.tell(f"Error: {error}")
-        sys.exit(_NO_FIT if isinstance(error, NoFitError) else _BAD_INPUT)
+        sys.exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), _BAD_INPUT))

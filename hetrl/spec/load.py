@@ -13,6 +13,7 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.document import parse_document
 from hetrl.spec.limits import PLAN_SIZE, SPEC_SIZE, Size
 from hetrl.spec.plan import Plan
+from hetrl.spec.training import Training
 from hetrl.spec.tree import json_tree
 from hetrl.spec.wording import field_path, relocated, show, unreadable, within
 from hetrl.spec.workload import Workload
@@ -44,6 +45,14 @@ def load_workload(source: Source | Workload, *, allow_files: bool = True) -> Wor
 def load_plan(source: Source | Plan, *, allow_files: bool = True) -> Plan:
     """A plan from a path or a mapping, with `allow_files` as for `load_workload`."""
     return _load(Plan, source, PLAN_SIZE, allow_files=allow_files)
+
+
+def load_training(workload: Workload) -> Training:
+    with within("training"):
+        try:
+            return Training.model_validate(workload.training or {})
+        except ValidationError as error:
+            raise _explain(error) from None
 
 
 def source_name(source: object, kind: type[Spec]) -> str:

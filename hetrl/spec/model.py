@@ -32,6 +32,7 @@ class Model:
     windowed_layers: int
     final_parameters: int = 0  # after the last layer, other than the head's matrix: a norm, a bias
     scores: int = 0  # outputs of the head that a reward model has in place of the vocabulary projection
+    model_type: str = "llama"
 
     @property
     def parameters(self) -> int:

@@ -52,6 +52,7 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
         windowed_layers=windowed_layers,
         final_parameters=norm + family.head_bias * vocab,
         scores=_scores(Keys(config, {})),
+        model_type=Keys(config, {}).word("model_type") or keys.word("model_type") or "llama",
     )
 
 

@@ -1,0 +1,69 @@
+"""`hetrl apply`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hetrl.cli import console
+from hetrl.cli.options import AsJson
+from hetrl.errors import InputError
+from hetrl.spec.wording import within
+
+
+def apply(
+    plan: Annotated[str, typer.Argument(metavar="PLAN", help="A saved plan, or one that you typed.")],
+    address: Annotated[
+        str | None, typer.Option("--ray", metavar="ADDRESS", help="The Ray cluster's HOST:PORT, or auto.")
+    ] = None,
+    local: Annotated[bool, typer.Option("--local", help="Start a private Ray on this machine.")] = False,
+    steps: Annotated[
+        str | None, typer.Option(metavar="N", help="Steps in all. Default: training.steps, or the data once.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the placement, and reserve nothing.")
+    ] = False,
+    wait: Annotated[
+        str, typer.Option(metavar="SECONDS", help="How long to wait for missing nodes or GPUs.")
+    ] = "10",
+    output: Annotated[
+        str | None,
+        typer.Option("-o", metavar="RUN_DIR", help="The run's folder. Default: runs/ and the plan's name."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train as a plan says, on a Ray cluster.
+
+    The same command again resumes from the last checkpoint.
+    """
+    from hetrl.spec.fields import read_number, read_whole
+
+    if local == (address is not None) or address == "":
+        raise InputError("give either --ray ADDRESS or --local")
+    if output == "":
+        raise InputError("is empty; name a folder", "-o")
+    with within("--steps"):
+        total = None if steps is None else read_whole(steps, 1, 10**9)
+    with within("--wait"):
+        seconds = read_number(wait, 0, 1e9)
+
+    from hetrl.cli.following import Follower, placement_rows
+    from hetrl.launcher import applying
+    from hetrl.report.run import placement_view
+
+    # As an exception, so that what is reserved is given back on the way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    loaded, target = applying.runnable(plan), applying.Target(address, seconds)
+    assert loaded.estimate
+    for warning in loaded.estimate.warnings:
+        console.tell(f"Warning: {warning}")
+    if dry_run:
+        rows = placement_rows(loaded, applying.dry_run(loaded, target))
+        console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
+        return
+    folder = Path(output or Path("runs", Path(plan).stem))
+    with Follower(loaded) as follower:
+        applying.apply(loaded, plan, target, folder, total, follower)
+    follower.conclude(folder, as_json)

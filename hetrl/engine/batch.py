@@ -1,0 +1,58 @@
+"""What goes into a step, and what its tasks make of it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+Tokens = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class Prompt(NamedTuple):
+    tokens: Tokens
+    content: str | list[dict[str, Any]]  # text, or the messages of a chat
+    row: Mapping[str, Any]
+
+
+class Episode(NamedTuple):
+    """One sequence of a step."""
+
+    prompt: Tokens
+    response: Tokens
+    log_probabilities: Floats  # of the response's tokens, as they were drawn
+    reward: float  # from the reward function, if there is one
+    weights_step: int  # the steps that had trained the weights which wrote it
+
+
+Batch = Sequence[Episode]
+"""The responses to one prompt are neighbours."""
+
+
+def save_batch(batch: Batch, path: Path) -> None:
+    prompts, responses, log_probabilities, rewards, steps = zip(*batch, strict=True)
+    arrays = {
+        "prompts": np.concatenate(prompts),
+        "prompt_ends": np.cumsum([len(each) for each in prompts]),
+        "responses": np.concatenate(responses),
+        "response_ends": np.cumsum([len(each) for each in responses]),
+        "log_probabilities": np.concatenate(log_probabilities),
+        "rewards": np.array(rewards),
+        "weights_steps": np.array(steps),
+    }
+    save_file(arrays, path)
+
+
+def load_batch(path: Path) -> Batch:
+    arrays = load_file(path)
+    columns = (
+        np.split(arrays["prompts"], arrays["prompt_ends"][:-1]),
+        np.split(arrays["responses"], arrays["response_ends"][:-1]),
+        np.split(arrays["log_probabilities"], arrays["response_ends"][:-1]),
+        arrays["rewards"].tolist(),
+        arrays["weights_steps"].tolist(),
+    )
+    return [Episode(*row) for row in zip(*columns, strict=True)]

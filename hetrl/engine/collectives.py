@@ -1,0 +1,95 @@
+"""What the ranks of one stage exchange in a pass, with the gradients of it. No group means one rank."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+
+_CHUNK_VALUES = 2**24  # logits are widened to fp32 this many at a time
+
+
+def shared(tensor: Tensor, group: Group) -> Tensor:
+    """An input that each rank uses for its own slice, so its gradient is a sum."""
+    return _Sum.apply(tensor, group, False) if group and tensor.requires_grad else tensor
+
+
+def summed(tensor: Tensor, group: Group) -> Tensor:
+    return _Sum.apply(tensor, group, True) if group else tensor
+
+
+def transposed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Rank i's row j becomes rank j's row i."""
+    result: Tensor = _AllToAll.apply(tensor, group)
+    return result
+
+
+def gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(parts, tensor.contiguous(), group)
+    return parts
+
+
+def log_probabilities(logits: Tensor, targets: Tensor, temperature: float, group: Group) -> Tensor:
+    """Each rank has a slice of the vocabulary, and counts `targets` from the start of its own."""
+    result: Tensor = _LogProbabilities.apply(logits, targets, temperature, group)
+    return result
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group, forwards: bool) -> Tensor:
+        ctx.group = None if forwards else group
+        return _all_reduced(tensor, group) if forwards else tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _all_reduced(gradient, ctx.group) if ctx.group else gradient, None, None
+
+
+def _all_reduced(tensor: Tensor, group: Group) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group, result = group, tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(result, tensor.contiguous(), group=group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return transposed(gradient, ctx.group), None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """It keeps only the logits for the backward pass, where autograd would keep two fp32 copies more."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, group: Group) -> Tensor:
+        ctx.rows, ctx.temperature = max(1, _CHUNK_VALUES // logits.shape[1]), temperature
+        totals = torch.cat([(chunk.float() / temperature).logsumexp(1) for chunk in logits.split(ctx.rows)])
+        places = targets.clamp(0, logits.shape[1] - 1)[:, None]
+        here = places == targets[:, None]
+        picked = (logits.gather(1, places).float() / temperature * here)[:, 0]
+        if group:
+            everyone = torch.stack(gathered(torch.stack([totals, picked]), group))
+            totals, picked = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
+        ctx.save_for_backward(logits, totals[:, None], places, here)
+        return picked - totals
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        result = torch.empty_like(ctx.saved_tensors[0])
+        columns = (result, gradient[:, None] / ctx.temperature, *ctx.saved_tensors)
+        for out, scale, logits, totals, places, here in zip(
+            *(c.split(ctx.rows) for c in columns), strict=True
+        ):
+            slopes = (logits.float() / ctx.temperature).sub_(totals).exp_().mul_(-scale)
+            out.copy_(slopes.scatter_add_(1, places, scale * here))
+        return result, None, None, None

@@ -1,0 +1,13 @@
+"""What a worker tells of a step. Times count from the moment when all began it."""
+
+from typing import NamedTuple
+
+from hetrl.spec.workload import Task
+
+WEIGHT_MOVE = "weight_move"
+
+
+class Report(NamedTuple):
+    spans: dict[Task | str, tuple[float, float]]
+    figures: dict[str, float]  # of the learning. Ranks that have one agree on it.
+    peak_bytes: int | None  # of its GPU

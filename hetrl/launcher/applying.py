@@ -1,0 +1,100 @@
+"""From a plan's file to its run. What is quick to check comes first, and the slow imports last."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from hetrl import planner
+from hetrl.errors import InputError, NoFitError, RunError
+from hetrl.launcher.connection import await_claims, connected
+from hetrl.launcher.folder import RunFolder
+from hetrl.launcher.local import local_ray
+from hetrl.launcher.placement import Claim, claims
+from hetrl.launcher.watcher import Watcher
+from hetrl.spec.abilities import foreign_choices, foreign_models
+from hetrl.spec.load import load_training
+from hetrl.spec.plan import Plan
+from hetrl.spec.wording import within
+
+_EXTRA = ("jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
+
+
+class Target(NamedTuple):
+    address: str | None  # of Ray's head; None for a private Ray on this machine
+    wait_seconds: float  # for nodes, GPUs and CPUs that are missing
+
+
+def runnable(path: str) -> Plan:
+    """With every choice made."""
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        remedy = "install hetrl[run] on every node: in a clone, pip install '.[run]'"
+        raise InputError(f"to run a plan takes {', '.join(missing)}; {remedy}")
+    plan = planner.evaluate(path)
+    with within(source=path):
+        if plan.workload.engine != "torch":
+            raise InputError(f"this version cannot run {plan.workload.engine}; use torch", "workload.engine")
+        for problem in (*foreign_models(plan.workload), *foreign_choices(plan.tasks)):
+            raise InputError(problem)
+        with within("workload"):
+            load_training(plan.workload)
+    assert plan.estimate
+    if plan.estimate.fits == "no":
+        raise NoFitError("\n  ".join(["this plan does not fit in memory", *plan.estimate.warnings]))
+    return plan
+
+
+def dry_run(plan: Plan, target: Target) -> list[Claim]:
+    if target.address:
+        with connected(target.address):
+            return await_claims(plan, target.wait_seconds)
+    from hetrl.launcher.machine import stand_in_devices, stand_in_nodes
+
+    stand_in_devices(plan)
+    return claims(plan, stand_in_nodes(plan))
+
+
+def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | None, watcher: Watcher) -> None:
+    """Trains until `output` has `steps` steps in all. `source` is the plan's path."""
+    training = load_training(plan.workload)
+    folder, steps = RunFolder(output, plan.workload, training), steps or training.steps
+    if steps and folder.steps_saved >= steps and folder.has_latest_model:
+        watcher.tell(f"This run has taken {folder.steps_saved:,} steps already. For more, raise --steps.")
+        return
+    with _cluster(plan, target, watcher) as devices:
+        if not folder.checkpoint:
+            await_claims(plan, target.wait_seconds)
+        from hetrl.launcher.lesson import prepare
+        from hetrl.launcher.run import Run, for_nodes_left
+
+        with within("workload", source=source):
+            lesson = prepare(
+                plan.workload, training, [Path(source).absolute().parent, Path.cwd()], watcher.tell
+            )
+        steps = steps or math.ceil(len(lesson.prompts.usable) / plan.workload.prompts_per_step)
+        with folder.opened():
+            try:
+                Run(lesson, folder, steps, watcher, target.wait_seconds, devices).finish(
+                    for_nodes_left(plan, watcher)
+                )
+            except RunError as error:
+                if not folder.checkpoint:
+                    raise
+                raise RunError(f"{error}\nThe same command resumes from {folder.checkpoint}.") from None
+
+
+@contextmanager
+def _cluster(plan: Plan, target: Target, watcher: Watcher) -> Iterator[list[str] | None]:
+    """Gives this machine's GPUs, where it stands in for the cluster."""
+    with ExitStack() as stack:
+        address, devices = target.address, None
+        if not address:
+            from hetrl.launcher.machine import stand_in_devices, stand_in_nodes
+
+            devices = stand_in_devices(plan)
+            watcher.tell(f"Starting a private Ray on this machine's {'GPUs' if devices else 'CPUs'}.")
+            address = stack.enter_context(local_ray(stand_in_nodes(plan))).address
+        stack.enter_context(connected(address))
+        yield devices

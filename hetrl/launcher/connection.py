@@ -1,0 +1,101 @@
+"""This process as the driver of a Ray cluster. Ray is imported late, since it reads its settings then."""
+
+import ipaddress
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from threading import Thread
+from urllib.parse import urlsplit
+
+from hetrl.errors import InputError, RunError
+from hetrl.launcher.placement import Claim, LiveNode, claims
+from hetrl.spec.plan import Plan
+from hetrl.spec.wording import show
+
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Without it, Ray finds its own address by a socket towards a public DNS server."""
+
+POLL_SECONDS = 0.5
+_REACH_SECONDS, _CONNECT_SECONDS = 10, 60
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    if address != "auto":
+        _check_listening(address)
+    import ray
+
+    # In a thread, since Ray retries for minutes, and would take SIGTERM's handler for itself.
+    outcome: Future[object] = Future()
+
+    def connect() -> None:
+        try:
+            outcome.set_result(ray.init(address, logging_level=logging.ERROR, log_to_driver=False))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=connect, daemon=True).start()
+    try:
+        outcome.result(_CONNECT_SECONDS)
+    except Exception as error:
+        reason = str(error).partition("\n")[0] or f"no answer in {_CONNECT_SECONDS} s"
+        raise RunError(f"cannot join Ray at {address} ({reason}); run this on one of its nodes") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_listening(address: str) -> None:
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port) or "/" in address:
+        raise InputError(
+            f"expected the head's HOST:PORT, as in 10.0.0.1:6379, or auto; not {show(address)}", "--ray"
+        )
+    try:
+        with socket.create_connection((host, port), _REACH_SECONDS) as connection:
+            if ipaddress.ip_address(connection.getpeername()[0]).is_loopback:
+                os.environ.update(LOOPBACK_ONLY | dict(os.environ))
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"no Ray answers at {address} ({reason}); start it, or use --local") from None
+
+
+def live_nodes() -> list[LiveNode]:
+    import ray
+    from ray._private.state import available_resources_per_node
+
+    free = available_resources_per_node()
+    return [
+        LiveNode(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            host_name=node["NodeManagerHostname"],
+            labels=node.get("Labels") or {},
+            gpus=int(node["Resources"].get("GPU", 0)),
+            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            free_cpus=int(free.get(node["NodeID"], {}).get("CPU", 0)),
+            alive=node["Alive"],
+        )
+        for node in ray.nodes()
+    ]
+
+
+def await_claims(plan: Plan, seconds: float) -> list[Claim]:
+    """Ray takes a moment to show what another job has just given back."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return claims(plan, live_nodes())
+        except RunError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,126 @@
+"""The driver's loop. It sends prompts and gets figures; weights and batches stay among the workers."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hetrl.engine.job import Job, planned_gpus
+from hetrl.engine.report import WEIGHT_MOVE, Report
+from hetrl.errors import RunError
+from hetrl.launcher.connection import await_claims, live_nodes
+from hetrl.launcher.folder import PLAN_FILE, TRACE_FILE, RunFolder
+from hetrl.launcher.lesson import Lesson
+from hetrl.launcher.reservation import reserved
+from hetrl.launcher.survivors import await_verdicts, gone_nodes, replanned
+from hetrl.launcher.trace import Trace
+from hetrl.launcher.watcher import Watcher
+from hetrl.launcher.workers import Workers, WorkersLostError
+from hetrl.spec.metrics import StepRecord, placement_digest
+from hetrl.spec.plan import Plan
+
+# Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.
+_RESTARTS = 2
+
+
+@dataclass
+class Run:
+    lesson: Lesson
+    folder: RunFolder
+    steps: int
+    watcher: Watcher
+    wait_seconds: float
+    devices: Sequence[str] | None  # of this machine, where it stands in for the cluster
+
+    def finish(self, plan: Plan) -> None:
+        """From the latest checkpoint, through any loss of nodes that leaves enough."""
+        restarts = 0
+        while True:
+            saved = self.folder.steps_saved
+            try:
+                return self._attempt(plan)
+            except WorkersLostError as error:
+                self.watcher.tell(f"The run has {error}.")
+                await_verdicts(error.nodes)
+                if gone_nodes(plan, live_nodes()) or self.folder.steps_saved > saved:
+                    restarts = 0
+                elif (restarts := restarts + 1) > _RESTARTS:
+                    raise RunError(f"{error} again and again; is its host short of memory?") from None
+                plan = for_nodes_left(plan, self.watcher)
+
+    def _attempt(self, plan: Plan) -> None:
+        folder, training = self.folder, self.lesson.problem.training
+        claims = await_claims(plan, self.wait_seconds)
+        with reserved(claims) as seats:
+            self.watcher.placed(plan, claims)
+            workers = Workers(seats, planned_gpus(plan), folder.scratch)
+            job, device = self._load(workers, plan)
+            done = folder.steps_saved
+            folder.rewind()
+            plan.save(folder.path / PLAN_FILE)
+            trace = Trace(folder.path / TRACE_FILE, done)
+            for number in range(done + 1, self.steps + 1):
+                began, prompts = time.perf_counter(), self.lesson.prompts
+                ahead = prompts.of_step(number + 1) if job.asynchronous else ()
+                reports = dict(
+                    zip(job.gpus, workers.call("step", prompts.of_step(number), ahead), strict=True)
+                )
+                seconds = time.perf_counter() - began
+                folder.add(
+                    record := _record(job, device, number, seconds, reports, warm_up=number == done + 1)
+                )
+                trace.add(number, seconds, reports)
+                self.watcher.stepped(record, self.steps)
+                if number % training.checkpoint_every == 0 or number == self.steps:
+                    with folder.new_checkpoint(number) as draft:
+                        workers.call("save_checkpoint", draft)
+            with folder.new_model() as draft:
+                workers.call("save_actor", draft)
+                self.lesson.save_beside(draft, plan.workload.precision)
+
+    def _load(self, workers: Workers, plan: Plan) -> tuple[Job, str]:
+        device, checkpoint = workers.prepare(self.devices), self.folder.checkpoint
+        if device == "cpu":  # where 16-bit arithmetic is many times slower
+            self.watcher.tell(
+                "CPUs stand in for the plan's GPUs, in fp32, so its predicted times do not apply."
+            )
+        job = Job(self.lesson.problem, plan, "fp32" if device == "cpu" else plan.workload.precision)
+        workers.load(job, device, checkpoint, self.folder.steps_saved)
+        if checkpoint:
+            self.watcher.tell(f"Resuming after step {self.folder.steps_saved:,}.")
+        elif job.asynchronous:
+            workers.call("run_ahead", self.lesson.prompts.of_step(1))
+        return job, device
+
+
+def for_nodes_left(plan: Plan, watcher: Watcher) -> Plan:
+    if not (gone := gone_nodes(plan, nodes := live_nodes())):
+        return plan
+    watcher.tell(f"Planning again without {', '.join(gone)}.")
+    try:
+        return replanned(plan, nodes)
+    except RunError as error:
+        raise RunError(f"without {', '.join(gone)}, {error}") from None
+
+
+def _record(
+    job: Job, device: str, number: int, seconds: float, reports: Mapping[str, Report], warm_up: bool
+) -> StepRecord:
+    def longest(name: str) -> float:
+        spans = [report.spans[name] for report in reports.values() if name in report.spans]
+        return max(end - start for start, end in spans)
+
+    peaks = {gpu: report.peak_bytes / 2**30 for gpu, report in reports.items() if report.peak_bytes}
+    return StepRecord.model_validate(
+        {name: value for report in reports.values() for name, value in report.figures.items()}
+        | {
+            "step": number,
+            "step_seconds": seconds,
+            "task_seconds": {task: longest(task) for task in job.roles},
+            "weight_move_seconds": longest(WEIGHT_MOVE),
+            "peak_memory_gib": peaks or None,
+            "warm_up": warm_up,
+            "device": device,
+            "precision": job.precision,
+            "placement": placement_digest(job.plan.tasks),
+        }
+    )

@@ -1,0 +1,69 @@
+"""A plan for the nodes that are left."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count, takewhile
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from hetrl import planner
+from hetrl.engine.job import planned_gpus
+from hetrl.errors import InputError, NoFitError, RunError
+from hetrl.launcher.connection import POLL_SECONDS, live_nodes
+from hetrl.launcher.placement import LiveNode, find_node
+from hetrl.spec.plan import Plan
+
+# Ray's own health checks take up to about a minute.
+_VERDICT_SECONDS = 120
+
+
+def await_verdicts(names: Sequence[str]) -> None:
+    """Until each node has run a task or Ray has given it up, which it does long after its workers die."""
+    deadline = time.monotonic() + _VERDICT_SECONDS
+    probe: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
+    for name in names:
+        while (node := _living(name, live_nodes())) and time.monotonic() < deadline:
+            with suppress(RayError):
+                there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+                ray.get(probe.options(scheduling_strategy=there).remote(), timeout=10 * POLL_SECONDS)
+                break
+            time.sleep(POLL_SECONDS)
+
+
+def gone_nodes(plan: Plan, nodes: Sequence[LiveNode]) -> list[str]:
+    used = dict.fromkeys(gpu.partition(":")[0] for gpu in planned_gpus(plan))
+    return [name for name in used if not _living(name, nodes)]
+
+
+def replanned(plan: Plan, nodes: Sequence[LiveNode]) -> Plan:
+    """It may use nodes that `plan` left idle, if nobody else is on them."""
+    held, entries = set(planned_gpus(plan)), []
+    for entry in plan.cluster.nodes:
+        for name in entry.names:
+            node, usable = _living(name, nodes), 0
+            if node and min(node.free_gpus, node.free_cpus) >= entry.gpus:
+                usable = entry.gpus
+            elif node:  # a spec has no way to leave out any GPUs but the last
+                usable = len(list(takewhile(held.__contains__, (f"{name}:{index}" for index in count()))))
+            gpu = entry.gpu[:usable] if isinstance(entry.gpu, tuple) else entry.gpu
+            # One with no GPUs stays, so that its region still carries traffic.
+            changes = {"name": name, "count": None, "gpus": usable, "gpu": gpu if usable else None}
+            entries.append(entry.model_dump(mode="json") | changes)
+    if not any(entry["gpus"] for entry in entries):
+        raise RunError("no GPU is left")
+    cluster = plan.cluster.model_dump(mode="json") | {"nodes": entries}
+    try:
+        return planner.plan(cluster, plan.workload, from_plan=plan)
+    except (NoFitError, InputError) as error:
+        raise RunError(f"nothing fits on the nodes that are left: {error}") from None
+
+
+def _living(name: str, nodes: Sequence[LiveNode]) -> LiveNode | None:
+    try:
+        return find_node(name, nodes)
+    except RunError:
+        return None

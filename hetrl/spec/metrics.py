@@ -1,0 +1,79 @@
+"""A line of a run's `metrics.jsonl`. Every time in it is measured."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from hetrl.errors import InputError
+from hetrl.spec.fields import read_version
+from hetrl.spec.plan import TaskPlan
+from hetrl.spec.wording import unreadable, within
+from hetrl.spec.workload import Task
+
+RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+
+
+class StepRecord(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    step: int
+    reward: float
+    step_seconds: float
+    policy_loss: float
+    kl: float | None = None
+    value_loss: float | None = None
+    actor_gradient_norm: float
+    critic_gradient_norm: float | None = None
+    prompt_tokens_mean: float
+    prompt_tokens_max: int
+    response_tokens_mean: float
+    response_tokens_max: int
+    rollout_weights_step: int
+    task_seconds: dict[Task, float]
+    weight_move_seconds: float
+    peak_memory_gib: dict[str, float] | None = None
+    warm_up: bool
+    device: str
+    precision: str
+    placement: str
+
+
+def placement_digest(tasks: Mapping[Task, TaskPlan]) -> str:
+    """Tells the steps of one plan from another's. Later versions must give the same for the same plan."""
+    choices = {name: task.model_dump(mode="json", exclude_none=True) for name, task in tasks.items()}
+    return hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def read_record(path: Path) -> dict[str, object]:
+    """A JSON object that a run wrote, once its version is known to be one that we read."""
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(str(path), error, "a run's folder") from None
+    except (ValueError, RecursionError):
+        record = None
+    if not isinstance(record, dict):
+        raise InputError("is not as the run wrote it; restore it from a copy", source=str(path))
+    with within("format_version", source=str(path)):
+        read_version(record.get("format_version"))
+    return record
+
+
+def read_metrics(folder: Path) -> Iterator[StepRecord]:
+    """Without a last line that was cut off."""
+    path = folder / METRICS_FILE
+    try:
+        data = path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise unreadable(str(path), error, "a run's folder") from None
+    lines = data.decode(json.detect_encoding(data), "replace").split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield StepRecord.model_validate_json(line)
+        except ValidationError:
+            if number < len(lines):
+                raise InputError("is not a step's record; remove it", f"line {number}", str(path)) from None

@@ -1,0 +1,33 @@
+"""A workload's `training` block. The planner carries it unread, and a run checks it."""
+
+from typing import Annotated, Literal
+
+from hetrl.spec.base import Spec
+from hetrl.spec.fields import Flag, Text, number, one_of, whole
+
+Optimizer = Literal["adamw", "sgd"]
+_Rate = Annotated[float, number(0, 1e6)]
+_Share = Annotated[float, number(0, 1)]
+_Positive = Annotated[float, number(1e-6, 1e30)]
+_Steps = Annotated[int, whole(1, 10**9)]
+
+
+class Training(Spec):
+    data: Text | None = None
+    prompt_key: Text = "prompt"
+    shuffle: Flag = True
+    reward_function: Text | None = None
+    steps: _Steps | None = None
+    checkpoint_every: _Steps = 10
+    seed: Annotated[int, whole(0, 2**63 - 1)] = 0
+    temperature: _Positive = 1.0
+    optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
+    learning_rate: _Rate = 1e-6
+    critic_learning_rate: _Rate = 1e-5
+    weight_decay: _Rate = 0.0
+    max_gradient_norm: _Positive = 1.0
+    kl_coefficient: _Rate = 0.001
+    clip: _Positive = 0.2
+    value_clip: _Positive = 0.5
+    discount: _Share = 1.0
+    gae_lambda: _Share = 0.95

@@ -1,0 +1,86 @@
+"""Looks inside running workers. The functions that take a worker run in its process."""
+
+from typing import NamedTuple
+
+import torch
+
+from hetrl.engine.slices import index_of
+
+
+class Running(NamedTuple):
+    workers: object
+    job: object
+    prompts: object
+
+    def step(self, number):
+        """The batch that it learnt from, its figures, and each rank's report."""
+        reader = min(self.job.roles["actor_train"])
+        batch = self.workers.call(last_batch)[reader] if self.job.asynchronous else None
+        reports = self.workers.call("step", self.prompts.of_step(number), self.prompts.of_step(number + 1))
+        figures = {name: value for report in reports for name, value in report.figures.items()}
+        return batch or self.workers.call(last_batch)[reader], figures, reports
+
+    def weights(self, task):
+        return self.whole(task, self.workers.call(weights, task))
+
+    def whole(self, task, slices_by_rank):
+        """Ranks that have the same part of a tensor must have the same bits."""
+        model = task.partition("_")[0].replace("rollout", "actor")
+        found = {w.name: torch.full(w.shape, torch.nan) for w in self.job.problem.origins[model].weights}
+        for slices in slices_by_rank:
+            for name, (box, values) in slices.items():
+                place = found[name][index_of(box)]
+                assert ((place == values) | place.isnan()).all(), f"copies of {name} differ"
+                place.copy_(values)
+        assert not any(tensor.isnan().any() for tensor in found.values())
+        return found
+
+
+def close(worker):
+    worker.world.close()
+
+
+def last_batch(worker):
+    return worker.mail.collect("rollout") if worker.steps_done else worker._ahead
+
+
+def weights(worker, task):
+    slices = worker.parts[task].weights() if task in worker.parts else {}
+    return {name: (box, tensor.float().clone()) for name, (box, tensor) in slices.items()}
+
+
+def record_gradients(worker):
+    """As each optimizer gets them, after clipping."""
+    worker.gradients = {task: [] for task in worker.trainers}
+    for task, trainer in worker.trainers.items():
+
+        def note(*_, task=task, own=trainer.optimizer):
+            pairs = zip(own._cells, own._masters, strict=True)
+            worker.gradients[task].append({c.name: (c.box, master.grad.clone()) for c, master in pairs})
+
+        trainer.optimizer.torch.register_step_pre_hook(note)
+
+
+def gradients(worker, task, update):
+    return worker.gradients[task][update] if worker.gradients.get(task) else {}
+
+
+def state_bytes(worker, task):
+    """Of its weights and its optimizer's moments, as they are allocated now."""
+    if task not in worker.parts:
+        return None
+    parameters = [getattr(p, "_local_tensor", p) for p in worker.parts[task].stage.parameters()]
+    moments = [state["exp_avg"] for state in worker.trainers[task].optimizer.torch.state.values()]
+    return [sum(tensor.untyped_storage().nbytes() for tensor in each) for each in (parameters, moments)]
+
+
+def count_passes(worker, task):
+    """Of the first layer, with the tokens of each."""
+    worker.passes = []
+    if task in worker.parts:
+        layer = worker.parts[task].stage.model.layers[0].self_attn.q_proj
+        layer.register_forward_pre_hook(lambda _, inputs: worker.passes.append(inputs[0].shape[1]))
+
+
+def passes(worker):
+    return worker.passes

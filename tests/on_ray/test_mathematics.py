@@ -1,0 +1,287 @@
+"""A plan changes speed, never the mathematics: on the same experience it learns what one process does."""
+
+import itertools
+
+import pytest
+import torch
+from pytest import approx
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+
+import hetrl
+from plain_loop import Padded, PlainLoop, Settings
+from tests.cases import cluster, link, task
+from tests.on_ray import probes
+from tests.tiny_runs import STOPS, replica, save_model, save_task, typed_plan
+
+STEPS, UPDATES, RATE = 2, 2, 0.3
+LEARNING = {
+    "temperature": 0.8,
+    "kl_coefficient": 0.05,
+    "value_clip": 0.2,
+    "discount": 0.97,
+    "gae_lambda": 0.9,
+}
+FULL, OPTIMIZER = {"sharding": "full"}, {"sharding": "optimizer"}
+PLAIN = {"sharding": "none", "recompute": False}
+
+ALONE = task(replica(15, "a:0"))
+UNEVEN_SHARES = task(replica(10, "a:0"), replica(4, "b:0"), replica(1, "c:1"))
+UNEVEN_STAGES = task(replica(15, "c:0=1 | a:1=2 | b:0=1"))
+TENSOR = task(replica(15, "a:0 a:1"))
+COPIED_HEADS = task(replica(15, "a:0 a:1 b:0 b:1"))
+TENSOR_AND_STAGES = task(replica(15, "b:1 b:0=3 | a:0 a:1=1"))
+SHAPES = task(replica(8, "a:0 a:1=1 | b:0=3"), replica(5, "b:1=2 | c:0=2"), replica(2, "c:1"))
+
+
+def plain(given):
+    return given | {"replicas": [each | PLAIN for each in given["replicas"]]}
+
+
+# The model, the trainers' layout, and that of the other tasks.
+CASES = {
+    "one device": ("tied-qwen3", plain(ALONE), ALONE),
+    "uneven shares": ("llama", plain(UNEVEN_SHARES), SHAPES),
+    "uneven stages": ("tied-llama", plain(UNEVEN_STAGES), COPIED_HEADS),
+    "TP": ("qwen3", plain(TENSOR), UNEVEN_STAGES),
+    "TP over more GPUs than KV heads": ("llama", plain(COPIED_HEADS), UNEVEN_SHARES),
+    "TP with PP": ("tied-qwen3", plain(TENSOR_AND_STAGES), TENSOR),
+    "replicas of different shapes": ("tied-qwen3", plain(SHAPES), TENSOR_AND_STAGES),
+    "a sharded optimizer": (
+        "llama",
+        task(
+            replica(9, "a:0 a:1", **OPTIMIZER),
+            replica(4, "b:0 b:1", **OPTIMIZER),
+            replica(2, "c:0=3 | c:1=1", **PLAIN),
+            optimizer_on_cpu=True,
+            offload=True,
+        ),
+        SHAPES | {"offload": True},
+    ),
+    "full sharding with TP and PP": (
+        "tied-qwen3",
+        task(
+            replica(14, "a:0 a:1=3 | c:0=1", recompute=True, **FULL),
+            replica(1, "b:0 b:1=3 | c:1=1", recompute=True, **FULL),
+            offload=True,
+        ),
+        task(replica(12, "a:0", **FULL), replica(2, "b:0", **FULL), replica(1, "c:0", **FULL), offload=True),
+    ),
+    "two shard groups and streamed weights": (
+        "tied-llama",
+        task(
+            *(
+                replica(3, gpu, shard_group=int(gpu < "b:1"), **FULL)
+                for gpu in ("a:0", "a:1", "b:0", "b:1", "c:0")
+            ),
+            weights_on_cpu=True,
+        ),
+        UNEVEN_STAGES | {"weights_on_cpu": True},
+    ),
+    "sequence parallelism": (
+        "qwen3",
+        task(replica(15, "a:0 a:1 b:0 b:1=3 | c:0 c:1=1", recompute=True, **FULL), sequence_parallel=2),
+        task(replica(15, "a:0 a:1 b:0 b:1"), sequence_parallel=4),
+    ),
+}
+
+
+def for_rollout(layout):
+    kept = ("sequences", "stages", "micro_batch")
+    replicas = [{key: each[key] for key in kept} | {"micro_batch": 6} for each in layout["replicas"]]
+    return {key: value for key, value in layout.items() if key != "sequence_parallel"} | {
+        "replicas": replicas
+    }
+
+
+def workload(folder, kind, algorithm, **changes):
+    models = {
+        "actor": save_model(folder / "actor", kind),
+        "reference": save_model(folder / "reference", kind, 1),
+    }
+    training = (
+        save_task(folder)
+        | LEARNING
+        | {"optimizer": "sgd", "learning_rate": RATE, "critic_learning_rate": RATE}
+    )
+    if algorithm == "ppo":
+        models["critic"] = save_model(folder / "critic", kind, 2, scores=True)
+        models["reward"] = save_model(folder / "reward", kind, 3, scores=True)
+        del training["reward_function"]
+    sizes = {
+        "prompts_per_step": 5,
+        "responses_per_prompt": 3,
+        "updates_per_step": UPDATES,
+        "precision": "fp32",
+    }
+    lengths = {"prompt_tokens": {"mean": 16, "max": 70}, "response_tokens": {"mean": 7, "max": 12}}
+    return (
+        {"algorithm": algorithm, "training": training | changes.pop("training", {})}
+        | models
+        | sizes
+        | lengths
+        | changes
+    )
+
+
+def plain_loop(job):
+    training = job.problem.training
+    models = {
+        name: (AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM).from_pretrained(
+            origin.location
+        )
+        for name, origin in job.problem.origins.items()
+    }
+    kind = torch.optim.SGD if training.optimizer == "sgd" else torch.optim.AdamW
+    optimizers = {
+        name: kind(models[name].parameters(), training.learning_rate, weight_decay=training.weight_decay)
+        for name in models.keys() & {"actor", "critic"}
+    }
+    return PlainLoop(
+        models, optimizers, Settings(3, UPDATES, max_gradient_norm=training.max_gradient_norm, **LEARNING)
+    )
+
+
+def snapshot(model, of=lambda parameter: parameter):
+    return {name: of(parameter).detach().clone() for name, parameter in model.named_parameters()}
+
+
+def assert_close(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).norm() <= tolerance * tensor.norm(), name
+        assert tensor.any(), name
+
+
+def padded_like(batch, rows):
+    table = torch.zeros(batch.answered.shape)
+    table[batch.answered] = torch.cat([torch.tensor(row) for row in rows])
+    return table
+
+
+def check(running, tolerance=1e-4):
+    """Gives the figures of each step."""
+    job, loop = running.job, plain_loop(running.job)
+    first, gradients = {name: snapshot(loop.models[name]) for name in loop.optimizers}, {}
+    for name, optimizer in loop.optimizers.items():
+        seen, model = gradients.setdefault(name, []), loop.models[name]
+        optimizer.register_step_pre_hook(lambda *_, s=seen, m=model: s.append(snapshot(m, lambda p: p.grad)))
+    running.workers.call(probes.record_gradients)
+
+    history, drawn_by = [], {}
+    for number in range(1, STEPS + 1 + job.asynchronous):
+        episodes, figures, _ = running.step(number)
+        batch = Padded([e.prompt.tolist() for e in episodes], [e.response.tolist() for e in episodes])
+        assert all(len(e.response) == 12 or e.response[-1] in STOPS for e in episodes)
+        assert not any(token in STOPS for e in episodes for token in e.response[:-1])
+        assert not batch.answered.all()
+
+        # The responses were drawn by the weights of the last step, or in async of the one before.
+        drawn_by[number - 1] = now = snapshot(loop.models["actor"])
+        age = max(0, number - 1 - job.asynchronous)
+        assert {e.weights_step for e in episodes} == {age}
+        drawn = padded_like(batch, [e.log_probabilities for e in episodes])
+        loop.models["actor"].load_state_dict(drawn_by[age], strict=False)
+        with torch.no_grad():
+            assert_close(
+                {"drawn": drawn},
+                {"drawn": loop.log_probabilities("actor", batch) * batch.answered},
+                tolerance,
+            )
+        loop.models["actor"].load_state_dict(now, strict=False)
+
+        rewards = (
+            loop.model_rewards(batch)
+            if "reward" in loop.models
+            else torch.tensor([e.reward for e in episodes])
+        )
+        losses = loop.learn(batch, rewards, None if "actor_logprob" in job.roles else drawn)
+        expected = losses | {"reward": rewards.mean().item()}
+        assert {name: figures[name] for name in expected} == approx(
+            expected, rel=tolerance, abs=tolerance / 10
+        )
+        history.append(figures)
+        for user in job.roles.keys() & {"rollout", "actor_logprob", "critic_value"}:
+            trainer = running.weights("critic_train" if user == "critic_value" else "actor_train")
+            assert all(torch.equal(tensor, trainer[name]) for name, tensor in running.weights(user).items())
+
+    for name, before in first.items():
+        for update, expected in enumerate(gradients[name]):
+            found = running.workers.call(probes.gradients, f"{name}_train", update)
+            assert_close(running.whole(f"{name}_train", found), expected, tolerance)
+        changes = [
+            {key: after[key] - before[key] for key in after}
+            for after in (running.weights(f"{name}_train"), snapshot(loop.models[name]))
+        ]
+        assert_close(*changes, tolerance)
+    return history
+
+
+def plan_of(job, trainers, others):
+    trained = {"actor_train": trainers, "critic_train": trainers}
+    return typed_plan(job, rollout=for_rollout(others), others=others, **trained)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+@pytest.mark.parametrize("case", CASES)
+def test_it_learns_what_one_process_does(start, tmp_path, case, algorithm):
+    kind, trainers, others = CASES[case]
+    job = workload(tmp_path, kind, algorithm, training={"max_gradient_norm": 0.5})
+    with start(plan_of(job, trainers, others)) as running:
+        assert any(figures["actor_gradient_norm"] > 0.5 for figures in check(running))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "mistral", "ministral", "smollm3"])
+def test_so_does_each_other_kind_of_model_with_no_clipping(start, tmp_path, kind):
+    job = workload(tmp_path, kind, "grpo", training={"max_gradient_norm": 1e9, "learning_rate": 0.1})
+    with start(plan_of(job, plain(SHAPES), TENSOR_AND_STAGES)) as running:
+        check(running)
+
+
+@pytest.mark.parametrize(("algorithm", "old"), [("ppo", "recompute"), ("grpo", "rollout")])
+def test_in_async_mode_it_learns_from_responses_one_step_old(start, tmp_path, algorithm, old):
+    job = workload(tmp_path, "tied-qwen3", algorithm, mode="async", old_logprobs=old)
+    apart = task(replica(15, "c:0 c:1"))
+    with start(plan_of(job, plain(TENSOR_AND_STAGES), apart)) as running:
+        assert [figures["rollout_weights_step"] for figures in check(running)] == [0, 0, 1]
+
+
+def test_adamw_does_too(start, tmp_path):
+    rates = {"learning_rate": 0.003, "critic_learning_rate": 0.003}
+    job = workload(
+        tmp_path, "tied-qwen3", "ppo", training={"optimizer": "adamw", "weight_decay": 0.1} | rates
+    )
+    with start(plan_of(job, CASES["a sharded optimizer"][1], TENSOR)) as running:
+        check(
+            running, tolerance=1e-3
+        )  # it divides by each gradient, which magnifies the rounding of tiny ones
+
+
+def mixed(memory_gib, regions, gbps):
+    """Slow enough that dividing a tiny model pays."""
+    figures = {"tflops": 1e-4, "memory_gbyte_s": 0.01, "memory_gib": memory_gib}
+    nodes = cluster(
+        *(
+            (name, gpus, {"region": region, "gpu": name})
+            for name, (gpus, region) in zip("abc", regions, strict=False)
+        ),
+        links=[link(*pair, gbps) for pair in itertools.combinations(sorted({r for _, r in regions}), 2)],
+    )
+    speeds = {name: figures | {"tflops": speed * 1e-4} for name, speed in zip("abc", (4, 1, 2), strict=True)}
+    return nodes | {"gpu_types": speeds}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "algorithm", "mode", "solver"),
+    [
+        (mixed(1, [(2, "r"), (2, "r")], 1), "grpo", "sync", "hybrid"),
+        (mixed(1, [(2, "r"), (1, "s"), (2, "t")], 0.001), "ppo", "async", "hybrid"),
+        (mixed(0.0009, [(2, "r"), (2, "r"), (2, "s")], 0.01), "ppo", "sync", "hybrid"),
+        (mixed(0.0009, [(2, "r"), (2, "s")], 0.01), "grpo", "async", "grouped"),
+        (mixed(0.0009, [(2, "r"), (2, "r")], 1), "grpo", "sync", "uniform"),
+    ],
+)
+def test_the_solvers_own_plans_run_unedited(start, tmp_path, nodes, algorithm, mode, solver):
+    job = workload(tmp_path, "tied-qwen3", algorithm, mode=mode)
+    with start(hetrl.plan(nodes, job, solver=solver, evaluations=60)) as running:
+        assert len(running.job.gpus) > 1
+        check(running)
