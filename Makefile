@@ -18,7 +18,7 @@ train: $(TRAINING)
 	@$(BIN)/hetrl apply runs/example/plan.json --local -o runs/example
 
 test: $(DEVELOPMENT)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .

@@ -56,15 +56,16 @@ class PlainLoop:
     ) -> None:
         self.models, self.optimizers, self.settings = models, optimizers, settings
 
-    def generate(self, prompts: Sequence[Sequence[int]], most: int, stops: Sequence[int]) -> list[list[int]]:
-        batch = Padded(prompts, [[]] * len(prompts))
+    def generate(self, prompts: Sequence[Sequence[int]], length: int) -> list[list[int]]:
+        """Every response has this length."""
+        batch, actor = Padded(prompts, [[]] * len(prompts)), self.models["actor"]
+        actor.generation_config.eos_token_id = None
         sampling = {"do_sample": True, "top_k": 0, "temperature": self.settings.temperature}
-        ending = {"max_new_tokens": most, "eos_token_id": list(stops), "pad_token_id": stops[0]}
-        output = self.models["actor"].generate(
-            batch.tokens, attention_mask=batch.mask.long(), **sampling, **ending
+        output = actor.generate(
+            batch.tokens, attention_mask=batch.mask.long(), max_new_tokens=length, **sampling
         )
-        rows = output[:, batch.tokens.shape[1] :].tolist()
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in stops), most)] for row in rows]
+        responses: list[list[int]] = output[:, -length:].tolist()
+        return responses
 
     def log_probabilities(self, model: str, batch: Padded, rows: slice = slice(None)) -> Tensor:
         logits: Tensor = self.models[model](**batch.inputs(rows), logits_to_keep=batch.after + 1).logits[

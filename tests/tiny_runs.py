@@ -68,7 +68,7 @@ def replica(sequences, stages, **choices):
     """`stages` is as `a:0 a:1=3 | b:0=1`: each stage's GPUs and layers. A lone stage has all four."""
     parts = [stage.partition("=") for stage in stages.split("|")]
     each = [{"gpus": gpus.split(), "layers": int(layers or 4)} for gpus, _, layers in parts]
-    return {"sequences": sequences, "stages": each, "micro_batch": 2} | choices
+    return {"sequences": sequences, "stages": each, "micro_batch": 3} | choices
 
 
 def typed_plan(workload, nodes=THREE_REGIONS, **tasks):

@@ -16,7 +16,8 @@ def calibrate(
     context: typer.Context,
     plan: Annotated[str, typer.Argument(metavar="PLAN", help="The plan that ran: saved, or typed.")],
     logs: Annotated[
-        list[str], typer.Option("--from", metavar="LOG...", help="What verl printed, in one file or several.")
+        list[str],
+        typer.Option("--from", metavar="LOG_OR_RUN_DIR...", help="Folders of `apply`, or what verl printed."),
     ],
     output: Annotated[
         str | None,
@@ -24,7 +25,7 @@ def calibrate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Correct a cluster's predictions from the logs of a run.
+    """Correct a cluster's predictions from what a run measured.
 
     Without -o, it only shows the predicted times beside the measured ones.
     """

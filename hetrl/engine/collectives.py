@@ -13,11 +13,13 @@ _CHUNK_VALUES = 2**24  # logits are widened to fp32 this many at a time
 
 def shared(tensor: Tensor, group: Group) -> Tensor:
     """An input that each rank uses for its own slice, so its gradient is a sum."""
-    return _Sum.apply(tensor, group, False) if group and tensor.requires_grad else tensor
+    result: Tensor = _Sum.apply(tensor, group, False) if group and tensor.requires_grad else tensor
+    return result
 
 
 def summed(tensor: Tensor, group: Group) -> Tensor:
-    return _Sum.apply(tensor, group, True) if group else tensor
+    result: Tensor = _Sum.apply(tensor, group, True) if group else tensor
+    return result
 
 
 def transposed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

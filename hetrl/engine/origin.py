@@ -55,7 +55,7 @@ class Origin:
     def _split(self, name: str) -> Split:
         """As the model's own tensor parallel plan has it."""
         module, _, kind = name.rpartition(".")
-        match self.config.base_model_tp_plan.get(f"layers.*.{module}"):
+        match (self.config.base_model_tp_plan or {}).get(f"layers.*.{module}"):
             case "colwise":
                 return Split.ROWS
             case "rowwise":

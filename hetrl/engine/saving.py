@@ -51,6 +51,8 @@ class Saver:
 
 
 def make_durable(path: Path) -> None:
+    """And as readable as its folder, where safetensors would leave it private."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
     with path.open("rb") as file:
         os.fsync(file.fileno())
 

@@ -14,7 +14,8 @@ def score(part: Part, sequences: Sequence[Tokens], scored: Sequence[int]) -> dic
     """A number for each of the last `scored` tokens of this replica's sequences, on its last stage."""
     micro_batches = part.micro_batches(sequences, range(len(sequences)))
     packings = [part.pack(sequences, scored, indexes) for indexes in micro_batches]
-    inputs, found = part.inputs([packing.tokens for packing in packings]), {}
+    inputs = part.inputs([packing.tokens for packing in packings])
+    found: dict[int, Floats] = {}
     for indexes, packing, given in zip(micro_batches, packings, inputs, strict=True):
         output = part.forward(given, packing)
         if part.role.last and indexes:

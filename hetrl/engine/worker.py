@@ -72,7 +72,7 @@ class Worker:
             mail.expect(task)
 
         for task in (task for task in job.roles if task in self.parts):
-            needs = [need for need in NEEDS[task] if need in job.roles and need != "rollout"]
+            needs: list[Task] = [need for need in NEEDS[task] if need in job.roles and need != "rollout"]
             outputs = {need: mail.collect(need) for need in needs}
             batch = self._ahead if job.asynchronous or task == "rollout" else mail.collect("rollout")
             world.meet(world.task_hosts[task])

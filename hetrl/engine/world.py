@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from hetrl.engine.job import Job
 from hetrl.engine.roles import Ranks
@@ -19,8 +20,8 @@ class World:
         self.rank, self.device, self.network = rank, torch.device(device), job.network
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        store = dist.FileStore(str(rendezvous), len(job.gpus))
         backend = "nccl" if self.device.type == "cuda" else "gloo"
+        store = FileStore(str(rendezvous), len(job.gpus))  # a TCPStore would look its peers up in DNS
         dist.init_process_group(backend, store=store, rank=rank, world_size=len(job.gpus), timeout=_PATIENCE)
         # NCCL lets some ranks send among themselves only after all have taken part in something.
         dist.all_reduce(torch.zeros(1, device=self.device))
@@ -57,6 +58,3 @@ class World:
         """Waits for the device to do what it has been told."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-
-    def close(self) -> None:
-        dist.destroy_process_group()

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from hetrl.errors import InputError, RunError
 from hetrl.spec.fields import FORMAT_VERSION
-from hetrl.spec.metrics import METRICS_FILE, RUN_FILE, StepRecord, read_metrics, read_record
+from hetrl.spec.metrics import METRICS_FILE, PLAN_FILE, RUN_FILE, StepRecord, read_metrics, read_record
 from hetrl.spec.output import format_json, write_whole
 from hetrl.spec.training import Training
 from hetrl.spec.wording import show
 from hetrl.spec.workload import Workload
 
-PLAN_FILE, TRACE_FILE = "applied-plan.json", "trace.json"
+TRACE_FILE = "trace.json"
 _OURS = (METRICS_FILE, PLAN_FILE, TRACE_FILE, "checkpoints", "model", "scratch", "error.log")
 _CHECKPOINT_FILE, _KEPT = "checkpoint.json", 2
 # A checkpoint is of no use to a job that differs in one of these.

@@ -95,7 +95,7 @@ def _other_tokenizer(
 ) -> PreTrainedTokenizerBase | None:
     """Its own, if it cannot read the actor's tokens. Only a reward model may."""
     own = None if origin.location == actor.location else find_tokenizer(origin)
-    agrees = not own or (own.get_vocab().items() & tokenizer.get_vocab().items()) >= _ordinary(tokenizer)
+    agrees = not own or own.get_vocab().items() >= _ordinary(tokenizer)
     if agrees and origin.config.vocab_size >= actor.config.vocab_size:
         return None
     if model != "reward" or not own:
@@ -105,7 +105,7 @@ def _other_tokenizer(
 
 def _ordinary(tokenizer: PreTrainedTokenizerBase) -> set[tuple[str, int]]:
     """A model and its tuning often differ in a few added tokens."""
-    return tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()
+    return set(tokenizer.get_vocab().items()) - set(tokenizer.get_added_vocab().items())
 
 
 def _reward_function(

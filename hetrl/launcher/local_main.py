@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-_COMMON = {
+import psutil
+
+_COMMON: dict[str, Any] = {
     "node_ip_address": "127.0.0.1",  # with any other, Ray listens on every interface
     "object_store_memory": 200 * 2**20,
     "include_dashboard": False,
@@ -26,7 +29,17 @@ def make_home(folder: Path) -> None:
     os.environ["HOME"] = str(folder)
 
 
+def _end_descendants() -> None:
+    """Agents and workers would outlive their raylets by some seconds."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def main() -> None:
+    if sys.platform == "linux":
+        # With more workers than cores, gloo's threads spin on locks that those they have preempted hold.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # The path of a socket is limited to about 100 characters, which TMPDIR may use up.
     short = "/tmp" if len(tempfile.gettempdir()) > 12 else None
     with (
@@ -39,14 +52,14 @@ def main() -> None:
 
         def start(head: bool, **settings: Any) -> Any:
             # Not through ray.cluster_utils, which makes itself the default for the user's other programs.
-            node = Node(RayParams(**_COMMON, **settings, temp_dir=folder), head=head)
-            stack.callback(node.kill_all_processes, check_alive=False, allow_graceful=False, wait=True)
-            return node
+            return Node(RayParams(**_COMMON, **settings, temp_dir=folder), head=head, shutdown_at_exit=False)
 
-        address = start(head=True, num_cpus=0, num_gpus=0, no_monitor=True).gcs_address
+        stack.callback(_end_descendants)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+        head = start(head=True, num_cpus=0, num_gpus=0, no_monitor=True)
         for settings in json.loads(sys.argv[1]):
-            start(head=False, gcs_address=address, **settings)
-        print(address, flush=True)
+            start(head=False, gcs_address=head.gcs_address, **settings)
+        print(head.gcs_address, flush=True)
         sys.stdin.read()
 
 

@@ -4,6 +4,7 @@ import string
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -108,7 +109,8 @@ def _inline_config(source: ModelSource, planned: Model) -> PreTrainedConfig:
         "tie_word_embeddings": planned.tied,
     }
     special = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
-    config: PreTrainedConfig = AutoConfig.for_model(**special | source | read)
+    keys: dict[str, Any] = special | source | read
+    config: PreTrainedConfig = AutoConfig.for_model(**keys)
     return config
 
 

@@ -8,14 +8,14 @@ from hetrl.engine.job import Job, planned_gpus
 from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
 from hetrl.launcher.connection import await_claims, live_nodes
-from hetrl.launcher.folder import PLAN_FILE, TRACE_FILE, RunFolder
+from hetrl.launcher.folder import TRACE_FILE, RunFolder
 from hetrl.launcher.lesson import Lesson
 from hetrl.launcher.reservation import reserved
 from hetrl.launcher.survivors import await_verdicts, gone_nodes, replanned
 from hetrl.launcher.trace import Trace
 from hetrl.launcher.watcher import Watcher
 from hetrl.launcher.workers import Workers, WorkersLostError
-from hetrl.spec.metrics import StepRecord, placement_digest
+from hetrl.spec.metrics import PLAN_FILE, StepRecord, placement_digest
 from hetrl.spec.plan import Plan
 
 # Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.

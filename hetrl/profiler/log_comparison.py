@@ -17,6 +17,7 @@ from hetrl.profiler.calibration import (
     with_corrections,
 )
 from hetrl.profiler.logged_lengths import batch_warnings, length_notes, logged_workload, resized
+from hetrl.profiler.run_folder import is_run_folder, run_timers, typical_run_step
 from hetrl.profiler.typical_step import typical_step
 from hetrl.profiler.verl_line import TOTAL
 from hetrl.profiler.verl_log import read_log
@@ -49,17 +50,24 @@ class LogComparison(NamedTuple):
 
 
 def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
-    """`paths` are verl's console logs of runs of this plan."""
-    logged = typical_step([read_log(path) for path in dict.fromkeys(paths)])
-    workload = logged_workload(plan.workload, logged.sizes)
+    """`paths` are of runs of this plan: verl's console logs, or the folders of `hetrl apply`."""
+    paths = list(dict.fromkeys(paths))
+    folders = list(filter(is_run_folder, paths))
+    if 0 < len(folders) < len(paths):
+        raise InputError(
+            "is a run's folder, and others are not; give folders or verl's logs", source=folders[0]
+        )
+    logs = [] if folders else list(map(read_log, paths))
     # Choices are made at the workload's own lengths, as they were before the run.
     completed, _ = complete(Evaluator(plan.cluster, plan.workload), plan.tasks)
+    logged = typical_run_step(completed, folders) if folders else typical_step(logs)
+    workload = logged_workload(plan.workload, logged.sizes)
     tasks = resized(completed, plan.workload, workload)
 
     def predict(cluster: Cluster) -> Step:
         return read_step(Evaluator(cluster, workload), tasks)
 
-    timers = verl_timers(logged, predict(plan.cluster))
+    timers = (run_timers if folders else verl_timers)(logged, predict(plan.cluster))
     if not timers.targets:
         problem = f"has no usable step: none has a time for any of {', '.join(tasks)}"
         waiting = " (in async, gen is only waiting)" if workload.mode == "async" else ""
@@ -79,7 +87,11 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
         step=Row("step", before.seconds, logged.seconds.get(TOTAL), after.seconds),
         used=logged.used,
         left_out=logged.left_out,
-        notes=[*length_notes(plan.workload, workload, logged.sizes), *timers.notes, *_notes(plan, after)],
+        notes=[
+            *length_notes(plan.workload, workload, logged.sizes),
+            *timers.notes,
+            *_notes(plan, after, in_turn=not folders),
+        ],
         warnings=[
             *logged.warnings,
             *batch_warnings(workload, logged.sizes),
@@ -132,12 +144,12 @@ def _name(timer: Timer) -> str:
     return "the step" if timer == STEP else " + ".join(timer)
 
 
-def _notes(plan: Plan, step: Step) -> Iterator[str]:
+def _notes(plan: Plan, step: Step, in_turn: bool) -> Iterator[str]:
     if plan.cluster.corrections:
         yield "The plan's cluster had corrections already. Predictions include them, and these replace them."
     spans = step.spans.values()
     overlap = sum(span.seconds for span in spans) + _idle_seconds(step) - max(span.end for span in spans)
-    if not step.asynchronous and overlap > _LEAST_OVERLAP * step.seconds:
+    if in_turn and not step.asynchronous and overlap > _LEAST_OVERLAP * step.seconds:
         yield f"verl runs its phases in turn. The plan overlaps them, so its step is {overlap:,.1f} s less."
 
 

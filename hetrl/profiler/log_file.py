@@ -30,7 +30,9 @@ def read_lines(path: str) -> Iterator[str]:
         raise
     except IsADirectoryError:
         example = Path(path) / "*.log"
-        raise InputError(f"is a folder; name the logs in it, as in {example}", source=path) from None
+        raise InputError(
+            f"is a folder, and not a run's; name the logs in it, as in {example}", source=path
+        ) from None
     except (OSError, ValueError) as error:
         raise unreadable(path, error, "a file that holds what verl printed") from None
 

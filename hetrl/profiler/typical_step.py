@@ -1,13 +1,14 @@
 """One step that stands for all the usable ones."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hetrl.profiler.verl_line import PHASES, TOTAL, StepLine
 from hetrl.profiler.verl_log import INCOMPLETE, Log
 
+_Step = TypeVar("_Step")
 _UNLIKE = "for having other keys than the rest"
 
 
@@ -40,8 +41,7 @@ def typical_step(logs: Sequence[Log]) -> TypicalStep:
         elif own[0].number is None:
             warnings.append(f"{log.path} has no `step:N`, so warm-up could not be told from a usual step")
 
-    ends = (len(steps) + 1) // 4
-    middle = sorted(steps, key=_duration)[ends : len(steps) - ends]
+    middle = middle_half(steps, _duration)
     return TypicalStep(
         seconds={key: fmean(s.seconds[key] for s in middle) for key in (*PHASES, TOTAL) if key in usual},
         sizes={key: fmean(step.sizes[key] for step in middle) for key in middle[0].sizes},
@@ -50,6 +50,11 @@ def typical_step(logs: Sequence[Log]) -> TypicalStep:
         left_out=left_out,
         warnings=warnings,
     )
+
+
+def middle_half(steps: Sequence[_Step], duration: Callable[[_Step], float]) -> list[_Step]:
+    ends = (len(steps) + 1) // 4
+    return sorted(steps, key=duration)[ends : len(steps) - ends]
 
 
 def _duration(step: StepLine) -> float:

@@ -10,13 +10,13 @@ from hetrl.profiler.log_file import read_lines
 from hetrl.profiler.verl_line import SAVING, TESTING, StepLine, read_line
 
 INCOMPLETE = "for being incomplete"
-_WARM_UP = "for warm-up"
+WARM_UP = "for warm-up"
 _VALIDATION = "for validation"
 _CHECKPOINT = "for saving a checkpoint"
 _UNREADABLE = "for a time that is not a number of seconds"
 _UNNUMBERED = "for having no step number"
 _REMEDIES = {
-    _WARM_UP: "let the run go on for a few more steps",
+    WARM_UP: "let the run go on for a few more steps",
     _VALIDATION: "raise trainer.test_freq",
     _CHECKPOINT: "raise trainer.save_freq",
     _UNREADABLE: "give the lines as verl printed them",
@@ -106,7 +106,7 @@ def _merged(last: StepLine, step: StepLine) -> StepLine:
 
 def _flaw(step: StepLine, first: bool) -> str | None:
     if first:
-        return _WARM_UP
+        return WARM_UP
     if step.validated or step.seconds.get(TESTING, 0) > _INSTANT:
         return _VALIDATION
     if step.seconds.get(SAVING, 0) > _INSTANT:
@@ -120,5 +120,5 @@ def _why_none(left_out: Counter[str]) -> str:
             "no line has times as in `step:2 - timing_s/gen:29.3 - ...`; "
             "give what verl printed with `console` in trainer.logger"
         )
-    mendable = (reason for reason, _ in left_out.most_common() if reason in _REMEDIES and reason != _WARM_UP)
-    return f"left out {reasons(left_out)}; {_REMEDIES[next(mendable, _WARM_UP)]}"
+    mendable = (reason for reason, _ in left_out.most_common() if reason in _REMEDIES and reason != WARM_UP)
+    return f"left out {reasons(left_out)}; {_REMEDIES[next(mendable, WARM_UP)]}"

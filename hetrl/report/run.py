@@ -62,4 +62,4 @@ def reward_line(records: Sequence[StepRecord]) -> str:
     first, last = (
         sum(record.reward for record in part) / count for part in (records[:count], records[-count:])
     )
-    return f"Mean reward: {first:.3f} in the first {counted(count, 'step')}, {last:.3f} in the last."
+    return f"Reward went from {first:.3f} to {last:.3f}, as the mean of {counted(count, 'step')} at each end."

@@ -13,7 +13,7 @@ from hetrl.spec.plan import TaskPlan
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Task
 
-RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+RUN_FILE, METRICS_FILE, PLAN_FILE = "run.json", "metrics.jsonl", "applied-plan.json"
 
 
 class StepRecord(BaseModel):

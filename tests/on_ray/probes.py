@@ -1,5 +1,6 @@
 """Looks inside running workers. The functions that take a worker run in its process."""
 
+import gc
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,12 @@ class Running(NamedTuple):
 
 
 def close(worker):
-    worker.world.close()
+    """Each process group has threads, which would slow the next tests."""
+    torch.distributed.destroy_process_group()
+    for holder in (worker.world, *worker.parts.values(), worker):
+        vars(holder).clear()
+    gc.collect()
+    gc.freeze()
 
 
 def last_batch(worker):

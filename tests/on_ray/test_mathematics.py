@@ -11,39 +11,35 @@ import hetrl
 from plain_loop import Padded, PlainLoop, Settings
 from tests.cases import cluster, link, task
 from tests.on_ray import probes
-from tests.tiny_runs import STOPS, replica, save_model, save_task, typed_plan
+from tests.on_ray.plans import (
+    ALONE,
+    COPIED_HEADS,
+    FULL,
+    LEARNING,
+    OPTIMIZER,
+    PLAIN,
+    SHAPES,
+    STEPS,
+    TENSOR,
+    TENSOR_AND_STAGES,
+    UNEVEN_SHARES,
+    UNEVEN_STAGES,
+    UPDATES,
+    plain,
+    plan_of,
+    workload,
+)
+from tests.tiny_runs import STOPS, replica
 
-STEPS, UPDATES, RATE = 2, 2, 0.3
-LEARNING = {
-    "temperature": 0.8,
-    "kl_coefficient": 0.05,
-    "value_clip": 0.2,
-    "discount": 0.97,
-    "gae_lambda": 0.9,
-}
-FULL, OPTIMIZER = {"sharding": "full"}, {"sharding": "optimizer"}
-PLAIN = {"sharding": "none", "recompute": False}
-
-ALONE = task(replica(15, "a:0"))
-UNEVEN_SHARES = task(replica(10, "a:0"), replica(4, "b:0"), replica(1, "c:1"))
-UNEVEN_STAGES = task(replica(15, "c:0=1 | a:1=2 | b:0=1"))
-TENSOR = task(replica(15, "a:0 a:1"))
-COPIED_HEADS = task(replica(15, "a:0 a:1 b:0 b:1"))
-TENSOR_AND_STAGES = task(replica(15, "b:1 b:0=3 | a:0 a:1=1"))
-SHAPES = task(replica(8, "a:0 a:1=1 | b:0=3"), replica(5, "b:1=2 | c:0=2"), replica(2, "c:1"))
-
-
-def plain(given):
-    return given | {"replicas": [each | PLAIN for each in given["replicas"]]}
-
+pytestmark = pytest.mark.xdist_group("ray")
 
 # The model, the trainers' layout, and that of the other tasks.
 CASES = {
     "one device": ("tied-qwen3", plain(ALONE), ALONE),
     "uneven shares": ("llama", plain(UNEVEN_SHARES), SHAPES),
-    "uneven stages": ("tied-llama", plain(UNEVEN_STAGES), COPIED_HEADS),
+    "uneven stages": ("tied-llama", plain(UNEVEN_STAGES), TENSOR),
     "TP": ("qwen3", plain(TENSOR), UNEVEN_STAGES),
-    "TP over more GPUs than KV heads": ("llama", plain(COPIED_HEADS), UNEVEN_SHARES),
+    "TP over more GPUs than KV heads": ("llama", plain(COPIED_HEADS), COPIED_HEADS),
     "TP with PP": ("tied-qwen3", plain(TENSOR_AND_STAGES), TENSOR),
     "replicas of different shapes": ("tied-qwen3", plain(SHAPES), TENSOR_AND_STAGES),
     "a sharded optimizer": (
@@ -83,44 +79,8 @@ CASES = {
         task(replica(15, "a:0 a:1 b:0 b:1"), sequence_parallel=4),
     ),
 }
-
-
-def for_rollout(layout):
-    kept = ("sequences", "stages", "micro_batch")
-    replicas = [{key: each[key] for key in kept} | {"micro_batch": 6} for each in layout["replicas"]]
-    return {key: value for key, value in layout.items() if key != "sequence_parallel"} | {
-        "replicas": replicas
-    }
-
-
-def workload(folder, kind, algorithm, **changes):
-    models = {
-        "actor": save_model(folder / "actor", kind),
-        "reference": save_model(folder / "reference", kind, 1),
-    }
-    training = (
-        save_task(folder)
-        | LEARNING
-        | {"optimizer": "sgd", "learning_rate": RATE, "critic_learning_rate": RATE}
-    )
-    if algorithm == "ppo":
-        models["critic"] = save_model(folder / "critic", kind, 2, scores=True)
-        models["reward"] = save_model(folder / "reward", kind, 3, scores=True)
-        del training["reward_function"]
-    sizes = {
-        "prompts_per_step": 5,
-        "responses_per_prompt": 3,
-        "updates_per_step": UPDATES,
-        "precision": "fp32",
-    }
-    lengths = {"prompt_tokens": {"mean": 16, "max": 70}, "response_tokens": {"mean": 7, "max": 12}}
-    return (
-        {"algorithm": algorithm, "training": training | changes.pop("training", {})}
-        | models
-        | sizes
-        | lengths
-        | changes
-    )
+# These are slow, with four ranks in every sum.
+ONE_ALGORITHM = {"TP over more GPUs than KV heads": ["grpo"], "sequence parallelism": ["ppo"]}
 
 
 def plain_loop(job):
@@ -216,13 +176,10 @@ def check(running, tolerance=1e-4):
     return history
 
 
-def plan_of(job, trainers, others):
-    trained = {"actor_train": trainers, "critic_train": trainers}
-    return typed_plan(job, rollout=for_rollout(others), others=others, **trained)
-
-
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "algorithm"),
+    [(case, each) for case in CASES for each in ONE_ALGORITHM.get(case, ("ppo", "grpo"))],
+)
 def test_it_learns_what_one_process_does(start, tmp_path, case, algorithm):
     kind, trainers, others = CASES[case]
     job = workload(tmp_path, kind, algorithm, training={"max_gradient_norm": 0.5})

@@ -88,7 +88,8 @@ class Survey:
             self._moves(task, spans[task], reduce(or_, [spans[user] for user in users]))
             for task, users in self.costs.users.items()
         ]
-        return reduce(np.add, moves, _latest(ends, waits, list(waits)))
+        steps: Floats = sum(moves, _latest(ends, waits, list(waits)))
+        return steps
 
     def _running_seconds(self, task: int, span: int) -> Floats:
         return self._seconds[task].take(self.sets[span])

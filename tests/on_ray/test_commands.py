@@ -1,0 +1,212 @@
+"""`hetrl apply` against the tests' Ray, on nodes x and y. The last test kills y."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hetrl.errors import RunError
+from hetrl.launcher.connection import live_nodes
+from hetrl.launcher.placement import LABEL, Claim, find_node
+from hetrl.launcher.reservation import reserved
+from tests.cases import cluster, task
+from tests.on_ray.plans import workload
+from tests.tiny_runs import REWARD, replica, typed_plan
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+NODES = cluster(("x", 1), ("y", 1))
+# The reward function is the user's way into a worker. It halts one where a test is to strike.
+TRAPS = """
+import pathlib, sys, time
+HERE = pathlib.Path(__file__).parent
+
+def halt(name):
+    if (HERE / name).exists():
+        (HERE / name).rename(HERE / "halted")
+        time.sleep(600)
+
+if saving := sys.modules.get("hetrl.engine.saving"):
+    saving.make_durable = lambda path: halt("in-checkpoint") if len(steps()) >= 4 else None
+
+def steps():
+    return (HERE / "run" / "metrics.jsonl").read_text().splitlines()
+
+def halting(response, bonus):
+    if len(steps()) == 5:
+        halt("in-step")
+    return reward(response, bonus)
+"""
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_free(name):
+    node = find_node(name, live_nodes())
+    return node.free_gpus == node.free_cpus == node.gpus
+
+
+@pytest.fixture
+def apply(ray_cluster, tmp_path):
+    """Starts the command on a plan. Afterwards nothing may stay reserved."""
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+
+        def start(plan, *options):
+            plan.save(tmp_path / "plan.json")
+            command = [
+                sys.executable,
+                "-m",
+                "hetrl",
+                "apply",
+                "plan.json",
+                "--ray",
+                ray_cluster.address,
+                "-o",
+                "run",
+            ]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            child = stack.enter_context(
+                subprocess.Popen([*command, *options], cwd=tmp_path, text=True, **pipes)
+            )
+            stack.callback(child.kill)
+            return child
+
+        yield start
+    until(lambda: is_free("x"))
+
+
+@contextmanager
+def anothers_gpus(count):
+    group = placement_group([{"GPU": count}], bundle_label_selector=[{LABEL: "x"}])
+    assert group.wait(60)
+    until(lambda: find_node("x", live_nodes()).free_gpus == 3 - count)
+    yield
+    remove_placement_group(group)
+    until(lambda: is_free("x"))
+
+
+def on(job, *gpus, nodes=NODES):
+    shares = [16 - len(gpus), *[1] * (len(gpus) - 1)]
+    return typed_plan(job, nodes, others=task(*map(replica, shares, gpus)))
+
+
+def test_a_worker_lands_on_the_planned_gpu_and_the_others_stay_free(ray_cluster):
+    with reserved([Claim("x", find_node("x", live_nodes()), [2])]) as seats:
+        assert {name: seat.landing.gpu_id for name, seat in seats.items()} == {"x:2": "2"}
+        until(lambda: find_node("x", live_nodes()).free_gpus == 2)
+    until(lambda: is_free("x"))
+
+
+def test_a_planned_gpu_that_another_job_has_is_named(ray_cluster):
+    with (
+        anothers_gpus(2),
+        pytest.raises(RunError, match=r"x: GPU 0 is taken .* include 2"),
+        reserved([Claim("x", find_node("x", live_nodes()), [0])]),
+    ):
+        pass
+
+
+def test_a_dry_run_prints_the_mapping_and_reserves_nothing(apply, tmp_path):
+    before = len(placement_group_table())
+    out, _ = apply(on(workload(tmp_path, "llama", "grpo"), "y:0", "x:0"), "--dry-run", "--json").communicate()
+    found = {row["gpu"]: row["node_id"] for row in json.loads(out)["placement"]}
+    assert found == {f"{name}:0": find_node(name, live_nodes()).id for name in "xy"}
+    assert len(placement_group_table()) == before
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_shortage_is_exit_4_with_each_node_and_what_it_lacks(apply, tmp_path):
+    plan = on(workload(tmp_path, "llama", "grpo"), "x:0", "x:1", "z:0", nodes=cluster(("x", 2), ("z", 1)))
+    with anothers_gpus(2):
+        _, errors = (child := apply(plan, "--wait", "0")).communicate()
+    assert child.returncode == 4
+    assert "x: the plan needs 2 of its GPUs, and 1 of 3 are free" in errors
+    assert "z: no Ray node has that" in errors
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_gives_everything_back(apply, tmp_path, number):
+    child = apply(on(workload(tmp_path, "llama", "grpo"), "x:0"), "--steps", "9999")
+    assert any(line.startswith("x:0") for line in child.stderr)
+    until(lambda: not is_free("x"))
+    child.send_signal(number)
+    assert "Traceback" not in child.communicate()[1]
+    assert child.returncode == 128 + number
+
+
+def test_a_run_outlives_its_driver_and_a_node_with_no_step_lost_or_taken_twice(
+    apply, start, ray_cluster, tmp_path
+):
+    training = {"optimizer": "adamw", "learning_rate": 0.003, "checkpoint_every": 2, "steps": 7}
+    job, run = workload(tmp_path, "tied-qwen3", "grpo", mode="async", training=training), tmp_path / "run"
+    with start(typed_plan(job, others=task(replica(15, "a:0")))) as running:
+        first = running.weights("actor_train")
+        rewards = [running.step(number)[1]["reward"] for number in range(1, 8)]
+        undisturbed = running.weights("actor_train")
+    (tmp_path / "rewards.py").write_text(REWARD + TRAPS)
+    job["training"]["reward_function"] = "rewards.py:halting"
+    layouts = {
+        "rollout": task(replica(15, "x:0", micro_batch=15)),
+        "actor_train": task(replica(15, "y:0=3 | x:0=1")),
+    }
+    plan = typed_plan(job, NODES, others=task(replica(15, "y:0")), **layouts)
+
+    def halted(trap):
+        (tmp_path / trap).touch()
+        child = apply(plan, "--json")
+        until(lambda: not (tmp_path / trap).exists() or child.poll() is not None)
+        assert child.poll() is None, child.communicate()[1]
+        return child
+
+    halted("in-checkpoint").kill()
+    until(lambda: is_free("x") and is_free("y"))
+    assert list(run.glob("scratch/*/actor/weights/*.safetensors"))
+    assert [path.name for path in run.glob("checkpoints/*")] == ["step-000002"]
+
+    child, doomed = halted("in-step"), find_node("y", live_nodes()).id
+    (raylet,) = (
+        p
+        for p in psutil.Process(ray_cluster.pid).children()
+        if p.name() == "raylet" and doomed in str(p.cmdline())
+    )
+    raylet.kill()
+    out, errors = child.communicate()
+    assert child.returncode == 0, errors
+    assert (
+        errors.index("Resuming after step 2")
+        < errors.index("again without y")
+        < errors.index("Resuming after step 4")
+    )
+    assert [row["gpu"] for row in json.loads(out)["placement"]] == ["x:0"]
+
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["reward"]) for line in lines] == list(enumerate(rewards, 1))
+    for name, tensor in AutoModelForCausalLM.from_pretrained(run / "model").named_parameters():
+        assert (tensor - undisturbed[name]).norm() <= 1e-3 * (tensor - first[name]).norm()
+    assert AutoTokenizer.from_pretrained(run / "model").encode("12") == [3, 4]
+
+    events = [
+        event for event in json.loads((run / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"
+    ]
+    assert [event["args"]["step"] for event in events if event["name"] == "rollout"] == [*range(1, 8)]
+    rollout, reference = (next(e for e in events if e["name"] == name) for name in ("rollout", "reference"))
+    assert max(rollout["ts"], reference["ts"]) < min(e["ts"] + e["dur"] for e in (rollout, reference))
+
+    saved = {path: path.read_bytes() for path in run.glob("checkpoints/**/*.*")}
+    _, errors = (child := apply(on(job, "y:0", nodes=cluster(("y", 1))), "--steps", "8")).communicate()
+    assert child.returncode == 4
+    assert "without y, no GPU is left" in errors
+    assert saved == {path: path.read_bytes() for path in run.glob("checkpoints/**/*.*")}
