@@ -1,4 +1,4 @@
-"""Activations between the stages of a replica. One copy crosses a link, while the stages compute."""
+"""Activations between the stages of a replica. One copy crosses a link."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,14 +27,18 @@ class Pipe:
             self._drain(way, _IN_FLIGHT)
 
     def incoming(self, shapes: Iterable[Sequence[int]], way: int) -> Iterator[Tensor]:
-        """The hidden states of tokens of these shapes. The next is asked for as each is given."""
+        """The hidden states of tokens of these shapes. On CPU, the next is asked for as each is given.
+
+        NCCL's receive is a kernel that spins, so two stages that asked ahead could block each other's work.
+        """
+        ahead = int(self._world.device.type == "cpu")
         source, asked = self._role.pipeline[self._role.stage - way], deque[tuple[Tensor, dist.Work | None]]()
         for shape in shapes:
             tensor = torch.empty(*shape, self._hidden, dtype=self._dtype, device=self._world.device)
             asked.append(
                 (tensor, dist.irecv(tensor, source, self._groups[way]) if self._role.leads else None)
             )
-            if len(asked) > 1:
+            if len(asked) > ahead:
                 yield self._arrived(*asked.popleft())
         while asked:
             yield self._arrived(*asked.popleft())

@@ -85,12 +85,12 @@ class RewardFunction:
 
 
 def _raised(error: BaseException) -> str:
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__)[1:] if Path(frame.filename).exists()
+    """With its last line in the user's own file, which is the first that is neither ours nor importlib's."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in f.filename]
+    places = [
+        f" at {frame.filename}:{frame.lineno}" for frame in frames if frame.filename == frames[0].filename
     ]
-    frames = [frame for frame in frames if frame.filename != importlib.__file__]
-    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__} ({error}){place}"
+    return f"{type(error).__name__} ({error}){''.join(places[-1:])}"
 
 
 def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> str:

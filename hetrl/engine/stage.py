@@ -62,7 +62,7 @@ class Stage(nn.Module):
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         vocabulary, padding = self.vocabulary, self._origin.config.pad_token_id
-        padding = padding - vocabulary.start if padding in vocabulary else None
+        padding = padding - vocabulary.start if padding is not None and padding in vocabulary else None
         if not self.group:
             return embedding(tokens, self.model.embed_tokens.weight, padding)
         places = (tokens - vocabulary.start).clamp(0, len(vocabulary) - 1)

@@ -17,7 +17,8 @@ _PATIENCE = timedelta(days=7)
 class World:
     def __init__(self, job: Job, rank: int, device: str, rendezvous: Path) -> None:
         """Returns once every rank has come to the same `rendezvous`, a file that did not exist."""
-        self.rank, self.device, self.network = rank, torch.device(device), job.network
+        self.rank, self.network = rank, job.network
+        self.device = torch.device("cuda:0" if device == "cuda" else device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         backend = "nccl" if self.device.type == "cuda" else "gloo"

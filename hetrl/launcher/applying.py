@@ -60,6 +60,9 @@ def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | No
     """Trains until `output` has `steps` steps in all. `source` is the plan's path."""
     training = load_training(plan.workload)
     folder, steps = RunFolder(output, plan.workload, training), steps or training.steps
+    if folder.scratch.exists():
+        with folder.opened():
+            pass  # or a run that is going on would be reported as a shortage of GPUs
     if steps and folder.steps_saved >= steps and folder.has_latest_model:
         watcher.tell(f"This run has taken {folder.steps_saved:,} steps already. For more, raise --steps.")
         return
@@ -67,7 +70,7 @@ def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | No
         if not folder.checkpoint:
             await_claims(plan, target.wait_seconds)
         from hetrl.launcher.lesson import prepare
-        from hetrl.launcher.run import Run, for_nodes_left
+        from hetrl.launcher.run import Run
 
         with within("workload", source=source):
             lesson = prepare(
@@ -76,9 +79,7 @@ def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | No
         steps = steps or math.ceil(len(lesson.prompts.usable) / plan.workload.prompts_per_step)
         with folder.opened():
             try:
-                Run(lesson, folder, steps, watcher, target.wait_seconds, devices).finish(
-                    for_nodes_left(plan, watcher)
-                )
+                Run(lesson, folder, steps, watcher, target.wait_seconds, devices).finish(plan)
             except RunError as error:
                 if not folder.checkpoint:
                     raise

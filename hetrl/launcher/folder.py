@@ -25,7 +25,9 @@ _WORKLOAD_KEYS = (
     "algorithm",
     "mode",
     "actor",
+    "reference",
     "critic",
+    "reward",
     "prompts_per_step",
     "responses_per_prompt",
     "updates_per_step",
@@ -40,6 +42,7 @@ class RunFolder:
         self.scratch, self.model = self.path / "scratch", self.path / "model"
         self._job = {key: getattr(workload, key) for key in _WORKLOAD_KEYS}
         self._job |= {f"training.{key}": getattr(training, key) for key in _TRAINING_KEYS}
+        self._job["prompt_tokens.max"] = workload.prompt.max  # which decides the prompts that are left out
         self._check()
 
     @property

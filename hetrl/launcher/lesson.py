@@ -50,10 +50,6 @@ def prepare(
         if actor.location and training.data:
             raise InputError(f"{actor.location} has no tokenizer; save one there", "actor")
         tokenizer = character_tokenizer(actor.config.vocab_size)
-    if len(tokenizer) > actor.config.vocab_size:
-        raise InputError(
-            f"its tokenizer has {len(tokenizer):,} tokens, and it {actor.config.vocab_size:,}", "actor"
-        )
     strangers = {
         model: _other_tokenizer(origin, actor, tokenizer, model) for model, origin in origins.items()
     }
@@ -65,6 +61,8 @@ def prepare(
         tell("There is no training.data, so this run learns the built-in task: to repeat a digit.")
         rows = (("", row) for row in example_task.ROWS)
         prompts = Prompts(rows, "the built-in task", tokenizer, workload, training)
+    if (highest := max(prompt.tokens.max() for prompt in prompts.usable)) >= actor.config.vocab_size:
+        raise InputError(f"its tokenizer gives token {highest:,}, which it lacks; use its own", "actor")
     if prompts.too_long:
         tell(f"Prompts over {workload.prompt.max:,} tokens are left out: {prompts.too_long:,} of them.")
     if function := _reward_function(workload, training, folders):

@@ -89,8 +89,9 @@ def label_for(name: str) -> str:
 
 def _check_room(claim: Claim) -> None:
     node, count = claim.node, len(claim.indexes)
-    if count > node.gpus:
-        raise RunError(f"the plan needs {count} of its GPUs, and Ray has {node.gpus} there")
+    if max(claim.indexes) >= node.gpus:
+        needs = f"{count} of its GPUs, up to number {max(claim.indexes)}"
+        raise RunError(f"the plan needs {needs}, and Ray has {node.gpus} there")
     if count > node.free_gpus:
         raise RunError(f"the plan needs {count} of its GPUs, and {node.free_gpus} of {node.gpus} are free")
     if count > node.free_cpus:

@@ -20,6 +20,7 @@ from hetrl.spec.plan import Plan
 
 # Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.
 _RESTARTS = 2
+_RELEASE_SECONDS = 30  # for Ray to show as free what the last attempt held
 
 
 @dataclass
@@ -33,23 +34,35 @@ class Run:
 
     def finish(self, plan: Plan) -> None:
         """From the latest checkpoint, through any loss of nodes that leaves enough."""
-        restarts = 0
+        restarts, wait_seconds = 0, self.wait_seconds
+        plan = self._for_nodes_left(plan, wait_seconds)
         while True:
             saved = self.folder.steps_saved
             try:
-                return self._attempt(plan)
-            except WorkersLostError as error:
-                self.watcher.tell(f"The run has {error}.")
-                await_verdicts(error.nodes)
-                if gone_nodes(plan, live_nodes()) or self.folder.steps_saved > saved:
-                    restarts = 0
-                elif (restarts := restarts + 1) > _RESTARTS:
-                    raise RunError(f"{error} again and again; is its host short of memory?") from None
-                plan = for_nodes_left(plan, self.watcher)
+                return self._attempt(plan, wait_seconds)
+            except RunError as error:
+                await_verdicts(plan)
+                gone, lost = gone_nodes(plan), isinstance(error, WorkersLostError)
+                restarts = 0 if gone or self.folder.steps_saved > saved else restarts + 1
+                if not (gone or lost) or restarts > _RESTARTS:
+                    raise
+                self.watcher.tell(f"Starting again, after this: {error}")
+                wait_seconds = max(wait_seconds, _RELEASE_SECONDS)
+                plan = self._for_nodes_left(plan, 0)
 
-    def _attempt(self, plan: Plan) -> None:
+    def _for_nodes_left(self, plan: Plan, wait_seconds: float) -> Plan:
+        if not (gone := gone_nodes(plan, wait_seconds)):
+            return plan
+        for name, reason in gone.items():
+            self.watcher.tell(f"Planning again without {name}: {reason}.")
+        try:
+            return replanned(plan, live_nodes())
+        except RunError as error:
+            raise RunError(f"without {', '.join(gone)}, {error}") from None
+
+    def _attempt(self, plan: Plan, wait_seconds: float) -> None:
         folder, training = self.folder, self.lesson.problem.training
-        claims = await_claims(plan, self.wait_seconds)
+        claims = await_claims(plan, wait_seconds)
         with reserved(claims) as seats:
             self.watcher.placed(plan, claims)
             workers = Workers(seats, planned_gpus(plan), folder.scratch)
@@ -90,16 +103,6 @@ class Run:
         elif job.asynchronous:
             workers.call("run_ahead", self.lesson.prompts.of_step(1))
         return job, device
-
-
-def for_nodes_left(plan: Plan, watcher: Watcher) -> Plan:
-    if not (gone := gone_nodes(plan, nodes := live_nodes())):
-        return plan
-    watcher.tell(f"Planning again without {', '.join(gone)}.")
-    try:
-        return replanned(plan, nodes)
-    except RunError as error:
-        raise RunError(f"without {', '.join(gone)}, {error}") from None
 
 
 def _record(

@@ -21,11 +21,11 @@ from hetrl.spec.plan import Plan
 _VERDICT_SECONDS = 120
 
 
-def await_verdicts(names: Sequence[str]) -> None:
+def await_verdicts(plan: Plan) -> None:
     """Until each node has run a task or Ray has given it up, which it does long after its workers die."""
     deadline = time.monotonic() + _VERDICT_SECONDS
     probe: Any = ray.remote(num_cpus=0, max_retries=0)(lambda: None)
-    for name in names:
+    for name in planned_nodes(plan):
         while (node := _living(name, live_nodes())) and time.monotonic() < deadline:
             with suppress(RayError):
                 there = NodeAffinitySchedulingStrategy(node.id, soft=False)
@@ -34,9 +34,23 @@ def await_verdicts(names: Sequence[str]) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def gone_nodes(plan: Plan, nodes: Sequence[LiveNode]) -> list[str]:
-    used = dict.fromkeys(gpu.partition(":")[0] for gpu in planned_gpus(plan))
-    return [name for name in used if not _living(name, nodes)]
+def gone_nodes(plan: Plan, seconds: float = 0) -> dict[str, str]:
+    """Those that it uses and that do not turn up in time, each with the reason."""
+    deadline = time.monotonic() + seconds
+    while True:
+        nodes, gone = live_nodes(), {}
+        for name in planned_nodes(plan):
+            try:
+                find_node(name, nodes)
+            except RunError as error:
+                gone[name] = str(error)
+        if not gone or time.monotonic() >= deadline:
+            return gone
+        time.sleep(POLL_SECONDS)
+
+
+def planned_nodes(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(gpu.partition(":")[0] for gpu in planned_gpus(plan)))
 
 
 def replanned(plan: Plan, nodes: Sequence[LiveNode]) -> Plan:

@@ -20,8 +20,7 @@ class WorkersLostError(RunError):
     """Some have died, perhaps with their nodes."""
 
     def __init__(self, gpus: Sequence[str]) -> None:
-        super().__init__(f"lost the worker on {', '.join(gpus)}")
-        self.nodes = list(dict.fromkeys(gpu.partition(":")[0] for gpu in gpus))
+        super().__init__(f"the worker on {', '.join(gpus)} died, with its node or perhaps for lack of memory")
 
 
 class Workers:
@@ -86,7 +85,7 @@ class Workers:
             return WorkersLostError(lost)
         if not isinstance(error, RayTaskError):
             return WorkersLostError([gpu])
-        (log := self._scratch.parent / "error.log").write_text(error.traceback_str)
+        (log := self._scratch.parent / "error.log").write_text(str(error))
         summary = f"{type(error.cause).__name__}: {error.cause}".partition("\n")[0]
         return RunError(f"the worker on {gpu} failed ({summary}); its traceback is in {log}")
 

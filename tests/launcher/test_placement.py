@@ -50,7 +50,10 @@ def test_a_node_is_found_by_label_address_or_host_name(name, wanted):
         ([], "a: no Ray node has that .*'b'.* --labels hetrl/node=a"),
         ([node("1", "a", alive=False)], "a: its Ray node is dead"),
         ([node("1", host_name="a"), node("2", host_name="a")], "a: 2 Ray nodes answer"),
-        ([node("1", "a", gpus=1, free_gpus=1)], "a: the plan needs 2 of its GPUs, and Ray has 1"),
+        (
+            [node("1", "a", gpus=3, free_gpus=3)],
+            "a: the plan needs 2 of its GPUs, up to number 3, and Ray has 3",
+        ),
         ([node("1", "a", free_gpus=1)], "a: the plan needs 2 of its GPUs, and 1 of 4 are free"),
         ([node("1", "a", free_cpus=1)], "a: the plan needs 2 of its CPUs"),
     ],

@@ -39,11 +39,14 @@ def start(seats, tmp_path):
     def started(plan, checkpoint=None, steps_done=0):
         lesson = prepare(plan.workload, load_training(plan.workload), [tmp_path], lambda _: None)
         job = Job(lesson.problem, plan, plan.workload.precision)
-        workers = Workers(seats, job.gpus, tmp_path)
+        (tmp_path / "scratch").mkdir(exist_ok=True)
+        workers = Workers(seats, job.gpus, tmp_path / "scratch")
         workers.load(job, "cpu", checkpoint, steps_done)
         if job.asynchronous and not checkpoint:
             workers.call("run_ahead", lesson.prompts.of_step(1))
-        yield probes.Running(workers, job, lesson.prompts)
-        workers.call(probes.close)
+        try:
+            yield probes.Running(workers, job, lesson.prompts)
+        finally:
+            workers.call(probes.close)
 
     return started

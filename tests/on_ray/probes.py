@@ -47,7 +47,7 @@ def close(worker):
 
 
 def last_batch(worker):
-    return worker.mail.collect("rollout") if worker.steps_done else worker._ahead
+    return worker._ahead if worker.job.asynchronous else worker.mail.collect("rollout")
 
 
 def weights(worker, task):
@@ -90,3 +90,7 @@ def count_passes(worker, task):
 
 def passes(worker):
     return worker.passes
+
+
+def fail_on(worker, rank):
+    return 1 / (worker.world.rank - rank)

@@ -37,7 +37,7 @@ if saving := sys.modules.get("hetrl.engine.saving"):
     saving.make_durable = lambda path: halt("in-checkpoint") if len(steps()) >= 4 else None
 
 def steps():
-    return (HERE / "run" / "metrics.jsonl").read_text().splitlines()
+    return [line for path in HERE.glob("run/metrics.jsonl") for line in path.read_text().splitlines()]
 
 def halting(response, bonus):
     if len(steps()) == 5:

@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import hetrl
 from hetrl.catalog.example import WORKLOAD
+from hetrl.errors import RunError
 from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.models import character_tokenizer
 from hetrl.spec.load import load_training
@@ -139,3 +140,13 @@ def test_a_reward_model_with_its_own_tokenizer_reads_the_text(start, tmp_path):
     chats = [f"4{text(e.prompt)}9{text(e.response, skip_special_tokens=True)}" for e in batch]
     scores = [judge(torch.tensor([own.encode(chat)])).logits.item() for chat in chats]
     assert figures["reward"] == approx(fmean(scores), rel=1e-4)
+
+
+def test_a_worker_that_fails_is_named_and_its_traceback_kept(start, tmp_path):
+    words = r"the worker on a:1 failed \(ZeroDivisionError"
+    with (
+        start(plan_of(workload(tmp_path, "llama", "grpo"), TENSOR, ALONE)) as running,
+        pytest.raises(RunError, match=words),
+    ):
+        running.workers.call(probes.fail_on, 1)
+    assert "in fail_on" in (tmp_path / "error.log").read_text()
