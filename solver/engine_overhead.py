@@ -50,9 +50,8 @@ def one_device_plan(algorithm: str, layers: int, hidden: int, vocabulary: int) -
 
 def whole_model(origin: Origin) -> Any:
     origin.config.num_labels = 1
-    model = (AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM).from_config(
-        origin.config
-    )
+    kind: Any = AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM
+    model = kind.from_config(origin.config)
     read = first_weights(origin, 0, trained=True)
     model.load_state_dict({weight.name: read(weight, weight.whole) for weight in origin.weights})
     return model.eval()

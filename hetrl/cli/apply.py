@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -60,10 +61,11 @@ def apply(
     for warning in loaded.estimate.warnings:
         console.tell(f"Warning: {warning}")
     if dry_run:
-        rows = placement_rows(loaded, applying.dry_run(loaded, target))
+        with redirect_stdout(sys.stderr):
+            rows = placement_rows(loaded, applying.dry_run(loaded, target))
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
     folder = Path(output or Path("runs", Path(plan).stem))
-    with Follower(loaded) as follower:
+    with redirect_stdout(sys.stderr), Follower(loaded) as follower:  # Ray and reward functions print
         applying.apply(loaded, plan, target, folder, total, follower)
     follower.conclude(folder, as_json)

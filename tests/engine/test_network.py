@@ -56,8 +56,13 @@ def test_every_owner_gets_every_gradient_once(seed):
         own = [message for message in messages if message.piece == piece]
         held = played(own, {rank: [rank] for rank in holders})
         assert all(sorted(held[rank]) == list(holders) for rank in wanters)
-        crossings = Counter((GPUS[m.source][0], GPUS[m.target][0]) for m in own)
-        assert all(count == 1 for (one, other), count in crossings.items() if one != other)
+
+
+def test_gradients_cross_a_link_once_each_way():
+    messages = list(sums(NETWORK, everyone := tuple(range(len(GPUS))), everyone))
+    crossings = Counter(GPUS[message.source][0] + GPUS[message.target][0] for message in messages)
+    between = {pair: count / messages[0].pieces for pair, count in crossings.items() if pair[0] != pair[1]}
+    assert between == dict.fromkeys(["ab", "ba", "bc", "cb", "cd", "dc"], 1)
 
 
 def test_weights_go_round_a_slow_link_and_cross_an_unavoidable_one_once():

@@ -34,7 +34,7 @@ class Survey:
         tilings = [
             [costs.tiling(work, c) for c in self.counts] for work in space.works[: -len(costs.trainers)]
         ]
-        self._seconds = dict(
+        self._seconds: dict[int, Floats] = dict(
             enumerate(np.array([[t.seconds if t else math.inf for t in row] for row in tilings]))
         )
         self._rates = np.array([costs.slowest_hop(counts) for counts in self.counts])
@@ -88,8 +88,7 @@ class Survey:
             self._moves(task, spans[task], reduce(or_, [spans[user] for user in users]))
             for task, users in self.costs.users.items()
         ]
-        steps: Floats = sum(moves, _latest(ends, waits, list(waits)))
-        return steps
+        return sum(moves, _latest(ends, waits, list(waits)))
 
     def _running_seconds(self, task: int, span: int) -> Floats:
         return self._seconds[task].take(self.sets[span])
