@@ -1,13 +1,14 @@
 """A model's architecture, and where its first weights come from."""
 
 import copy
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from transformers import AutoModel, PreTrainedConfig
+from transformers import PreTrainedConfig
 
+from hetrl.engine.experts import backbone
 from hetrl.engine.slices import Split, Weight
 
 TABLE = "model.embed_tokens.weight"
@@ -34,13 +35,11 @@ class Origin:
         return list(self._weights())
 
     def _weights(self) -> Iterator[Weight]:
-        config = copy.deepcopy(self.config)
-        layers, hidden, config.num_hidden_layers = config.num_hidden_layers, config.hidden_size, 1
-        with torch.device("meta"):
-            (sample,) = AutoModel.from_config(config).layers
+        config = self.config
+        layers, hidden = config.num_hidden_layers, config.hidden_size
         yield Weight(TABLE, (config.vocab_size, hidden), -1, Split.ROWS, tied=self.tied)
-        for layer in range(layers):
-            for name, parameter in sample.named_parameters():
+        for layer, module in enumerate(backbone(copy.deepcopy(config)).layers):
+            for name, parameter in module.named_parameters():
                 grain = self.head_dim if name.startswith(("self_attn.k_proj", "self_attn.v_proj")) else 1
                 yield Weight(
                     f"model.layers.{layer}.{name}", tuple(parameter.shape), layer, self._split(name), grain
@@ -53,11 +52,11 @@ class Origin:
             yield Weight("lm_head.weight", (config.vocab_size, hidden), layers, Split.ROWS)
 
     def _split(self, name: str) -> Split:
-        """As the model's own tensor parallel plan has it."""
-        module, _, kind = name.rpartition(".")
+        """As the model's own tensor parallel plan has it. An expert is cut like a dense block."""
+        module, _, kind = re.sub(r"experts\.\d+\.", "", name).rpartition(".")
         match (self.config.base_model_tp_plan or {}).get(f"layers.*.{module}"):
             case "colwise":
                 return Split.ROWS
             case "rowwise":
                 return Split.COLUMNS if kind == "weight" else Split.FIRST
-        return Split.PARTIAL if module.startswith("self_attn") else Split.COPIES
+        return Split.PARTIAL if module.startswith(("self_attn", "mlp")) else Split.COPIES

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
-from transformers import AutoModel, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from hetrl.engine.collectives import Group, shared, summed
+from hetrl.engine.experts import backbone
 from hetrl.engine.origin import Origin
 from hetrl.engine.roles import Role
 from hetrl.engine.slices import tensor_slice
@@ -26,8 +27,8 @@ class Stage(nn.Module):
         self.role, self.group, self._origin = role, group, origin
         self.vocabulary = tensor_slice(origin.config.vocab_size, role)
         config = _narrowed(origin, role)
+        self.model = backbone(config, attn_implementation=attention, dtype=dtype)
         with torch.device("meta"):
-            self.model = AutoModel.from_config(config, attn_implementation=attention, dtype=dtype)
             if role.last and origin.scores:
                 self.score = nn.Linear(config.hidden_size, 1, dtype=dtype)
             elif role.last and not origin.tied:
@@ -75,10 +76,11 @@ class Stage(nn.Module):
         group = self.group
         for norm in (layer.input_layernorm, layer.post_attention_layernorm):
             norm.register_forward_hook(lambda _, __, output: shared(output, group))
-        for projection in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            projection.register_forward_hook(lambda _, __, output: summed(output, group))
-            if not self.role.leads:
-                projection.bias = None
+        for block in (layer.self_attn.o_proj, layer.mlp):
+            block.register_forward_hook(lambda _, __, output: summed(output, group))
+        for name, module in layer.named_modules():
+            if name.endswith(("o_proj", "down_proj")) and not self.role.leads:
+                module.bias = None
 
 
 def _narrowed(origin: Origin, role: Role) -> PreTrainedConfig:
@@ -89,6 +91,11 @@ def _narrowed(origin: Origin, role: Role) -> PreTrainedConfig:
     for key in _PER_LAYER:
         if getattr(config, key, None):
             setattr(config, key, getattr(config, key)[layers.start : layers.stop])
+    if hasattr(config, "moe_intermediate_size"):
+        config.moe_intermediate_size = len(tensor_slice(config.moe_intermediate_size, role))
+        dense = (n in config.mlp_only_layers or (n + 1) % config.decoder_sparse_step for n in layers)
+        config.mlp_only_layers = [place for place, is_dense in enumerate(dense) if is_dense]
+        config.decoder_sparse_step, config.output_router_logits = 1, False
     config.pad_token_id = config.bos_token_id = config.eos_token_id = None
     config.attention_dropout, config.use_cache = 0.0, False
     return config

@@ -104,10 +104,11 @@ def _inline_config(source: ModelSource, planned: Model) -> PreTrainedConfig:
         "num_attention_heads": planned.heads,
         "num_key_value_heads": planned.kv_heads,
         "head_dim": planned.head_dim,
-        "intermediate_size": round(planned.ffn_width),
         "vocab_size": planned.vocab,
         "tie_word_embeddings": planned.tied,
     }
+    if not planned.experts:
+        read["intermediate_size"] = round(planned.ffn_width)
     special = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 0}
     keys: dict[str, Any] = special | source | read
     config: PreTrainedConfig = AutoConfig.for_model(**keys)

@@ -6,7 +6,7 @@ from hetrl.spec.plan import TaskPlan
 from hetrl.spec.wording import either
 from hetrl.spec.workload import Task, Workload
 
-MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
 
 
 def foreign_models(workload: Workload) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The shape of a language model: all that its time and memory depend on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 BF16_BYTES = 2
 
@@ -32,7 +32,7 @@ class Model:
     windowed_layers: int
     final_parameters: int = 0  # after the last layer, other than the head's matrix: a norm, a bias
     scores: int = 0  # outputs of the head that a reward model has in place of the vocabulary projection
-    model_type: str = "llama"
+    model_type: str = field(default="llama", compare=False)  # which code runs it; no part of its shape
 
     @property
     def parameters(self) -> int:

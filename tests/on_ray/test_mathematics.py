@@ -1,6 +1,7 @@
 """A plan changes speed, never the mathematics: on the same experience it learns what one process does."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -73,6 +74,11 @@ CASES = {
         ),
         UNEVEN_STAGES | {"weights_on_cpu": True},
     ),
+    "experts": (
+        "experts",
+        task(replica(14, "a:0 a:1=1 | c:0=3", **FULL), replica(1, "b:0 b:1=1 | c:1=3", **FULL)),
+        task(replica(15, "a:0=2 | b:0=2")),
+    ),
     "sequence parallelism": (
         "qwen3",
         task(replica(15, "a:0 a:1 b:0 b:1=3 | c:0 c:1=1", recompute=True, **FULL), sequence_parallel=2),
@@ -80,14 +86,18 @@ CASES = {
     ),
 }
 # These are slow, with four ranks in every sum.
-ONE_ALGORITHM = {"TP over more GPUs than KV heads": ["grpo"], "sequence parallelism": ["ppo"]}
+ONE_ALGORITHM = {
+    "TP over more GPUs than KV heads": ["grpo"],
+    "experts": ["grpo"],
+    "sequence parallelism": ["ppo"],
+}
 
 
 def plain_loop(job):
     training = job.problem.training
     models = {
         name: (AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM).from_pretrained(
-            origin.location
+            origin.location, experts_implementation="eager"
         )
         for name, origin in job.problem.origins.items()
     }
@@ -103,6 +113,21 @@ def plain_loop(job):
 
 def snapshot(model, of=lambda parameter: parameter):
     return {name: of(parameter).detach().clone() for name, parameter in model.named_parameters()}
+
+
+def fused(tensors):
+    """With each layer's experts in two tensors, as transformers holds them."""
+    found = {name: tensor for name, tensor in tensors.items() if not re.search(r"experts\.\d", name)}
+    for block in {name.partition(".experts.")[0] for name in tensors.keys() - found.keys()}:
+        gate, up, down = (
+            torch.stack([tensors[f"{block}.experts.{index}.{part}_proj.weight"] for index in range(6)])
+            for part in ("gate", "up", "down")
+        )
+        found |= {
+            f"{block}.experts.gate_up_proj": torch.cat([gate, up], 1),
+            f"{block}.experts.down_proj": down,
+        }
+    return found
 
 
 def assert_close(found, expected, tolerance):
@@ -167,10 +192,10 @@ def check(running, tolerance=1e-4):
     for name, before in first.items():
         for update, expected in enumerate(gradients[name]):
             found = running.workers.call(probes.gradients, f"{name}_train", update)
-            assert_close(running.whole(f"{name}_train", found), expected, tolerance)
+            assert_close(fused(running.whole(f"{name}_train", found)), expected, tolerance)
         changes = [
             {key: after[key] - before[key] for key in after}
-            for after in (running.weights(f"{name}_train"), snapshot(loop.models[name]))
+            for after in (fused(running.weights(f"{name}_train")), snapshot(loop.models[name]))
         ]
         assert_close(*changes, tolerance)
     return history
