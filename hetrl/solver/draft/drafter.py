@@ -48,9 +48,8 @@ class Drafter:
         return [candidate_of(model, arm.records[place]) for place in (-1, 0) for arm in arms]
 
     def _round(self, model: Model, tries: float, rng: Random) -> list[Annealer]:
-        hasty = model.space.hasty
-        coarse, fine = Moves(model.costs, rng, coarse=True), Moves(model.costs, rng, coarse=hasty)
-        drafts = shortlist(self._survey, model, coarse, _CREWING_SHARE * tries, _ARMS // (1 + hasty))
+        coarse, fine = Moves(model.costs, rng, coarse=True), Moves(model.costs, rng, coarse=model.space.hasty)
+        drafts = shortlist(self._survey, model, coarse, _CREWING_SHARE * tries, _ARMS)
         arms = [Annealer(model, (coarse, coarse, fine), draft) for draft in drafts]
         if arms:
             halve(arms, (1 - _CREWING_SHARE) * tries)
