@@ -110,7 +110,7 @@ def test_each_replica_makes_the_planned_passes(start, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_sixteen_bits_follow_fp32_and_keep_updates_too_small_for_them(start, tmp_path, precision):
+def test_sixteen_bits_run_and_keep_updates_too_small_for_them(start, tmp_path, precision):
     job = workload(tmp_path, "tied-qwen3", "grpo", precision=precision, training={"learning_rate": 1e-4})
     trainers = task(replica(8, "a:0", **OPTIMIZER), replica(7, "b:0", **OPTIMIZER), offload=True)
     with start(plan_of(job, trainers, TENSOR)) as running:
