@@ -76,3 +76,7 @@ def planned_gpus(plan: Plan) -> list[str]:
     used = {gpu for replica in replicas for stage in replica.stages for gpu in stage.gpus}
     names = (f"{node.name}:{index}" for node in plan.cluster.machines for index in range(len(node.gpus)))
     return [name for name in names if name in used]
+
+
+def planned_nodes(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(gpu.partition(":")[0] for gpu in planned_gpus(plan)))

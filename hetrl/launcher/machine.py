@@ -7,21 +7,20 @@ from pathlib import Path
 import psutil
 
 from hetrl import planner
+from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import Evaluator
-from hetrl.engine.job import planned_gpus
+from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import RunError
 from hetrl.launcher.placement import LABEL, LiveNode, label_for
 from hetrl.spec.plan import Plan
 
-_GIB = 2**30
 _WORKER_GIB, _NODE_GIB = 0.45, 0.2  # resident, with PyTorch and transformers imported and no model
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def stand_in_nodes(plan: Plan) -> list[LiveNode]:
     """One for each node that the plan uses."""
-    gpus = planned_gpus(plan)
-    used, cpus = {gpu.partition(":")[0] for gpu in gpus}, max(1, (os.cpu_count() or 1) // len(gpus))
+    used, cpus = set(planned_nodes(plan)), max(1, (os.cpu_count() or 1) // len(planned_gpus(plan)))
     return [
         LiveNode(
             node.name, "127.0.0.1", "localhost", {LABEL: label_for(node.name)}, count, count, cpus * count
@@ -45,13 +44,13 @@ def stand_in_devices(plan: Plan) -> list[str]:
     peaks, models = plan.estimate.peak_memory_gib, sum(plan.estimate.host_memory_gib.values())
     if on_cpu:
         topology = Evaluator(plan.cluster, plan.workload).topology
-        models += sum(peaks[gpu] - topology.reserve[topology.index[gpu]] / _GIB for gpu in gpus)
+        models += sum(peaks[gpu] - topology.reserve[topology.index[gpu]] / GIB for gpu in gpus)
     for rank, gpu in enumerate(() if on_cpu else gpus):
-        if peaks[gpu] > (has := torch.cuda.get_device_properties(rank).total_memory / _GIB):
+        if peaks[gpu] > (has := torch.cuda.get_device_properties(rank).total_memory / GIB):
             raise _too_large(
                 f"{gpu} is predicted to need {peaks[gpu]:,.1f} GiB, and GPU {rank} here has {has:,.1f}"
             )
-    processes = _WORKER_GIB * len(gpus) + _NODE_GIB * (1 + len(stand_in_nodes(plan)))
+    processes = _WORKER_GIB * len(gpus) + _NODE_GIB * (1 + len(planned_nodes(plan)))
     if processes + models > (free := _free_gib()):
         needs = (
             f"{processes:,.1f} GiB for Ray and {len(gpus):,} workers, and {models:,.1f} GiB for their work"
@@ -68,7 +67,7 @@ def _free_gib() -> float:
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
             free = min(free, float(Path(path).read_text()))
-    return free / _GIB
+    return free / GIB
 
 
 def _too_large(figures: str) -> RunError:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hetrl.cost.constants import GIB
 from hetrl.engine.job import Job, planned_gpus
 from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
@@ -112,7 +113,7 @@ def _record(
         spans = [report.spans[name] for report in reports.values() if name in report.spans]
         return max(end - start for start, end in spans)
 
-    peaks = {gpu: report.peak_bytes / 2**30 for gpu, report in reports.items() if report.peak_bytes}
+    peaks = {gpu: report.peak_bytes / GIB for gpu, report in reports.items() if report.peak_bytes}
     return StepRecord.model_validate(
         {name: value for report in reports.values() for name, value in report.figures.items()}
         | {

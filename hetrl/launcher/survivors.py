@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetrl import planner
-from hetrl.engine.job import planned_gpus
+from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import InputError, NoFitError, RunError
 from hetrl.launcher.connection import POLL_SECONDS, live_nodes
 from hetrl.launcher.placement import LiveNode, find_node
@@ -47,10 +47,6 @@ def gone_nodes(plan: Plan, seconds: float = 0) -> dict[str, str]:
         if not gone or time.monotonic() >= deadline:
             return gone
         time.sleep(POLL_SECONDS)
-
-
-def planned_nodes(plan: Plan) -> list[str]:
-    return list(dict.fromkeys(gpu.partition(":")[0] for gpu in planned_gpus(plan)))
 
 
 def replanned(plan: Plan, nodes: Sequence[LiveNode]) -> Plan:

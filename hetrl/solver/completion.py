@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, permutations
 
-from hetrl.cost.evaluator import WEIGHT_USERS, Evaluator, Step
+from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout
 from hetrl.cost.reading import read_layout
 from hetrl.solver.families import Choices, Families
@@ -11,7 +11,7 @@ from hetrl.solver.options import best_combination, likely_starts
 from hetrl.solver.tuning import ROOMS
 from hetrl.solver.writing import write_task
 from hetrl.spec.plan import TaskPlan
-from hetrl.spec.workload import NEEDS, Task
+from hetrl.spec.workload import NEEDS, TRAINING_TASKS, Task
 
 
 def is_complete(tasks: Mapping[Task, TaskPlan]) -> bool:
@@ -21,7 +21,7 @@ def is_complete(tasks: Mapping[Task, TaskPlan]) -> bool:
         choices += [r.micro_batch for r in task.replicas]
         if name != "rollout":
             choices += [task.sequence_parallel, *(r.sharding for r in task.replicas)]
-        if name in WEIGHT_USERS:
+        if name in TRAINING_TASKS:
             choices += [task.optimizer_on_cpu, *(r.recompute for r in task.replicas)]
         if None in choices:
             return False
