@@ -18,7 +18,7 @@ _LONGEST_NAME = 80
 
 @dataclass(frozen=True)
 class Gpu:
-    """One type of GPU. Rates are peaks, which no real job reaches."""
+    """One type of GPU. Rates are peaks, which no real job reaches, unless they are `measured`."""
 
     name: str
     tflops: float  # dense, 16-bit
@@ -32,6 +32,7 @@ class Gpu:
     host_gbyte_s: float = 32  # one way, to host memory
     sources: tuple[tuple[str, str], ...] = ()  # (figure, its source or the reason for assuming it)
     assumed: tuple[str, ...] = ()  # the figures that no source gives
+    measured: tuple[str, ...] = ()  # those that a probe gave, of which the rates are sustained ones
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ FP32_SHARE = 1 / 16
 FABRIC_EFFICIENCY = 0.78
 # Share of the host link's peak that a GPU gets while its neighbours copy too. Assumed.
 HOST_COPY_EFFICIENCY = 0.4
-# Share of a NIC's or link's nominal rate that is payload. 382 of 400 GB/s on EFA (stas00/ml-engineering).
-NETWORK_EFFICIENCY = 0.92
 # One hop inside a node: a small all-reduce takes 7 to 33 us on 2 to 8 GPUs (aiconfigurator).
 NODE_LATENCY_SECONDS = 2e-6
 # One hop between nodes of a region. Assumed.

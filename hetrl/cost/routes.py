@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hetrl.cost import constants
 from hetrl.spec.cluster import Link
+from hetrl.spec.regions import NETWORK_EFFICIENCY
 
 
 class Route(NamedTuple):
@@ -22,7 +23,7 @@ LOCAL = Route((), math.inf, math.inf, constants.REGION_LATENCY_SECONDS)
 
 
 def payload_rate(gbps: float) -> float:
-    return gbps * 1e9 / 8 * constants.NETWORK_EFFICIENCY
+    return gbps * 1e9 / 8 * NETWORK_EFFICIENCY
 
 
 def find_routes(regions: Sequence[str], links: Sequence[Link]) -> list[list[Route]]:
@@ -50,7 +51,7 @@ def _latency(link: Link) -> float:
 def _join(hops: Iterable[tuple[int, Link]]) -> Route:
     shared, node_rate, rate, latency = [], math.inf, math.inf, 0.0
     for index, link in hops:
-        link_rate = payload_rate(link.gbps)
+        link_rate = payload_rate(link.nominal_gbps)
         if link.per_node:
             node_rate = min(node_rate, link_rate)
         else:
@@ -67,8 +68,10 @@ def _detours(pairs: Sequence[tuple[str, str]], links: Sequence[Link]) -> dict[tu
     wanted = set(pairs)
     paths = {}
     # Adding links from the fastest down joins each pair at the width of its widest path.
-    for gbps in sorted({link.gbps for link in links}, reverse=True):
-        graph.add_weighted_edges_from((*link.between, _latency(link)) for link in links if link.gbps == gbps)
+    for gbps in sorted({link.nominal_gbps for link in links}, reverse=True):
+        graph.add_weighted_edges_from(
+            (*link.between, _latency(link)) for link in links if link.nominal_gbps == gbps
+        )
         island = {region: i for i, regions in enumerate(nx.connected_components(graph)) for region in regions}
         joined = {(a, b) for a, b in wanted if a in island and island[a] == island.get(b)}
         for start in {a for a, _ in joined}:

@@ -68,7 +68,10 @@ def quick_proof(evaluator: Evaluator, goal: Goal) -> Proof:
 def stronger_proof(evaluator: Evaluator, goal: Goal, bounds: Mapping[float, float]) -> Proof:
     """The quick bound is in the digest, since it changes whenever the cost model does."""
     quick = quick_proof(evaluator, goal).bounds
-    specs = [spec.model_dump(mode="json") for spec in (evaluator.topology.cluster, evaluator.workload)]
+    specs = [
+        spec.model_dump(mode="json", exclude_none=True)
+        for spec in (evaluator.topology.cluster, evaluator.workload)
+    ]
     facts = [*specs, f"{quick[float('inf')]:.9g}", *(goal if goal.objective == "cost" else ())]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
     return Proof({**quick, **bounds}, goal, digest[:32])

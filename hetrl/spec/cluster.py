@@ -25,11 +25,13 @@ from hetrl.spec.fields import (
     Version,
     number,
     read_name,
+    some_of,
     whole,
 )
 from hetrl.spec.gpu_types import GpuFinder, GpuType
 from hetrl.spec.limits import MAX_GPU_TYPES, MAX_GPUS, MAX_NODES
-from hetrl.spec.regions import Bandwidth, Link, check_regions
+from hetrl.spec.profile import Profile
+from hetrl.spec.regions import Bandwidth, Link, check_regions, nominal_gbps
 from hetrl.spec.wording import show, within
 from hetrl.spec.workload import Task
 
@@ -43,7 +45,7 @@ class Machine:
     name: str
     gpus: tuple[Gpu, ...]
     region: str = ""
-    nic_gbps: float | None = None
+    nic_gbps: float | None = None  # nominal
     gpu_link_gbyte_s: float | None = None
     host_memory_gib: float | None = None
     price_per_hour: float | None = None
@@ -71,6 +73,9 @@ class Node(Spec):
     gpu_link_gbyte_s: Bandwidth | None = None
     host_memory_gib: Annotated[float, number(1e-6, 1e9)] | None = None
     price_per_hour: Annotated[float, number(0, 1e12)] | None = None
+    measured: (
+        Annotated[tuple[str, ...], some_of("nic_gbps", "gpu_link_gbyte_s", "host_memory_gib")] | None
+    ) = None
 
     @classmethod
     def _prepare(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +112,7 @@ class Cluster(Spec):
     links: Items[Link] = ()
     gpu_types: Table[Name, GpuType] = Field(default_factory=dict)
     corrections: Corrections | None = None
+    profile: Profile | None = None
 
     @cached_property
     def task_factors(self) -> dict[Task, dict[str, float]]:
@@ -183,7 +189,7 @@ def _expand(node: Node, index: int, finder: GpuFinder) -> Iterator[Machine]:
             name=name,
             gpus=gpus,
             region=node.region or "",
-            nic_gbps=node.nic_gbps,
+            nic_gbps=node.nic_gbps and nominal_gbps(node.nic_gbps, "nic_gbps" in (node.measured or ())),
             gpu_link_gbyte_s=node.gpu_link_gbyte_s,
             host_memory_gib=node.host_memory_gib,
             price_per_hour=node.price_per_hour,

@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -114,7 +114,7 @@ def read_version(value: object) -> int:
     return version
 
 
-def _read_list(value: object) -> object:
+def _read_list(value: object) -> Sequence[object]:
     if not isinstance(value, list | tuple):
         raise InputError(
             f"expected a list, not {show(value)}; put its entries in [ ], or start each with '- '"
@@ -155,6 +155,10 @@ def read_choice(value: object, choices: tuple[_Word, ...]) -> _Word:
 
 def one_of(literal: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: read_choice(value, get_args(literal)))
+
+
+def some_of(*choices: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: tuple(read_choice(each, choices) for each in _read_list(value)))
 
 
 _Key = TypeVar("_Key")

@@ -7,11 +7,12 @@ from typing import Annotated
 from hetrl.catalog.gpus import Gpu, find_gpu
 from hetrl.errors import InputError
 from hetrl.spec.base import Spec
-from hetrl.spec.fields import Flag, Name, number
+from hetrl.spec.fields import Flag, Name, number, some_of
 from hetrl.spec.wording import field_path, nearest, show, within
 
 _MAIN_FIGURES = ("tflops", "memory_gib", "memory_gbyte_s")
 _DEFAULTED_FIGURES = ("link_gbyte_s", "host_gbyte_s", "bf16")
+_MEASURABLE = (*_MAIN_FIGURES, "fp32_tflops", "host_gbyte_s")
 _SOURCE = "the cluster's gpu_types"
 
 Figure = Annotated[float, number(1e-6, 1e9)]
@@ -27,6 +28,7 @@ class GpuType(Spec):
     memory_gbyte_s: Figure | None = None
     host_gbyte_s: Figure | None = None
     bf16: Flag | None = None
+    measured: Annotated[tuple[str, ...], some_of(*_MEASURABLE)] | None = None
 
 
 class GpuFinder:
@@ -61,7 +63,7 @@ class GpuFinder:
 
 
 def _define(key: str, entry: GpuType) -> Gpu:
-    figures = entry.model_dump(exclude={"like"}, exclude_none=True)
+    figures = entry.model_dump(exclude={"like", "measured"}, exclude_none=True)
     base = _base(key, entry)
     kept = tuple((figure, source) for figure, source in base.sources if figure not in figures)
     return replace(
@@ -69,6 +71,7 @@ def _define(key: str, entry: GpuType) -> Gpu:
         **figures,
         sources=kept + tuple((figure, _SOURCE) for figure in figures),
         assumed=tuple(figure for figure in base.assumed if figure not in figures),
+        measured=tuple(figure for figure in entry.measured or () if figure in figures),
     )
 
 

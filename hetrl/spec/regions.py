@@ -8,11 +8,19 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from hetrl.errors import InputError
 from hetrl.spec.base import Spec
-from hetrl.spec.fields import Flag, Name, number
+from hetrl.spec.fields import Flag, Name, number, some_of
 from hetrl.spec.limits import MAX_REGIONS
 from hetrl.spec.wording import nearest, show
 
 Bandwidth = Annotated[float, number(1e-6, 1e9)]
+
+# Share of a NIC's or link's nominal rate that is payload. 382 of 400 GB/s on EFA (stas00/ml-engineering).
+NETWORK_EFFICIENCY = 0.92
+
+
+def nominal_gbps(gbps: float, measured: bool) -> float:
+    """A measured rate is all payload."""
+    return gbps / NETWORK_EFFICIENCY if measured else gbps
 
 
 def _read_pair(value: object) -> object:
@@ -28,6 +36,11 @@ class Link(Spec):
     gbps: Bandwidth = Field(examples=[5])
     latency_ms: Annotated[float, number(0, 1_000_000)] | None = None
     per_node: Flag = False
+    measured: Annotated[tuple[str, ...], some_of("gbps", "latency_ms")] | None = None
+
+    @property
+    def nominal_gbps(self) -> float:
+        return nominal_gbps(self.gbps, "gbps" in (self.measured or ()))
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:

@@ -1,8 +1,8 @@
 """The tests' model, counted by hand, and plans on which one resource is all that takes time."""
 
 import hetrl
-from hetrl.cost import constants
 from hetrl.cost.fitted import FITTED
+from hetrl.spec.regions import NETWORK_EFFICIENCY
 from tests.cases import replica, task, workload
 
 GIB = 2**30
@@ -34,7 +34,7 @@ def tiled(tokens):
 
 
 def sending_seconds(size, gbps):
-    return size * 8 / (gbps * 1e9 * constants.NETWORK_EFFICIENCY)
+    return size * 8 / (gbps * 1e9 * NETWORK_EFFICIENCY)
 
 
 def attention_flops(context):
