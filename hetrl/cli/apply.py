@@ -1,6 +1,5 @@
 """`hetrl apply`."""
 
-import signal
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,6 +9,7 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.options import AsJson
+from hetrl.cli.signals import terminable
 from hetrl.errors import InputError
 from hetrl.spec.wording import within
 
@@ -54,18 +54,17 @@ def apply(
     from hetrl.launcher import applying
     from hetrl.report.run import placement_view
 
-    # As an exception, so that what is reserved is given back on the way out.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     loaded, target = applying.runnable(plan), applying.Target(address, seconds)
     assert loaded.estimate
     for warning in loaded.estimate.warnings:
         console.tell(f"Warning: {warning}")
     if dry_run:
-        with redirect_stdout(sys.stderr):
+        with terminable(), redirect_stdout(sys.stderr):
             rows = placement_rows(loaded, applying.dry_run(loaded, target))
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
     folder = Path(output or Path("runs", Path(plan).stem))
-    with redirect_stdout(sys.stderr), Follower(loaded) as follower:  # Ray and reward functions print
+    # Ray and reward functions print.
+    with terminable(), redirect_stdout(sys.stderr), Follower(loaded) as follower:
         applying.apply(loaded, plan, target, folder, total, follower)
     follower.conclude(folder, as_json)

@@ -142,6 +142,7 @@ def test_a_signal_gives_everything_back(apply, tmp_path, number):
     child = apply(on(workload(tmp_path, "llama", "grpo"), "x:0"), "--steps", "9999")
     assert any(line.startswith("x:0") for line in child.stderr)
     until(lambda: not is_free("x"))
+    time.sleep(2)  # so that it is inside one of Ray's waits, which handle signals in their own way
     child.send_signal(number)
     assert "Traceback" not in child.communicate()[1]
     assert child.returncode == 128 + number
