@@ -52,7 +52,10 @@ def profile(
         typer.Option(metavar="END END", help="The two regions, or nodes, that iperf3 ran between."),
     ] = None,
     gpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help="What a GPU is, where the files leave that open.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="What a GPU is, where the files leave that open. One for each kind."
+        ),
     ] = None,
     output: Annotated[
         str | None, typer.Option("-o", metavar="CLUSTER", help="Save the cluster, as YAML or .json.")
@@ -81,11 +84,12 @@ def profile(
         _deliver(_measure(address, wait), None, output, as_json)
         return
 
-    from hetrl.profiler.importers.importing import Subject, import_files
+    from hetrl.profiler.importers.importing import import_files
+    from hetrl.profiler.importers.subject import Subject
     from hetrl.spec.load import load_cluster
 
     earlier = None if into is None else load_cluster(into)
-    _deliver(import_files(paths, Subject(node, region, link, gpu), earlier), earlier, output, as_json)
+    _deliver(import_files(paths, Subject(node, region, link, gpu or ()), earlier), earlier, output, as_json)
 
 
 def _refuse(mode: str, **options: object) -> None:

@@ -28,14 +28,23 @@ def save_cluster(cluster: Cluster, path: str) -> None:
 def _block(table: dict[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in table.items():
         start = f"{indent}{_flow(key)}:"
+        if value == []:
+            continue
         if isinstance(value, list):
             yield start
             yield from (f"{indent}  - {_flow(entry)}" for entry in value)
-        elif isinstance(value, dict) and any(isinstance(entry, dict) for entry in value.values()):
+        elif isinstance(value, dict) and any(map(_is_long, value.values())):
             yield start
             yield from _block(value, indent + "  ")
         else:
             yield f"{start} {_flow(value)}"
+
+
+def _is_long(value: object) -> bool:
+    """A table, or a list that holds more than words."""
+    if isinstance(value, list):
+        return not all(isinstance(entry, str) and _BARE.fullmatch(entry) for entry in value)
+    return isinstance(value, dict)
 
 
 def _flow(value: object) -> str:

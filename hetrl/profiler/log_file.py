@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from hetrl.errors import InputError
@@ -17,12 +17,13 @@ _MOST_CONTROL = 0.02  # of the bytes of a text. Random ones have 0.09.
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9")
 
 
-def read_lines(path: str) -> Iterator[str]:
+def read_lines(path: str, printer: str = "verl") -> Generator[str, None, None]:
     """Each ends in a line feed, unless it is cut off. A carriage return ends a line too."""
+    wanted = f"a file that holds what {printer} printed"
     try:
         with open(path, "rb") as raw:  # noqa: PTH123 - Path would take "" for this folder
             buffered = io.BufferedReader(raw, _HEAD_BYTES)  # a pipe can be peeked at, but not rewound
-            encoding = _encoding(buffered.peek(), path)
+            encoding = _encoding(buffered.peek(), path, wanted)
             with io.TextIOWrapper(buffered, encoding, errors="replace") as text:
                 while line := text.readline(_LONGEST_LINE):
                     yield line
@@ -34,14 +35,14 @@ def read_lines(path: str) -> Iterator[str]:
             f"is a folder, and not a run's; name the logs in it, as in {example}", source=path
         ) from None
     except (OSError, ValueError) as error:
-        raise unreadable(path, error, "a file that holds what verl printed") from None
+        raise unreadable(path, error, wanted) from None
 
 
-def _encoding(head: bytes, path: str) -> str:
+def _encoding(head: bytes, path: str, wanted: str) -> str:
     if head.startswith(_ARCHIVES):
         raise InputError("is compressed; unpack it first", source=path)
     marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if not marked and len(_CONTROL.findall(head)) > _MOST_CONTROL * len(head):
-        raise InputError("is not text; give a file that holds what verl printed", source=path)
+        raise InputError(f"is not text; give {wanted}", source=path)
     # A log that was emptied while its writer had it open starts with zeros.
     return "utf-8" if head.startswith(bytes(4)) else json.detect_encoding(head)

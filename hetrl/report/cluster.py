@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.table import Column
 from rich.text import Text
 
@@ -33,7 +33,7 @@ def cluster_view(cluster: Cluster) -> Group:
     )
 
 
-def _table(names: Sequence[str], figures: Sequence[str], rows: list[list[str]]) -> Iterator[RenderableType]:
+def _table(names: Sequence[str], figures: Sequence[str], rows: list[list[str]]) -> Iterator[Group]:
     """In a narrow terminal the names are folded, so that no figure is cut."""
     if not rows:
         return
@@ -41,16 +41,16 @@ def _table(names: Sequence[str], figures: Sequence[str], rows: list[list[str]]) 
     table.add_row(*headings(*names, *figures))
     for row in rows[:_MOST_ROWS]:
         table.add_row(*map(paragraph, row))
-    yield from ("", table, *_more(len(rows)))
+    yield Group("", table, *_more(len(rows)))
 
 
-def _assumptions(profile: Profile) -> Iterator[RenderableType]:
+def _assumptions(profile: Profile) -> Iterator[Group]:
     if not profile.assumptions:
         return
     table = grid(Column(), Column(ratio=1))
     for assumption in profile.assumptions[:_MOST_ROWS]:
         table.add_row(line("•"), paragraph(assumption))
-    yield from ("", *headings("Assumptions"), table, *_more(len(profile.assumptions)))
+    yield Group("", *headings("Assumptions"), table, *_more(len(profile.assumptions)))
 
 
 def _more(count: int) -> Iterator[Text]:
@@ -61,7 +61,7 @@ def _more(count: int) -> Iterator[Text]:
 def _node_rows(cluster: Cluster) -> list[list[str]]:
     """Nodes that would read alike share a row."""
     machines = {machine.name: machine for machine in cluster.machines}
-    alike = defaultdict(list)
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for node in cluster.nodes:
         alike[_node_cells(node, machines[node.names[0]])] += node.names
     return [

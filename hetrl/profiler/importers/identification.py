@@ -1,0 +1,117 @@
+"""From a GPU as a file describes it, to a name that the spec knows."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from hetrl.catalog.gpu_names import parse_spelling
+from hetrl.catalog.gpus import Gpu, all_gpus
+from hetrl.profiler.importers.draft import Draft
+from hetrl.profiler.importers.finding import QUERY, Card, Finding
+from hetrl.spec.gpu_types import GpuType
+from hetrl.spec.wording import either, show, within
+
+_SAYS_NOTHING = ("", "g", "graphicsdevice")  # older Ray makes G and RTX of GeForce and RTX cards
+_BEFORE_BF16 = re.compile(r"GTX|TITAN|Quadro|Tesla|RTX 20\d\d\b|\b[KMPTV]\d", re.IGNORECASE)
+_ANSWER = "give --gpu with a catalog name, or a key of gpu_types in the spec that --into names"
+
+
+class Identifier:
+    def __init__(self, draft: Draft, offered: Sequence[str], cards: Sequence[Card]) -> None:
+        """Each name that is `offered` goes to the cards of its family, or else to the next unknown one."""
+        self._draft = draft
+        with within("--gpu"):
+            self.offered = [draft.gpu(name).name for name in offered]
+        families = {_family(card.name) for card in cards}
+        self._answers = {self._family_of(name): name for name in self.offered}
+        self._spare = [name for name in self.offered if self._family_of(name) not in families]
+
+    def identify(self, card: Card, current: str | None, source: Finding) -> str:
+        """`current` is what the spec has in its place, which stays unless the card is something else."""
+        gpu = self._draft.find_gpu(card.name)
+        if gpu and not card.family_only and not card.hidden_memory:
+            return current if current and self.is_same(current, gpu.name) else gpu.name
+        if answer := self._answer(card):
+            return answer
+        for name in filter(None, (current, gpu.name if gpu else None)):
+            if self._may_be(card, name):
+                return name
+        if card.name and card.memory_mib:
+            return self._stand_in(card, card.memory_mib)
+        raise source.refusal(_what_is_missing(card))
+
+    def is_same(self, one: str, other: str) -> bool:
+        return self._origin(one) == self._origin(other)
+
+    def _origin(self, name: str) -> str:
+        """The catalog's name for a type, or for the card that it is `like`."""
+        return self._draft.gpu(self._draft.gpu_type(name).like or name).name
+
+    def _family_of(self, name: str) -> str:
+        return _family(self._origin(name))
+
+    def _answer(self, card: Card) -> str | None:
+        family = _family(card.name)
+        if family not in self._answers and self._spare and (card.hidden_memory or not siblings(card)):
+            self._answers[family] = self._spare.pop(0)
+        return self._answers.get(family)
+
+    def _may_be(self, card: Card, name: str) -> bool:
+        if card.hidden_memory and not self._draft.gpu_type(name).memory_gib:
+            return False
+        if _family(card.name) in (self._family_of(name), *_SAYS_NOTHING):
+            return True
+        is_users_own = self._origin(name) not in (gpu.name for gpu in all_gpus())
+        has_its_memory = not card.memory_mib or has_memory(self._draft.gpu(name), card.memory_mib)
+        return is_users_own and has_its_memory and not siblings(card)
+
+    def _stand_in(self, card: Card, memory_mib: float) -> str:
+        """A new type, with its true memory and speeds that are more likely too low than too high."""
+        name, peers = card.name, siblings(card) or all_gpus()
+        tflops, rate = min(gpu.tflops for gpu in peers), min(gpu.memory_gbyte_s for gpu in peers)
+        bf16 = not _BEFORE_BF16.search(name)
+        memory_gib = round(memory_mib / 1024, 3)
+        self._draft.define(
+            name, GpuType(tflops=tflops, memory_gib=memory_gib, memory_gbyte_s=rate, bf16=bf16)
+        )
+        source = "its family" if siblings(card) else "the catalog"
+        figures = (
+            f"{tflops:g} TFLOPS and {rate:g} GB/s, the lowest in {source}, and {'' if bf16 else 'no '}bf16"
+        )
+        self._draft.notes.assume(name, "gpu_types", f"{figures}, going by its name")
+        remedy = "correct its tflops, memory_gbyte_s and bf16 in the spec, or name a like card with --gpu"
+        self._draft.notes.warn(
+            name, "gpu_types", f"not in the catalog, so its speed is a placeholder; {remedy}"
+        )
+        return name
+
+
+def siblings(card: Card) -> list[Gpu]:
+    """The catalog's cards of its family, and of its memory if that is known and any has it."""
+    family = [gpu for gpu in all_gpus() if _family(gpu.name) == _family(card.name)]
+    alike = [gpu for gpu in family if has_memory(gpu, card.memory_mib or 0)]
+    return alike or family
+
+
+def has_memory(gpu: Gpu, memory_mib: float) -> bool:
+    """Roughly, since ECC takes a sixteenth of some cards."""
+    return math.isclose(gpu.memory_gib * 1024, memory_mib, rel_tol=0.1)
+
+
+def _family(name: str) -> str:
+    return parse_spelling(name).part
+
+
+def _what_is_missing(card: Card) -> str:
+    if card.hidden_memory:
+        problem = f"The memory of {card.name or 'its GPU'} is unknown: the driver gave {card.hidden_memory}"
+        return f"{problem}, as it does for a MIG slice or unified memory; {_ANSWER}"
+    if family := siblings(card):
+        choices = either(gpu.name for gpu in family)
+        problem = f"{show(card.name)} leaves the GPU's memory or socket unknown"
+        return f"{problem}; add the output of {QUERY}, or give --gpu with {choices}"
+    if _family(card.name) in _SAYS_NOTHING:
+        problem = "The GPU model is missing"
+    else:
+        problem = f"{show(card.name)} is not in the catalog, and its memory is unknown"
+    return f"{problem}; add the output of {QUERY}, or {_ANSWER}"
