@@ -66,7 +66,7 @@ def test_files_may_come_in_any_order_or_as_one():
     [
         "name, memory.total [MiB]\nTesla T4, 15360 MiB\nNVIDIA L4, 23034 MiB",
         "memory.free [MiB], memory.total [MiB], name, index\n9, 23034, NVIDIA L4, 1\n9, 15360, Tesla T4, 0",
-        "gpu_name;memory.total;pci.bus_id\nNVIDIA L4;23034;00000000:B1:00.0\nTesla T4;15360;00000000:1a:00.0",
+        "gpu_name;Memory Total (MiB);pci.bus_id\nNVIDIA L4;23034;0000:B1:00.0\nTesla T4;15360;0000:1a:00.0",
         "Tesla T4, 100 MiB, 15360 MiB, P0\nNVIDIA L4, 22000 MiB, 23034 MiB, P8",
         "1, 1590, NVIDIA L4, 23034, 1324021044556\n0, 1590, Tesla T4, 15360, 1324021044557",
         "0, Tesla T4, 15360\n1, NVIDIA L4, 23034\n" * 3,

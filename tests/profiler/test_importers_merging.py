@@ -133,6 +133,16 @@ def test_a_link_takes_the_rate_and_half_the_round_trip(ends):
     assert (link.gbps, link.latency_ms, link.per_node, link.measured) == (2, 45, True, ("gbps", "latency_ms"))
 
 
+def test_an_all_reduce_between_regions_gives_their_link():
+    cluster = imported(nccl(("x", "y"), busbw=0.5), into=LAB, link=("ohio", "paris"))
+    assert (cluster.links[0].gbps, cluster.links[0].measured, len(cluster.nodes)) == (4, ("gbps",), 2)
+
+
+def test_totals_over_one_node_are_that_node():
+    resources = {"GPU": 2.0, "CPU": 8.0, "node:10.0.0.7": 1.0, "accelerator_type:L4": 1.0}
+    assert [(n.name, n.gpu, n.gpus) for n in imported(repr(resources)).nodes] == [("10.0.0.7", "L4", 2)]
+
+
 def test_a_node_comes_with_its_region_and_link():
     cluster = imported(smi(), iperf(), into=LAB, node="new", region="oslo", link=("oslo", "paris"))
     assert (cluster.nodes[-1].region, cluster.links[-1].between) == ("oslo", ("oslo", "paris"))

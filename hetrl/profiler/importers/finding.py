@@ -44,7 +44,6 @@ class Card(NamedTuple):
     memory_mib: float | None = None
     hidden_memory: str = ""  # what the driver printed in its place
     uuid: str = ""
-    family_only: bool = False  # Ray calls every H100 an H100
 
 
 def tally(names: Iterable[str]) -> str:

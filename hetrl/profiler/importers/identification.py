@@ -29,8 +29,9 @@ class Identifier:
     def identify(self, card: Card, current: str | None, source: Finding) -> str:
         """`current` is what the spec has in its place, which stays unless the card is something else."""
         gpu = self._draft.find_gpu(card.name)
-        if gpu and not card.family_only and not card.hidden_memory:
-            return current if current and self.is_same(current, gpu.name) else gpu.name
+        if gpu and not card.hidden_memory:
+            preferred = filter(None, (*self.offered, current))
+            return next((name for name in preferred if self.is_same(name, gpu.name)), gpu.name)
         if answer := self._answer(card):
             return answer
         for name in filter(None, (current, gpu.name if gpu else None)):
@@ -52,7 +53,7 @@ class Identifier:
 
     def _answer(self, card: Card) -> str | None:
         family = _family(card.name)
-        if family not in self._answers and self._spare and (card.hidden_memory or not siblings(card)):
+        if family not in self._answers and self._spare and (card.hidden_memory or not _siblings(card)):
             self._answers[family] = self._spare.pop(0)
         return self._answers.get(family)
 
@@ -63,18 +64,18 @@ class Identifier:
             return True
         is_users_own = self._origin(name) not in (gpu.name for gpu in all_gpus())
         has_its_memory = not card.memory_mib or has_memory(self._draft.gpu(name), card.memory_mib)
-        return is_users_own and has_its_memory and not siblings(card)
+        return is_users_own and has_its_memory and not _siblings(card)
 
     def _stand_in(self, card: Card, memory_mib: float) -> str:
         """A new type, with its true memory and speeds that are more likely too low than too high."""
-        name, peers = card.name, siblings(card) or all_gpus()
+        name, peers = card.name, _siblings(card) or all_gpus()
         tflops, rate = min(gpu.tflops for gpu in peers), min(gpu.memory_gbyte_s for gpu in peers)
         bf16 = not _BEFORE_BF16.search(name)
         memory_gib = round(memory_mib / 1024, 3)
         self._draft.define(
             name, GpuType(tflops=tflops, memory_gib=memory_gib, memory_gbyte_s=rate, bf16=bf16)
         )
-        source = "its family" if siblings(card) else "the catalog"
+        source = "its family" if _siblings(card) else "the catalog"
         figures = (
             f"{tflops:g} TFLOPS and {rate:g} GB/s, the lowest in {source}, and {'' if bf16 else 'no '}bf16"
         )
@@ -86,7 +87,7 @@ class Identifier:
         return name
 
 
-def siblings(card: Card) -> list[Gpu]:
+def _siblings(card: Card) -> list[Gpu]:
     """The catalog's cards of its family, and of its memory if that is known and any has it."""
     family = [gpu for gpu in all_gpus() if _family(gpu.name) == _family(card.name)]
     alike = [gpu for gpu in family if has_memory(gpu, card.memory_mib or 0)]
@@ -106,7 +107,7 @@ def _what_is_missing(card: Card) -> str:
     if card.hidden_memory:
         problem = f"The memory of {card.name or 'its GPU'} is unknown: the driver gave {card.hidden_memory}"
         return f"{problem}, as it does for a MIG slice or unified memory; {_ANSWER}"
-    if family := siblings(card):
+    if family := _siblings(card):
         choices = either(gpu.name for gpu in family)
         problem = f"{show(card.name)} leaves the GPU's memory or socket unknown"
         return f"{problem}; add the output of {QUERY}, or give --gpu with {choices}"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers import bus, hosts
+from hetrl.profiler.importers import all_reduce, bus, hosts
 from hetrl.profiler.importers.draft import Draft
 from hetrl.profiler.importers.finding import QUERY, Card, Finding, tally
-from hetrl.profiler.importers.formats import nccl, ray_nodes
+from hetrl.profiler.importers.formats import ray_nodes
 from hetrl.profiler.importers.formats.iperf import Transfer
 from hetrl.profiler.importers.formats.nccl import Collective
 from hetrl.profiler.importers.formats.ray_nodes import RayNode
@@ -22,12 +22,7 @@ from hetrl.profiler.importers.recognition import read_findings
 from hetrl.profiler.importers.roster import Roster
 from hetrl.profiler.importers.subject import Subject
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.limits import MIB
 from hetrl.spec.wording import show
-
-# Of their full bus bandwidth, eight A100s reach 28% at 4 MiB, 67% at 32 MiB and 86% at 128 MiB.
-_USABLE_BYTES = 32 * MIB
-_AMPLE_BYTES = 128 * MIB
 
 _F = TypeVar("_F", bound=Finding)
 
@@ -47,9 +42,11 @@ class _Import:
         self._seen: defaultdict[str, Sightings] = defaultdict(Sightings)
 
     def run(self) -> Cluster:
-        listed = self._place_ray_nodes()
+        listed = self._place_ray_nodes() or self._place_lone_node()
         wirings = self._place_machines()
-        tests = [(test, self._place_test(test)) for test in sorted(self._all(Collective), key=_weight)]
+        tests = [
+            (test, self._place_test(test)) for test in sorted(self._all(Collective), key=all_reduce.weight)
+        ]
         self._take_inventories()
         self._check_use()
         self._set_regions()
@@ -58,7 +55,7 @@ class _Import:
         for name, wiring in wirings:
             bus.use_wiring(self._draft, name, wiring)
         for test, nodes in tests:
-            self._use_all_reduce(test, nodes)
+            all_reduce.use(self._draft, self._network, test, nodes)
         self._network.use_transfers(self._all(Transfer))
         for totals in self._all(RayTotals):
             hosts.use_totals(self._draft, totals)
@@ -69,14 +66,20 @@ class _Import:
 
     def _place_ray_nodes(self) -> dict[str, RayNode]:
         nodes = self._all(RayNode)
-        alone = [(totals, node) for totals in self._all(RayTotals) if (node := totals.only_node)][:1]
-        named = self._roster.enrol_ray(hosts.living(nodes) if nodes else [node for _, node in alone])
+        named = self._roster.enrol_ray(hosts.living(nodes))
+        for name, node in named.items():
+            self._seen[name].ray.append(Sighting(node, node.cards))
         if nodes:
             hosts.note_absent(self._draft, nodes, named)
-        for name, node in named.items():
-            cards = [Card(node.accelerator, family_only=True)] * node.gpus
-            self._seen[name].ray.append(Sighting(node if nodes else alone[0][0], cards))
         return named
+
+    def _place_lone_node(self) -> dict[str, RayNode]:
+        for totals in self._all(RayTotals):
+            if node := totals.only_node:
+                (name,) = self._roster.enrol_ray([node])
+                self._seen[name].ray.append(Sighting(totals, node.cards))
+                return {name: node}
+        return {}
 
     def _place_machines(self) -> list[tuple[str, Wiring]]:
         tests = [test for test in self._all(Collective) if len(test.hosts) == 1]
@@ -147,40 +150,6 @@ class _Import:
             if not chosen or name == chosen or not self._draft.node(name).get("region"):
                 self._draft.set_node(name, "region", region)
 
-    def _use_all_reduce(self, test: Collective, nodes: list[str]) -> None:
-        notes, size, busbw = self._draft.notes, test.largest.size, test.largest.busbw
-        if self._subject.link and len(test.hosts) != 1 and size >= _USABLE_BYTES and busbw:
-            self._network.use_all_reduce(test, nodes)
-            return
-        nodes = nodes or [self._roster.home(test)]
-        gpus = len(self._draft.gpu_names(nodes[0]))
-        crossed = len(test.hosts) > 1 or (test.ranks or 0) > gpus or test.compare_ranks(gpus or 1) > 0
-        for node in nodes:
-            notes.record(node, test)
-            notes.forget(node, test.tool)
-        if size < _USABLE_BYTES or not busbw:
-            notes.warn(nodes[0], test.tool, f"{_why_unusable(test)}, so it is not used; run {nccl.COMMAND}")
-            return
-        if crossed:
-            self._network.use_all_reduce(test, nodes)
-        else:
-            bus.use_all_reduce(self._draft, nodes[0], test)
-        if size < _AMPLE_BYTES:
-            notes.warn(
-                nodes[0], test.tool, f"{size / MIB:g} MiB is small, and gives a lower bound; add -e 4G"
-            )
-
-
-def _weight(test: Collective) -> tuple[int, int, float]:
-    """The test that says the most is used last."""
-    return test.ranks or 0, test.largest.size, test.largest.busbw
-
-
-def _why_unusable(test: Collective) -> str:
-    if test.largest.size < _USABLE_BYTES:
-        return f"{test.largest.size / MIB:g} MiB is too small to show the link's speed"
-    return "one rank has nobody to talk to"
-
 
 def _no_gpu(finding: Finding) -> InputError:
     if isinstance(finding, RayTotals):
@@ -191,6 +160,6 @@ def _no_gpu(finding: Finding) -> InputError:
         problem = "No living node in its list has a GPU"
     elif isinstance(finding, Collective):
         problem = "Its list of devices is not whole, which leaves the GPUs unknown"
-        if finding.largest.size < _USABLE_BYTES:
-            problem += f", and {_why_unusable(finding)}"
+        if flaw := all_reduce.flaw(finding):
+            problem += f", and {flaw}"
     return finding.refusal(f"{problem}; add the output of {QUERY}, or name a spec to update with --into")

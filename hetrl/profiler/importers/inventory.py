@@ -8,9 +8,9 @@ from hetrl.profiler.importers.draft import Draft
 from hetrl.profiler.importers.finding import ONE_AT_A_TIME, Card, Finding, tally
 from hetrl.profiler.importers.formats.smi_csv import GpuList
 from hetrl.profiler.importers.gpu_lists import merge_lists
-from hetrl.profiler.importers.identification import Identifier, siblings
+from hetrl.profiler.importers.identification import Identifier
 from hetrl.profiler.importers.memory import sized_types
-from hetrl.spec.wording import counted, either
+from hetrl.spec.wording import counted
 
 _T = TypeVar("_T")
 
@@ -39,7 +39,7 @@ class Sightings:
 
 def take_inventory(draft: Draft, identifier: Identifier, node: str, seen: Sightings) -> None:
     if seen.lists or seen.ray or not draft.gpu_names(node):
-        if seen.lists or identifier.offered:
+        if seen.lists:
             draft.notes.forget(node, "gpu")
         best = _best(draft, node, seen)
         names = _identified(draft, identifier, node, best)
@@ -70,13 +70,8 @@ def _stretched(items: list[_T], count: int) -> list[_T]:
 
 
 def _identified(draft: Draft, identifier: Identifier, node: str, best: Sighting) -> list[str]:
-    current = draft.gpu_names(node)
-    pairs = list(zip_longest(best.cards, _stretched(current, len(best.cards))))
+    pairs = list(zip_longest(best.cards, _stretched(draft.gpu_names(node), len(best.cards))))
     names = {(card, old): identifier.identify(card, old, best.source) for card, old in dict.fromkeys(pairs)}
-    for (card, _), name in names.items():
-        if card.family_only and name not in (*current, *identifier.offered) and len(siblings(card)) > 1:
-            problem = f"Ray's {card.name} may be {either(gpu.name for gpu in siblings(card))}"
-            draft.notes.assume(node, "gpu", f"{name}, though {problem}; --gpu or nvidia-smi's CSV says which")
     return [names[pair] for pair in pairs]
 
 

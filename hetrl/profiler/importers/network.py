@@ -32,15 +32,17 @@ class Network:
     def __init__(self, draft: Draft, roster: Roster, link: tuple[str, str] | None) -> None:
         self._draft, self._roster, self._link = draft, roster, link
 
-    def use_all_reduce(self, test: Collective, nodes: Sequence[str]) -> list[Target]:
+    def targets(self, test: Collective, nodes: Sequence[str]) -> list[Target]:
+        """--link is not about a test that stayed on one host."""
+        named = [] if len(test.hosts) == 1 else self._named()
+        return named or self._between(nodes or [self._roster.home(test)], test)
+
+    def use_all_reduce(self, test: Collective, targets: Sequence[Target]) -> None:
         """In a ring, the bus bandwidth is what enters and leaves each node."""
-        targets = self._named() or self._between(nodes, test)
         for target in targets:
-            self._draft.notes.record(target.of, test)
             self._set_rate(target, round(8 * test.largest.busbw, 2))
             reason = "the network, and not the bus inside a node, held back the all-reduce of several hosts"
             self._draft.notes.assume(target.of, target.key, reason)
-        return targets
 
     def use_transfers(self, transfers: Sequence[Transfer]) -> None:
         found = defaultdict(list)

@@ -9,7 +9,7 @@ import yaml
 
 from hetrl.cost.constants import GIB
 from hetrl.errors import InputError
-from hetrl.profiler.importers.finding import Finding
+from hetrl.profiler.importers.finding import Card, Finding
 from hetrl.profiler.importers.formats.literals import amount_at, table_at, tables, text_at
 from hetrl.profiler.importers.printout import Printout
 from hetrl.spec.limits import MAX_GPUS
@@ -37,6 +37,10 @@ class RayNode(Finding):
     cpus: int
     accelerator: str
     memory_gib: float | None  # what Ray hands out, its object store included
+
+    @property
+    def cards(self) -> list[Card]:
+        return [Card(self.accelerator)] * self.gpus
 
     @property
     def summary(self) -> str:

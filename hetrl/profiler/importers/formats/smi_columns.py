@@ -14,8 +14,14 @@ BUS_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", re.IGNORECASE)
 
 _ABSENT = re.compile(r"\[[\w /]+\]|N/A")
 _MIB = re.compile(r"([0-9]{1,7})(?:\.0+)?\s*(MiB)?")
-_UNIT = re.compile(r"\[.*")
-_ALIASES = {"gpu_name": "name", "gpu_uuid": "uuid", "gpu_bus_id": "pci.bus_id"}
+_UNIT = re.compile(r"[\[(].*")
+_SPELLINGS = {
+    "gpu.name": "name",
+    "gpu.uuid": "uuid",
+    "gpu.bus.id": "pci.bus_id",
+    "pci.bus.id": "pci.bus_id",
+    "compute.cap": "compute_cap",
+}
 _LEAST_MIB = 3000  # without its unit, a smaller number may as well be a clock
 
 
@@ -30,8 +36,8 @@ def read_mib(cell: str) -> int | None:
 
 def read_header(cells: list[str]) -> list[str]:
     """Its fields, or none if these cells are no header. A command line that asks for them is none."""
-    fields = [_UNIT.sub("", cell).strip().lower() for cell in cells]
-    fields = [_ALIASES.get(field, field) for field in fields]
+    fields = [re.sub("[ _]", ".", _UNIT.sub("", cell).strip().lower()) for cell in cells]
+    fields = [_SPELLINGS.get(field, field) for field in fields]
     if {"name", "memory.total"}.isdisjoint(fields) or any("--" in field for field in fields):
         return []
     return fields
