@@ -1,7 +1,7 @@
 """Rollout: responses in waves of the plan's micro-batch, with a KV cache from which finished ones leave."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -30,48 +30,68 @@ def generate(part: Part, prompts: Sequence[Tokens], step: int) -> Iterator[tuple
         part.role.replica_index
     ]
     for wave in np.array_split(own, math.ceil(len(own) / (replica.micro_batch or 1))):
-        seeds = [[part.job.problem.training.seed, step, index] for index in wave]
-        draws = np.stack([np.random.default_rng(seed).random(workload.response.max) for seed in seeds])
-        responses = _Wave(part, [prompts[index] for index in wave]).responses(torch.from_numpy(draws))
-        yield from ((int(index), *response) for index, response in zip(wave, responses, strict=True))
+        # A group for each stage of a pipeline keeps all of them busy.
+        parts = np.array_split(wave, min(len(wave), len(part.role.pipeline)))
+        going = groups = [_Group(part, {int(i): prompts[i] for i in indexes}, step) for indexes in parts]
+        for group in groups:
+            group.choose()
+        while going:
+            going = [group for group in going if group.advance()]
+        for group in groups:
+            yield from group.responses()
 
 
-class _Wave:
-    def __init__(self, part: Part, prompts: Sequence[Tokens]) -> None:
-        self.part, self.device = part, part.world.device
-        longest = max(map(len, prompts))
-        padded = np.stack(
-            [np.pad(prompt, (longest - len(prompt), 0), constant_values=-1) for prompt in prompts]
-        )
-        self.prompts = torch.from_numpy(padded).to(self.device, torch.long)
-        self.mask = self.prompts[:, :0] >= 0
-        self.cache = DynamicCache(config=part.stage.model.config)
+class _Group:
+    """Sequences that go through the stages together, a token at a time. It starts with their prefill."""
 
-    def responses(self, draws: Tensor) -> list[tuple[Tokens, Floats]]:
-        part, (count, most) = self.part, draws.shape
-        draws, live = draws.to(self.device), torch.arange(count, device=self.device)
-        tokens, scores = live.new_full((count, most), -1), torch.zeros(count, most, device=self.device)
-        stops = torch.tensor(sorted(part.job.problem.stop_tokens), dtype=torch.long, device=self.device)
-        for columns in self.prompts.split(max(1, _PREFILL_TOKENS // count), dim=1):
-            output = self._feed(columns)
-        for place in range(most):
-            chosen = torch.empty_like(live)
-            if part.role.last:
-                chosen, scores[live, place] = self._sample(output, draws[live, place])
-            tokens[live, place] = chosen = part.pipe.announce(chosen)
-            going = torch.isin(chosen, stops, invert=True).nonzero()[:, 0]
-            if place == most - 1 or not len(going):
-                break
-            if len(going) < len(live):
-                live, chosen, self.mask = live[going], chosen[going], self.mask[going]
-                self.cache.batch_select_indices(going)
-            output = self._feed(chosen[:, None])
-        if not scores.isfinite().all():
+    def __init__(self, part: Part, prompts: Mapping[int, Tokens], step: int) -> None:
+        self.part, self.device, self.indexes, self.place = part, part.world.device, list(prompts), 0
+        problem, count, most = part.job.problem, len(prompts), part.job.plan.workload.response.max
+        draws = [
+            np.random.default_rng([problem.training.seed, step, index]).random(most) for index in prompts
+        ]
+        self.draws = torch.from_numpy(np.stack(draws)).to(self.device)
+        self.stops = torch.tensor(sorted(problem.stop_tokens), dtype=torch.long, device=self.device)
+        self.live = torch.arange(count, device=self.device)
+        self.tokens = self.live.new_full((count, most), -1)
+        self.scores = torch.zeros(count, most, device=self.device)
+
+        longest = max(map(len, prompts.values()))
+        rows = [np.pad(row, (longest - len(row), 0), constant_values=-1) for row in prompts.values()]
+        padded = torch.from_numpy(np.stack(rows)).to(self.device, torch.long)
+        self.mask, self.cache = padded[:, :0] >= 0, DynamicCache(config=part.stage.model.config)
+        for columns in padded.split(max(1, _PREFILL_TOKENS // count), dim=1):
+            self.output = self._feed(columns)
+
+    def choose(self) -> None:
+        """The last stage picks the next tokens, and sends them back without waiting for the others."""
+        self.chosen, here = torch.empty_like(self.live), (self.live, self.place)
+        if self.part.role.last:
+            self.chosen, self.scores[here] = self._sample(self.output, self.draws[here])
+            self.part.pipe.announce(self.chosen)
+
+    def advance(self) -> bool:
+        """Takes the chosen tokens through this stage. False once every response has ended."""
+        self.tokens[self.live, self.place] = chosen = self.part.pipe.announced(self.chosen)
+        self.place += 1
+        going = torch.isin(chosen, self.stops, invert=True).nonzero()[:, 0]
+        if self.place == self.tokens.shape[1] or not len(going):
+            return False
+        if len(going) < len(self.live):
+            self.live, chosen, self.mask = self.live[going], chosen[going], self.mask[going]
+            self.cache.batch_select_indices(going)
+        self.output = self._feed(chosen[:, None])
+        self.choose()
+        return True
+
+    def responses(self) -> Iterator[tuple[int, Tokens, Floats]]:
+        del self.cache  # before the next wave makes its own
+        if not self.scores.isfinite().all():
             raise RunError(
                 "rollout's probabilities are not finite; lower the learning rate, or use bf16 or fp32"
             )
-        rows = zip(tokens.int().cpu().numpy(), scores.cpu().numpy(), strict=True)
-        return [(row[row >= 0], own[row >= 0]) for row, own in rows]
+        rows = zip(self.indexes, self.tokens.int().cpu().numpy(), self.scores.cpu().numpy(), strict=True)
+        return ((index, row[row >= 0], own[row >= 0]) for index, row, own in rows)
 
     def _feed(self, tokens: Tensor) -> Tensor:
         """Padding is -1. The last stage gives the logits after each row's last token."""

@@ -43,15 +43,18 @@ class Pipe:
         while asked:
             yield self._arrived(*asked.popleft())
 
-    def announce(self, tensor: Tensor) -> Tensor:
-        """What the last stage's leader has, on every rank of the replica."""
+    def announce(self, tensor: Tensor) -> None:
+        """From the last stage to every other. One for each stage may be on its way."""
         *others, last = self._role.pipeline
         if self._role.rank == last:
             for other in others:
                 self._sending[BACKWARDS].append(dist.isend(tensor, other, self._groups[BACKWARDS]))
-            self._drain(BACKWARDS, 0)
-        elif self._role.leads:
-            dist.recv(tensor, last, self._groups[BACKWARDS])
+            self._drain(BACKWARDS, len(others) * len(self._role.pipeline))
+
+    def announced(self, tensor: Tensor) -> Tensor:
+        """What the last stage's leader has in `tensor`, on every rank of the replica."""
+        if self._role.leads and not self._role.last:
+            dist.recv(tensor, self._role.pipeline[-1], self._groups[BACKWARDS])
         return self._arrived(tensor, None)
 
     def flush(self) -> None:
