@@ -30,6 +30,8 @@ class Gpu:
     link: str = "pcie"  # how the GPUs of a node normally talk: nvlink, xgmi or pcie
     link_gbyte_s: float = 32  # one way
     host_gbyte_s: float = 32  # one way, to host memory
+    layer_ms: float | None = None  # its host's time to launch one layer in the torch engine
+    cpu: bool = False  # it stands in for a GPU
     sources: tuple[tuple[str, str], ...] = ()  # (figure, its source or the reason for assuming it)
     assumed: tuple[str, ...] = ()  # the figures that no source gives
     measured: tuple[str, ...] = ()  # those that a probe gave, of which the rates are sustained ones

@@ -35,10 +35,15 @@ def _about_gpus(topology: Topology, workload: Workload) -> Iterator[str]:
     if unable := [gpu.name for gpu in gpus if not can_run(gpu, workload.precision)]:
         yield f"{len(unable)} GPUs are left out because they lack bf16: {_some(unable)}."
     kinds = [gpu for gpu in dict.fromkeys(gpus) if can_run(gpu, workload.precision)]
+    if stand_ins := [gpu.name for gpu in kinds if gpu.cpu]:
+        remedy = "" if workload.precision == "fp32" else " They run in fp32, so set that precision."
+        yield f"CPUs stand in for GPUs: {_some(stand_ins)}.{remedy}"
     figures = ("tflops", "memory_gib", "memory_gbyte_s")
     if guessed := [f"{figure} of {gpu.name}" for gpu in kinds for figure in gpu.assumed if figure in figures]:
         yield f"The catalog has no source for {_some(guessed)}; gpu_types can set them."
-    if workload.precision == "fp32" and (unknown := [gpu.name for gpu in kinds if not gpu.fp32_tflops]):
+    if workload.precision == "fp32" and (
+        unknown := [gpu.name for gpu in kinds if not (gpu.fp32_tflops or gpu.cpu)]
+    ):
         yield f"fp32 runs at 1/{1 / constants.FP32_SHARE:.0f} of the 16-bit peak on {_some(unknown)}."
 
 

@@ -13,6 +13,8 @@ FP32_SHARE = 1 / 16
 FABRIC_EFFICIENCY = 0.78
 # Share of the host link's peak that a GPU gets while its neighbours copy too. Assumed.
 HOST_COPY_EFFICIENCY = 0.4
+# Share of the memory's peak that the profiler's plain copy reaches. Assumed.
+COPY_EFFICIENCY = 0.9
 # One hop inside a node: a small all-reduce takes 7 to 33 us on 2 to 8 GPUs (aiconfigurator).
 NODE_LATENCY_SECONDS = 2e-6
 # One hop between nodes of a region. Assumed.
@@ -21,6 +23,10 @@ REGION_LATENCY_SECONDS = 25e-6
 HOST_ADAM_PARAMETERS_PER_SECOND = 0.3e9
 # The error that is added for each way in which a plan is unlike every measurement. Assumed.
 UNCHECKED_ERROR = 0.15
+
+# In place of fitted constants, where CPUs stand in for GPUs. On a core of an AMD EPYC, a product of 1 to 32
+# rows takes as long as 10 to 25 more would, and the torch engine moves a small layer in a few milliseconds.
+ON_CPU = {"matmul_tile_rows": 16.0, "weight_move_layer_seconds": 0.004}
 
 # The most of a GPU that the runtime's reserve is taken to be, so that tiny stand-in devices keep room.
 MOST_RESERVE_SHARE = 0.15

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from hetrl.cost.constants import SAFE_MEMORY_SHARE
+from hetrl.cost.constants import ON_CPU, SAFE_MEMORY_SHARE
 from hetrl.cost.correction import correction
 from hetrl.cost.fitted import FITTED, Constants
 from hetrl.cost.layout import Layout
 from hetrl.cost.residency import choose_offload, peaks
 from hetrl.cost.schedule import Span, schedule
-from hetrl.cost.software import ENGINES, Software
+from hetrl.cost.software import Software, software_on
 from hetrl.cost.topology import Topology
 from hetrl.cost.transfers import weight_seconds
 from hetrl.cost.work import Work
@@ -72,7 +72,8 @@ class Evaluator:
         constants: Constants = FITTED,
     ) -> None:
         """`machines` stand in for the cluster's own, and `software` for that of the workload's engine."""
-        self.workload, self.software = workload, software or ENGINES[workload.engine]
+        self.workload, self.software = workload, software or software_on(cluster, workload.engine)
+        constants = {**constants, **ON_CPU} if self.software.on_cpu else constants
         self.topology = Topology(cluster, workload.precision, self.software.trainer.tf32, constants, machines)
         # Tasks that do the same work share one object, and so all that is cached for it.
         works = {

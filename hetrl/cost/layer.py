@@ -51,7 +51,7 @@ def layer_times(
         exchange=exchanged / seat.tensor.rate + routed / seat.shard.rate,
         exchange_latency=(reduces + swaps) * seat.tensor.latency
         + (2 * seat.shard.latency if routed else 0.0),
-        launch=slowdown * launch,
+        launch=slowdown * launch / seat.pace.host_speed,
         head=2 * work.head_parameters * flop + 2 * passes * logits * byte,
         head_read=work.value_bytes * work.head_parameters / tensor_parallel * byte,
     )

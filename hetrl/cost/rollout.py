@@ -1,5 +1,8 @@
 """The time of a replica that generates responses."""
 
+from collections.abc import Callable
+from operator import add
+
 from hetrl.cost.layer import layer_times
 from hetrl.cost.shape import Seats, Shape
 from hetrl.cost.work import Work
@@ -27,22 +30,23 @@ def decode_stage_seconds(work: Work, shape: Shape, seats: Seats, batch: float) -
         batch * work.attention_flops(work.decode_context),
         batch * work.visible(work.decode_context),
     )
+    # A GPU computes while its operands stream in and its host launches more, so only the longer counts.
+    both: Callable[[float, float], float] = add if software.on_cpu else max
     seconds = []
     for seat, width, layers in zip(seats, shape.widths, shape.layers, strict=True):
         times = layer_times(work, seat, width, 1, 1)
-        # Arithmetic runs while its operands stream in, so only the longer of the two counts.
-        layer = max(flops * times.flop, read / width * times.byte)
+        layer = both(flops * times.flop, read / width * times.byte)
         cache_seconds = times.slowdown * cached * work.kv_bytes(width) / seat.pace.cache_rate
-        layer += max(attending * times.flop, cache_seconds) + batch * (times.elementwise + times.exchange)
+        layer += both(attending * times.flop, cache_seconds) + batch * (times.elementwise + times.exchange)
         layer += (
             times.slowdown * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
         )
         if not software.cuda_graphs:
-            layer = max(layer, times.launch)
+            layer = both(layer, times.launch)
         if shape.weights_on_cpu:
             layer += read / width / seat.pace.host_rate
         seconds.append(layers * layer)
-    seconds[-1] += max(batch * times.head, times.head_read)
+    seconds[-1] += both(batch * times.head, times.head_read)
     seconds[-1] += times.slowdown * batch * constants[f"sampling_seconds.{software.generator}"]
     return seconds
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Engine
 
 
@@ -29,6 +30,7 @@ class Software(NamedTuple):
     trainer: Trainer = TRANSFORMERS
     generator: str = "vllm_in_rl"  # which `decode_layer_seconds` and `sampling_seconds` it has
     cuda_graphs: bool = True  # in decoding
+    on_cpu: bool = False  # which does in turn what a GPU and its host do at once
     pads: bool = False  # every sequence is scored and trained at the longest length
     driver: bool = False  # batches pass through one process
 
@@ -39,3 +41,12 @@ ENGINES: dict[Engine, Software] = {
     "verl-fsdp": Software(driver=True),
     "verl-megatron": Software(MEGATRON, driver=True),
 }
+
+
+def software_on(cluster: Cluster, engine: Engine) -> Software:
+    """The torch engine decodes with no CUDA graphs. What that costs is known only where it was profiled."""
+    if engine != "torch" or not any(kind.layer_ms or kind.cpu for kind in cluster.gpu_types.values()):
+        return ENGINES[engine]
+    gpus = {gpu for machine in cluster.machines for gpu in machine.gpus}
+    timed, on_cpu = any(gpu.layer_ms for gpu in gpus), all(gpu.cpu for gpu in gpus)
+    return ENGINES[engine]._replace(cuda_graphs=not timed, on_cpu=on_cpu)

@@ -12,7 +12,7 @@ from hetrl.spec.wording import field_path, nearest, show, within
 
 _MAIN_FIGURES = ("tflops", "memory_gib", "memory_gbyte_s")
 _DEFAULTED_FIGURES = ("link_gbyte_s", "host_gbyte_s", "bf16")
-_MEASURABLE = (*_MAIN_FIGURES, "fp32_tflops", "host_gbyte_s")
+_MEASURABLE = (*_MAIN_FIGURES, "fp32_tflops", "host_gbyte_s", "layer_ms")
 _SOURCE = "the cluster's gpu_types"
 
 Figure = Annotated[float, number(1e-6, 1e9)]
@@ -27,7 +27,9 @@ class GpuType(Spec):
     memory_gib: Figure | None = None
     memory_gbyte_s: Figure | None = None
     host_gbyte_s: Figure | None = None
+    layer_ms: Figure | None = None
     bf16: Flag | None = None
+    cpu: Flag | None = None
     measured: Annotated[tuple[str, ...], some_of(*_MEASURABLE)] | None = None
 
 
