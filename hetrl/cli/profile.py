@@ -9,13 +9,14 @@ import typer
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
 from hetrl.cli.options import AsJson
+from hetrl.cli.signals import terminable
 from hetrl.errors import InputError
 from hetrl.spec.wording import show, within
 
 if TYPE_CHECKING:
     from hetrl.spec.cluster import Cluster
 
-_WAIT_SECONDS = 120
+_WAIT_SECONDS = 60
 
 
 def profile(
@@ -106,7 +107,7 @@ def _measure(address: str | None, wait: str | None) -> "Cluster":
 
     from hetrl.launcher import profiling
 
-    with redirect_stdout(sys.stderr):  # Ray prints
+    with terminable(), redirect_stdout(sys.stderr):  # Ray prints
         return profiling.profile(address, seconds, console.tell)
 
 

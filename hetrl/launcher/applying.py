@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from hetrl import planner
 from hetrl.errors import InputError, NoFitError, RunError
 from hetrl.launcher.connection import await_claims, connected
+from hetrl.launcher.extra import require_extra
 from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.local import local_ray
 from hetrl.launcher.placement import Claim, claims
@@ -19,8 +19,6 @@ from hetrl.spec.load import load_training
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import within
 
-_EXTRA = ("jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
-
 
 class Target(NamedTuple):
     address: str | None  # of Ray's head; None for a private Ray on this machine
@@ -29,9 +27,7 @@ class Target(NamedTuple):
 
 def runnable(path: str) -> Plan:
     """With every choice made."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        remedy = "install hetrl[run] on every node: in a clone, pip install '.[run]'"
-        raise InputError(f"to run a plan takes {', '.join(missing)}; {remedy}")
+    require_extra("to run a plan", "jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
     plan = planner.evaluate(path)
     with within(source=path):
         if plan.workload.engine != "torch":

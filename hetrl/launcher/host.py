@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import psutil
 import ray
 
+from hetrl.solver.cores import usable_cores
+
 if TYPE_CHECKING:
     from hetrl.engine.job import Job
     from hetrl.engine.worker import Worker
@@ -25,13 +27,21 @@ class Landing(NamedTuple):
     version: str
 
 
+def land() -> Landing:
+    """Where this actor is. It also gives gloo Ray's interface, or gloo would look its host name up."""
+    address = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    node_id, gpus = ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
+    return Landing(node_id, gpus, socket.gethostname(), usable_cores(), version("hetrl"))
+
+
 class Host:
     worker: Worker
 
     def landing(self) -> Landing:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        node_id, gpus = ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
-        return Landing(node_id, gpus, socket.gethostname(), cores, version("hetrl"))
+        return land()
 
     def sees(self, path: Path) -> bool:
         return path.exists()
@@ -41,10 +51,6 @@ class Host:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as plans count them
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-        address = ray.util.get_node_ip_address()
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(each.address == address for each in addresses):  # or gloo would look its host name up
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         import torch
 
         import hetrl.engine.worker  # noqa: F401 - so that the wait for it is not taken for a failure to meet

@@ -12,7 +12,6 @@ from typing import Any
 import psutil
 
 _COMMON: dict[str, Any] = {
-    "node_ip_address": "127.0.0.1",  # with any other, Ray listens on every interface
     "object_store_memory": 200 * 2**20,
     "include_dashboard": False,
     "include_log_monitor": False,
@@ -21,12 +20,26 @@ _COMMON: dict[str, Any] = {
     "node_manager_port": 0,
     "dashboard_agent_listen_port": 0,
 }
+_LOOPBACK = "127.0.0.1"  # with any other address, Ray listens on every interface
+_NODES: list[object] = []  # they hold the pipes by which their processes know that this one lives
 
 
 def make_home(folder: Path) -> None:
     """With this file in it, Ray does not ask the clouds' metadata addresses where it is."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ["HOME"] = str(folder)
+
+
+def start_node(folder: str, address: str, head: str | None = None, **settings: Any) -> str:
+    """A head, unless it is given the address of one. Gives that address. Call `make_home` first."""
+    # Not through ray.cluster_utils, which makes itself the default for the user's other programs.
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    settings |= {"gcs_address": head} if head else {"num_cpus": 0, "num_gpus": 0, "no_monitor": True}
+    parameters = RayParams(**_COMMON, **settings, node_ip_address=address, temp_dir=folder)
+    _NODES.append(node := Node(parameters, head=not head, shutdown_at_exit=False))
+    return str(node.gcs_address)
 
 
 def _end_descendants() -> None:
@@ -47,19 +60,12 @@ def main() -> None:
         ExitStack() as stack,
     ):
         make_home(Path(folder))
-        from ray._private.node import Node
-        from ray._private.parameter import RayParams
-
-        def start(head: bool, **settings: Any) -> Any:
-            # Not through ray.cluster_utils, which makes itself the default for the user's other programs.
-            return Node(RayParams(**_COMMON, **settings, temp_dir=folder), head=head, shutdown_at_exit=False)
-
         stack.callback(_end_descendants)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-        head = start(head=True, num_cpus=0, num_gpus=0, no_monitor=True)
+        head = start_node(folder, _LOOPBACK)
         for settings in json.loads(sys.argv[1]):
-            start(head=False, gcs_address=head.gcs_address, **settings)
-        print(head.gcs_address, flush=True)
+            start_node(folder, _LOOPBACK, head, **settings)
+        print(head, flush=True)
         sys.stdin.read()
 
 

@@ -1,8 +1,6 @@
 """This machine as a stand-in for a plan's cluster."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -12,10 +10,10 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import RunError
 from hetrl.launcher.placement import LABEL, LiveNode, label_for
+from hetrl.profiler.live.computer import allowed_gib
 from hetrl.spec.plan import Plan
 
 _WORKER_GIB, _NODE_GIB = 0.45, 0.2  # resident, with PyTorch and transformers imported and no model
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def stand_in_nodes(plan: Plan) -> list[LiveNode]:
@@ -51,23 +49,22 @@ def stand_in_devices(plan: Plan) -> list[str]:
                 f"{gpu} is predicted to need {peaks[gpu]:,.1f} GiB, and GPU {rank} here has {has:,.1f}"
             )
     processes = _WORKER_GIB * len(gpus) + _NODE_GIB * (1 + len(planned_nodes(plan)))
-    if processes + models > (free := _free_gib()):
+    if processes + models > (free := allowed_gib(psutil.virtual_memory().available)):
         needs = (
             f"{processes:,.1f} GiB for Ray and {len(gpus):,} workers, and {models:,.1f} GiB for their work"
         )
         raise _too_large(
             f"it is predicted to need {needs}; {free:,.1f} GiB are free, and there are {count} GPUs"
         )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [] if on_cpu else visible.split(",") if visible else list(map(str, range(count)))
+    return [] if on_cpu else visible_gpus()
 
 
-def _free_gib() -> float:
-    free = float(psutil.virtual_memory().available)
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            free = min(free, float(Path(path).read_text()))
-    return free / GIB
+def visible_gpus() -> list[str]:
+    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    import torch
+
+    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    return visible.split(",")[:count] if visible else list(map(str, range(count)))
 
 
 def _too_large(figures: str) -> RunError:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from hetrl.engine.job import planned_gpus
@@ -26,6 +27,11 @@ class LiveNode(NamedTuple):
     free_cpus: int
     alive: bool = True
 
+    @property
+    def cpus_each(self) -> int:
+        """A GPU's share, which leaves as many for each GPU that stays free."""
+        return max(1, self.free_cpus // max(1, self.free_gpus))
+
 
 class Claim(NamedTuple):
     """What a run takes of one node."""
@@ -33,11 +39,6 @@ class Claim(NamedTuple):
     name: str  # in the plan
     node: LiveNode
     indexes: Sequence[int]  # of its GPUs
-
-    @property
-    def cpus_each(self) -> int:
-        """Its share, which leaves as many for each GPU that stays free."""
-        return max(1, self.node.free_cpus // self.node.free_gpus)
 
 
 def claims(plan: Plan, nodes: Sequence[LiveNode]) -> list[Claim]:
@@ -61,7 +62,7 @@ def claims(plan: Plan, nodes: Sequence[LiveNode]) -> list[Claim]:
 
 
 def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
-    """By our label, or else by address, host name or the value of another label, in that order."""
+    """By our label, or else by address, host name, the value of another label or Ray's id, in that order."""
     remedy = f"start its Ray with --labels {LABEL}={label_for(name)}"
     others = [node for node in nodes if LABEL not in node.labels]
     ways = [
@@ -69,6 +70,7 @@ def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
         [node for node in others if node.address == name],
         [node for node in others if name.lower() in (host := node.host_name.lower(), host.split(".")[0])],
         [node for node in others if name in node.labels.values()],
+        [node for node in nodes if node.id == name],
     ]
     for matches in ways:
         if len(living := [node for node in matches if node.alive]) == 1:
@@ -80,6 +82,19 @@ def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
     known = [node.labels.get(LABEL, node.host_name) for node in nodes if node.alive and node.gpus]
     there = f"those with GPUs: {', '.join(_some(map(show, known)))}" if known else "none has a GPU"
     raise RunError(f"no Ray node has that address, host name or label ({there}); {remedy}")
+
+
+def name_for(node: LiveNode, nodes: Sequence[LiveNode]) -> str:
+    """The plainest name by which `find_node` finds it, or would if it lived."""
+    rivals = [node._replace(alive=True), *(other for other in nodes if other.alive and other.id != node.id)]
+    if LABEL in node.labels and not node.alive:
+        return node.labels[LABEL]
+    own = [value for key, value in node.labels.items() if key.endswith(("node", "name"))]
+    for name in filter(None, (node.labels.get(LABEL), node.host_name, node.address, *own)):
+        with suppress(RunError):
+            if ":" not in name and find_node(name, rivals).id == node.id:
+                return name
+    return node.id
 
 
 def label_for(name: str) -> str:

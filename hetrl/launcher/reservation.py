@@ -44,7 +44,9 @@ def _seat_all(claims: Sequence[Claim], groups: list[PlacementGroup]) -> dict[str
         groups.append(placement_group([{resource: amount}], bundle_label_selector=[pin]))
         return groups[-1]
 
-    _await_grants([(claim, reserve(claim, "CPU", claim.cpus_each * len(claim.indexes))) for claim in claims])
+    _await_grants(
+        [(claim, reserve(claim, "CPU", claim.node.cpus_each * len(claim.indexes))) for claim in claims]
+    )
     seats: dict[str, Seat] = {}
     unwanted = []
 

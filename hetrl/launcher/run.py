@@ -94,9 +94,9 @@ class Run:
     def _load(self, workers: Workers, plan: Plan) -> tuple[Job, str]:
         device, checkpoint = workers.prepare(self.devices), self.folder.checkpoint
         if device == "cpu":  # where 16-bit arithmetic is many times slower
-            self.watcher.tell(
-                "CPUs stand in for the plan's GPUs, in fp32, so its predicted times do not apply."
-            )
+            foreseen = all(gpu.cpu for machine in plan.cluster.machines for gpu in machine.gpus)
+            caveat = "" if foreseen else ", so its predicted times do not apply"
+            self.watcher.tell(f"CPUs stand in for the plan's GPUs, in fp32{caveat}.")
         job = Job(self.lesson.problem, plan, "fp32" if device == "cpu" else plan.workload.precision)
         workers.load(job, device, checkpoint, self.folder.steps_saved)
         if checkpoint:

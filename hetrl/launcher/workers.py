@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from hetrl.engine.job import Job
 from hetrl.errors import HetRLError, RunError
 from hetrl.launcher.reservation import Seat
+from hetrl.solver.cores import threads_each
 
 _MEET_SECONDS, _ANSWER_SECONDS = 300, 30
 
@@ -38,7 +39,7 @@ class Workers:
             )
         neighbours, calls = Counter(seat.landing.host_name for seat in self._seats.values()), []
         for rank, (claim, actor, landing) in enumerate(self._seats.values()):
-            threads = max(1, min(claim.cpus_each, landing.cores // neighbours[landing.host_name]))
+            threads = threads_each(claim.node.cpus_each, landing.cores, neighbours[landing.host_name])
             calls.append(
                 actor.prepare.remote(threads, None if devices is None else "".join(devices[rank:][:1]))
             )

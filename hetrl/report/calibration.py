@@ -6,7 +6,8 @@ from rich.text import Text
 
 from hetrl.profiler.log_comparison import LogComparison, Row
 from hetrl.profiler.verl_log import reasons
-from hetrl.report.text import TIMES, counted, figure, grid, headings, line, paragraph, seconds
+from hetrl.report.text import TIMES, figure, grid, headings, line, paragraph, seconds
+from hetrl.spec.wording import counted
 
 _NOTHING = "-"
 

@@ -10,9 +10,10 @@ from rich.text import Text
 from hetrl.catalog.gpus import Gpu
 from hetrl.cost import constants
 from hetrl.cost.topology import gpu_link_gbyte_s, host_memory_gib, nic_gbps
-from hetrl.report.text import TIMES, counted, figure, grid, headings, line, paragraph
+from hetrl.report.text import TIMES, figure, grid, headings, line, paragraph
 from hetrl.spec.cluster import Cluster, Link, Machine, Node
 from hetrl.spec.profile import Profile
+from hetrl.spec.wording import counted
 
 _MOST_ROWS = 12
 _NOTHING = "-"

@@ -7,9 +7,10 @@ from typing import Any
 from rich.console import Group
 from rich.table import Column, Table
 
-from hetrl.report.text import counted, grid, headings, line, paragraph, seconds
+from hetrl.report.text import grid, headings, line, paragraph, seconds
 from hetrl.spec.metrics import StepRecord
 from hetrl.spec.plan import OTHER, Plan
+from hetrl.spec.wording import counted
 
 
 def placement_view(rows: Sequence[Mapping[str, Any]]) -> Table:

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 from rich.console import Group
 from rich.text import Text
 
-from hetrl.report.text import TIMES, clipped, counted, figure, line, seconds
+from hetrl.report.text import TIMES, clipped, figure, line, seconds
 from hetrl.spec.plan import Estimate, Plan, Search
+from hetrl.spec.wording import counted
 
 if TYPE_CHECKING:
     from hetrl.solver.budget import Progress

@@ -50,7 +50,3 @@ def figure(value: float) -> str:
 
 def seconds(value: float) -> str:
     return f"{figure(value)} s"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

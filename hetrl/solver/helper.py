@@ -15,6 +15,7 @@ from hetrl.cost.layout import Layout, Share
 from hetrl.cost.shape import Shape, find_seats
 from hetrl.cost.topology import Ints
 from hetrl.solver.budget import Budget
+from hetrl.solver.cores import usable_cores
 from hetrl.spec.cluster import Cluster, Machine
 from hetrl.spec.workload import Task, Workload
 
@@ -111,9 +112,8 @@ def helping(
 
 
 def _pays(evaluator: Evaluator, budget: Budget) -> bool:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return (
-        cores > 1
+        usable_cores() > 1
         and not getattr(sys, "frozen", False)  # or `sys.executable` is the application itself
         and len(evaluator.topology.names) >= _LEAST_GPUS
         and budget.seconds_left >= _LEAST_SECONDS

@@ -31,6 +31,10 @@ def either(choices: Iterable[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.0) -> str | None:
     """The known word that is spelled most like `word`, if any is as close as `cutoff` (0 to 1)."""
     folded = {name.casefold(): name for name in known}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from hetrl.launcher import applying
 from tests.cases import TINY, cluster, replica, task, workload
 
 EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -78,7 +77,7 @@ def test_an_address_with_no_ray_is_exit_4(hetrl):
 
 
 def test_without_the_extra_it_says_how_to_install_it(hetrl, monkeypatch):
-    monkeypatch.setattr(applying, "find_spec", lambda name: name != "torch")
+    monkeypatch.setattr("hetrl.launcher.extra.find_spec", lambda name: name != "torch")
     code, _, errors = hetrl("apply plan.json --local")
     assert code == 2
     assert "takes torch; install hetrl[run]" in errors

@@ -23,7 +23,7 @@ def node(identity, label=None, **changes):
 def test_it_claims_only_the_gpus_that_are_used_with_their_share_of_the_cpus():
     head = node("head", gpus=0, free_gpus=0)
     found = claims(PLAN, [head, node("1", "b", free_cpus=5), node("old", "a", alive=False), node("2", "a")])
-    assert [(c.name, c.node.id, c.indexes, c.cpus_each) for c in found] == [
+    assert [(c.name, c.node.id, c.indexes, c.node.cpus_each) for c in found] == [
         ("a", "2", [0, 3], 4),
         ("b", "1", [1], 1),
     ]
