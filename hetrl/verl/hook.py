@@ -1,0 +1,28 @@
+"""The settings that make verl load `pinning`, and give it a placement."""
+
+from collections.abc import Mapping
+
+from hetrl.verl.placement import VARIABLE, Placement, encode
+
+MODULE = "hetrl.verl.pinning"
+MODULES_VARIABLE = "VERL_USE_EXTERNAL_MODULES"
+WAIT_VARIABLE = "HETRL_WAIT_SECONDS"
+VARIABLES_KEY = "ray_kwargs.ray_init.runtime_env.env_vars"
+
+# Plans number GPUs as nvidia-smi does, whereas CUDA would put a mixed node's fastest first.
+_PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def pinning_variables(placement: Placement) -> dict[str, str]:
+    return {MODULES_VARIABLE: MODULE, VARIABLE: encode(placement), **_PCI_ORDER}
+
+
+def pinning_overrides(placement: Placement) -> list[str]:
+    """verl makes its pools in a Ray actor, which inherits nothing from the shell. These alone pin it."""
+    return [f"+{VARIABLES_KEY}.{name}={value}" for name, value in pinning_variables(placement).items()]
+
+
+def with_pinning(variables: Mapping[str, str], placement: Placement) -> dict[str, str]:
+    """Keeps any other modules that `variables` has verl load."""
+    modules = dict.fromkeys(filter(None, [*variables.get(MODULES_VARIABLE, "").split(","), MODULE]))
+    return {**variables, **pinning_variables(placement), MODULES_VARIABLE: ",".join(modules)}
