@@ -16,11 +16,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from hetrl.catalog.models import find_model
 from hetrl.engine.origin import SCORE, Origin
 from hetrl.engine.reading import WeightFiles
 from hetrl.errors import InputError
 from hetrl.spec.model import Model
+from hetrl.spec.model_location import model_location
 from hetrl.spec.model_source import load_model
 from hetrl.spec.workload import ModelSource
 
@@ -31,7 +31,7 @@ _SHAPE = ("model_type", "layers", "hidden", "heads", "kv_heads", "vocab")
 
 def find_origin(source: ModelSource, scores: bool) -> Origin:
     """Keys that were given inline stand for random weights."""
-    planned, location = load_model(source), _location(source)
+    planned, location = load_model(source), model_location(source)
     with _loading(location or planned.name):
         if location:
             config = AutoConfig.from_pretrained(location, trust_remote_code=False)
@@ -84,14 +84,6 @@ def generation_config(origin: Origin, tokenizer: PreTrainedTokenizerBase) -> Gen
     given = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     config.eos_token_id = sorted({*given, tokenizer.eos_token_id} - {None}) or None
     return config
-
-
-def _location(source: ModelSource) -> str | None:
-    if not isinstance(source, str):
-        location = source.get("_name_or_path")
-        return str(Path(location).parent) if location and Path(location).is_file() else location or None
-    entry = find_model(source)
-    return source if "/" in source or not entry else f"{entry.name.partition('/')[0]}/{source}"
 
 
 def _inline_config(source: ModelSource, planned: Model) -> PreTrainedConfig:
