@@ -4,7 +4,6 @@ import ipaddress
 import logging
 import os
 import socket
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -12,14 +11,14 @@ from threading import Thread
 from urllib.parse import urlsplit
 
 from hetrl.errors import InputError, RunError
-from hetrl.launcher.placement import Claim, LiveNode, claims
+from hetrl.launcher.placement import Claim, claims
+from hetrl.nodes.listing import await_nodes
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import show
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Without it, Ray finds its own address by a socket towards a public DNS server."""
 
-POLL_SECONDS = 0.5
 _REACH_SECONDS, _CONNECT_SECONDS = 10, 60
 
 
@@ -69,33 +68,5 @@ def _check_listening(address: str) -> None:
         raise RunError(f"no Ray answers at {address} ({reason}); start it, or use --local") from None
 
 
-def live_nodes() -> list[LiveNode]:
-    import ray
-    from ray._private.state import available_resources_per_node
-
-    free = available_resources_per_node()
-    return [
-        LiveNode(
-            id=node["NodeID"],
-            address=node["NodeManagerAddress"],
-            host_name=node["NodeManagerHostname"],
-            labels=node.get("Labels") or {},
-            gpus=int(node["Resources"].get("GPU", 0)),
-            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
-            free_cpus=int(free.get(node["NodeID"], {}).get("CPU", 0)),
-            alive=node["Alive"],
-        )
-        for node in ray.nodes()
-    ]
-
-
 def await_claims(plan: Plan, seconds: float) -> list[Claim]:
-    """Ray takes a moment to show what another job has just given back."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return claims(plan, live_nodes())
-        except RunError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(POLL_SECONDS)
+    return await_nodes(lambda nodes: claims(plan, nodes), seconds)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hetrl.errors import RunError
 from hetrl.launcher.connection import LOOPBACK_ONLY
-from hetrl.launcher.placement import LiveNode
+from hetrl.nodes.matching import LiveNode
 
 # These rest on Ray's internals, which is why its version is pinned. `local_main.py` has one more.
 QUIET = LOOPBACK_ONLY | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}

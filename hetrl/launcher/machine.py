@@ -9,7 +9,7 @@ from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import Evaluator
 from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import RunError
-from hetrl.launcher.placement import LABEL, LiveNode, label_for
+from hetrl.nodes.matching import LABEL, LiveNode, label_for
 from hetrl.profiler.live.computer import allowed_gib
 from hetrl.spec.plan import Plan
 

@@ -1,36 +1,13 @@
 """From a plan and the nodes that are there, to what must be reserved on each. There is no Ray in it."""
 
-import hashlib
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hetrl.engine.job import planned_gpus
 from hetrl.errors import RunError
+from hetrl.nodes.matching import LiveNode, check_free, find_nodes
 from hetrl.spec.plan import Plan
-from hetrl.spec.wording import show
-
-LABEL = "hetrl/node"
-_LEGAL_LABEL = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
-_SHOWN = 8
-
-
-class LiveNode(NamedTuple):
-    id: str
-    address: str
-    host_name: str
-    labels: Mapping[str, str]
-    gpus: int
-    free_gpus: int
-    free_cpus: int
-    alive: bool = True
-
-    @property
-    def cpus_each(self) -> int:
-        """A GPU's share, which leaves as many for each GPU that stays free."""
-        return max(1, self.free_cpus // max(1, self.free_gpus))
 
 
 class Claim(NamedTuple):
@@ -46,73 +23,12 @@ def claims(plan: Plan, nodes: Sequence[LiveNode]) -> list[Claim]:
     wanted = defaultdict(list)
     for name, _, index in (gpu.partition(":") for gpu in planned_gpus(plan)):
         wanted[name].append(int(index))
-    found: dict[str, Claim] = {}
-    problems = []
-    for name, indexes in wanted.items():
-        try:
-            claim = Claim(name, find_node(name, nodes), indexes)
-            if (first := found.setdefault(claim.node.id, claim)) is not claim:
-                raise RunError(f"it is the same Ray node as {first.name}")
-            _check_room(claim)
-        except RunError as error:
-            problems.append(f"{name}: {error}")
-    if problems:
-        raise RunError("\n  ".join(["the cluster cannot take this plan", *_some(problems)]))
-    return list(found.values())
+    found = find_nodes(wanted, nodes, lambda name, node: _check_room(node, wanted[name]))
+    return [Claim(name, node, wanted[name]) for name, node in found.items()]
 
 
-def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
-    """By our label, or else by address, host name, the value of another label or Ray's id, in that order."""
-    remedy = f"start its Ray with --labels {LABEL}={label_for(name)}"
-    others = [node for node in nodes if LABEL not in node.labels]
-    ways = [
-        [node for node in nodes if node.labels.get(LABEL) == label_for(name)],
-        [node for node in others if node.address == name],
-        [node for node in others if name.lower() in (host := node.host_name.lower(), host.split(".")[0])],
-        [node for node in others if name in node.labels.values()],
-        [node for node in nodes if node.id == name],
-    ]
-    for matches in ways:
-        if len(living := [node for node in matches if node.alive]) == 1:
-            return living[0]
-        if living:
-            raise RunError(f"{len(living)} Ray nodes answer to that; {remedy}")
-    if any(ways):
-        raise RunError("its Ray node is dead")
-    known = [node.labels.get(LABEL, node.host_name) for node in nodes if node.alive and node.gpus]
-    there = f"those with GPUs: {', '.join(_some(map(show, known)))}" if known else "none has a GPU"
-    raise RunError(f"no Ray node has that address, host name or label ({there}); {remedy}")
-
-
-def name_for(node: LiveNode, nodes: Sequence[LiveNode]) -> str:
-    """The plainest name by which `find_node` finds it, or would if it lived."""
-    rivals = [node._replace(alive=True), *(other for other in nodes if other.alive and other.id != node.id)]
-    if LABEL in node.labels and not node.alive:
-        return node.labels[LABEL]
-    own = [value for key, value in node.labels.items() if key.endswith(("node", "name"))]
-    for name in filter(None, (node.labels.get(LABEL), node.host_name, node.address, *own)):
-        with suppress(RunError):
-            if ":" not in name and find_node(name, rivals).id == node.id:
-                return name
-    return node.id
-
-
-def label_for(name: str) -> str:
-    """The name itself, unless Ray forbids it as a label's value."""
-    return name if _LEGAL_LABEL.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:12]
-
-
-def _check_room(claim: Claim) -> None:
-    node, count = claim.node, len(claim.indexes)
-    if max(claim.indexes) >= node.gpus:
-        needs = f"{count} of its GPUs, up to number {max(claim.indexes)}"
+def _check_room(node: LiveNode, indexes: Sequence[int]) -> None:
+    if max(indexes) >= node.gpus:
+        needs = f"{len(indexes)} of its GPUs, up to number {max(indexes)}"
         raise RunError(f"the plan needs {needs}, and Ray has {node.gpus} there")
-    if count > node.free_gpus:
-        raise RunError(f"the plan needs {count} of its GPUs, and {node.free_gpus} of {node.gpus} are free")
-    if count > node.free_cpus:
-        raise RunError(f"the plan needs {count} of its CPUs, one for each GPU, and {node.free_cpus} are free")
-
-
-def _some(items: Iterable[str]) -> list[str]:
-    everything = list(items)
-    return everything[:_SHOWN] + [f"and {len(everything) - _SHOWN} more"] * (len(everything) > _SHOWN)
+    check_free(node, len(indexes), len(indexes), "one for each GPU")

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from hetrl.errors import RunError
-from hetrl.launcher.connection import live_nodes
 from hetrl.launcher.host import Landing, land
-from hetrl.launcher.placement import LiveNode, name_for
+from hetrl.nodes.listing import live_nodes
+from hetrl.nodes.matching import LiveNode, name_for
 from hetrl.profiler.live.crew import Crew, Prober, last_line
 from hetrl.profiler.live.findings import Place
 from hetrl.profiler.live.meeting import Meeting

@@ -8,7 +8,7 @@ from hetrl.cost.constants import GIB
 from hetrl.engine.job import Job, planned_gpus
 from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
-from hetrl.launcher.connection import await_claims, live_nodes
+from hetrl.launcher.connection import await_claims
 from hetrl.launcher.folder import TRACE_FILE, RunFolder
 from hetrl.launcher.lesson import Lesson
 from hetrl.launcher.reservation import reserved
@@ -16,6 +16,7 @@ from hetrl.launcher.survivors import await_verdicts, gone_nodes, replanned
 from hetrl.launcher.trace import Trace
 from hetrl.launcher.watcher import Watcher
 from hetrl.launcher.workers import Workers, WorkersLostError
+from hetrl.nodes.listing import live_nodes
 from hetrl.spec.metrics import PLAN_FILE, StepRecord, placement_digest
 from hetrl.spec.plan import Plan
 

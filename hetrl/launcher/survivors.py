@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from hetrl import planner
 from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import InputError, NoFitError, RunError
-from hetrl.launcher.connection import POLL_SECONDS, live_nodes
-from hetrl.launcher.placement import LiveNode, find_node
+from hetrl.nodes.listing import POLL_SECONDS, live_nodes
+from hetrl.nodes.matching import LiveNode, find_node
 from hetrl.spec.plan import Plan
 
 # Ray's own health checks take up to about a minute.

@@ -1,4 +1,4 @@
-"""Which node each of verl's groups of GPUs is on. It needs only the standard library, for `pinning`'s sake."""
+"""Which node each of verl's groups of GPUs is on. For `pinning`'s sake, it needs no other package."""
 
 import base64
 import json

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 import pytest
 
 from hetrl.engine.job import Job
-from hetrl.launcher.connection import connected, live_nodes
+from hetrl.launcher.connection import connected
 from hetrl.launcher.lesson import prepare
 from hetrl.launcher.local import local_ray
-from hetrl.launcher.placement import LABEL, Claim, LiveNode, find_node
+from hetrl.launcher.placement import Claim
 from hetrl.launcher.reservation import reserved
 from hetrl.launcher.workers import Workers
+from hetrl.nodes.listing import live_nodes
+from hetrl.nodes.matching import LABEL, LiveNode, find_node
 from hetrl.spec.load import load_training
 from tests.on_ray import probes
 

@@ -5,7 +5,7 @@ from pytest import approx
 
 from hetrl.cost.topology import gpu_link_gbyte_s
 from hetrl.errors import InputError
-from hetrl.launcher.placement import LiveNode, find_node
+from hetrl.nodes.matching import LiveNode, find_node
 from hetrl.profiler.cluster_file import cluster_data, save_cluster
 from hetrl.spec.load import load_cluster
 from tests.profiler.printouts import RAY_NODES, imported, iperf, nccl, ray_node, smi, topo

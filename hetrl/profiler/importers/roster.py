@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from hetrl.nodes.matching import LABEL
 from hetrl.profiler.importers.draft import Draft
 from hetrl.profiler.importers.finding import Finding, some
 from hetrl.profiler.importers.formats.ray_nodes import RayNode
 from hetrl.spec.wording import show
 
-_LABEL = "hetrl/node"
 _NAMELESS = "node"
 
 
@@ -60,7 +60,7 @@ class Roster:
             name = name or next((alias for alias in own if alias not in named), None)
             name = name or f"{node.host or _NAMELESS}-{len(named)}"
             if _aliases(node) and name.lower() not in map(str.lower, own):
-                remedy = f"for `hetrl apply`, start its Ray with --labels {_LABEL}={name}"
+                remedy = f"for `hetrl apply`, start its Ray with --labels {LABEL}={name}"
                 self._draft.notes.warn(name, "name", f"Ray does not know it by that name; {remedy}")
             named[self.enrol(name, own, has_gpus=node.gpus > 0)] = node
         return named
@@ -90,7 +90,7 @@ class Roster:
 
 def _aliases(node: RayNode) -> list[str]:
     """Where our label is set, nothing else finds the node."""
-    if label := node.labels.get(_LABEL):
+    if label := node.labels.get(LABEL):
         return [label]
     return [name for name in (node.host, _short(node.host), node.address, node.id) if name]
 
