@@ -6,6 +6,7 @@ EXAMPLE := hetrl/catalog/data/example-run
 RUNTIME := .venv/.runtime-installed
 TRAINING := .venv/.training-installed
 DEVELOPMENT := .venv/.development-installed
+VERL := .venv-verl/.installed
 
 .PHONY: plan train test lint openapi
 
@@ -17,7 +18,7 @@ train: $(TRAINING)
 	@$(BIN)/hetrl plan $(EXAMPLE)-cluster.yaml $(EXAMPLE)-workload.yaml -o runs/example/plan.json
 	@$(BIN)/hetrl apply runs/example/plan.json --local -o runs/example
 
-test: $(DEVELOPMENT)
+test: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: $(DEVELOPMENT)
@@ -41,6 +42,14 @@ $(TRAINING): pyproject.toml constraints.txt | $(BIN)/pip
 $(DEVELOPMENT): pyproject.toml constraints.txt | $(BIN)/pip
 	$(call install,.[dev])
 	@touch $(RUNTIME) $(TRAINING)
+
+# verl has an environment of its own, as it does for users. It borrows PyTorch, Ray and HetRL from .venv.
+$(VERL): requirements-verl.txt | $(DEVELOPMENT)
+	$(BIN)/python -m venv --clear --without-pip .venv-verl
+	@$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+	> "$$(.venv-verl/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	.venv-verl/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r $<
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
