@@ -22,7 +22,10 @@ def pinning_overrides(placement: Placement) -> list[str]:
     return [f"+{VARIABLES_KEY}.{name}={value}" for name, value in pinning_variables(placement).items()]
 
 
-def with_pinning(variables: Mapping[str, str], placement: Placement) -> dict[str, str]:
-    """Keeps any other modules that `variables` has verl load."""
-    modules = dict.fromkeys(filter(None, [*variables.get(MODULES_VARIABLE, "").split(","), MODULE]))
-    return {**variables, **pinning_variables(placement), MODULES_VARIABLE: ",".join(modules)}
+def merged(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """The second's variables win, but verl loads the modules of both."""
+    variables = {**first, **second}
+    if MODULES_VARIABLE in first and MODULES_VARIABLE in second:
+        modules = f"{first[MODULES_VARIABLE]},{second[MODULES_VARIABLE]}".split(",")
+        variables[MODULES_VARIABLE] = ",".join(dict.fromkeys(filter(None, modules)))
+    return variables

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hetrl.errors import InputError
-from hetrl.verl.hook import with_pinning
+from hetrl.verl.hook import merged, pinning_variables
 from hetrl.verl.placement import Group, decode, encode
 
 PLACEMENT = {
@@ -62,6 +62,6 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 
 def test_other_external_modules_are_kept():
-    variables = with_pinning({"VERL_USE_EXTERNAL_MODULES": "mine"}, PLACEMENT)
+    variables = merged({"VERL_USE_EXTERNAL_MODULES": "mine"}, pinning_variables(PLACEMENT))
     assert variables["VERL_USE_EXTERNAL_MODULES"] == "mine,hetrl.verl.pinning"
-    assert with_pinning(variables, PLACEMENT) == variables
+    assert merged(variables, pinning_variables(PLACEMENT)) == variables

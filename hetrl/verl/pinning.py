@@ -1,0 +1,124 @@
+"""What verl loads through VERL_USE_EXTERNAL_MODULES, in each of its processes. Importing it patches verl.
+
+It may import only the standard library, Ray, verl, and the parts of HetRL that need no more than those.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, wraps
+from typing import Any
+
+import ray
+import verl
+
+from hetrl.errors import InputError, RunError
+from hetrl.nodes.listing import await_nodes
+from hetrl.nodes.matching import LiveNode
+from hetrl.spec.wording import show
+from hetrl.verl import VERSION
+from hetrl.verl.dealer import Dealer
+from hetrl.verl.hook import MODULES_VARIABLE, WAIT_VARIABLE, merged, pinning_variables
+from hetrl.verl.placement import VARIABLE, Placement, decode
+from hetrl.verl.reservation import Landing, Reservation, here, reserve
+from hetrl.verl.room import find_room
+
+_SEAT_VARIABLE = "HETRL_SEAT"
+
+_logger = logging.getLogger(__name__)
+_logger.setLevel(logging.INFO)
+
+
+def _check_version() -> None:
+    if (found := getattr(verl, "__version__", "of no known version")) != VERSION:
+        raise InputError(f"this is verl {found}, and pinning was tested only with {VERSION}; install that")
+
+
+def _read_placement() -> Placement:
+    if VARIABLE not in os.environ:
+        raise InputError("is not set, so verl would run unpinned; take it from `hetrl export`", VARIABLE)
+    return decode(os.environ[VARIABLE])
+
+
+def _read_wait() -> float:
+    text = os.environ.get(WAIT_VARIABLE, "60")
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise InputError(f"expected a number of seconds, not {show(text)}", WAIT_VARIABLE)
+
+
+_check_version()
+_PLACEMENT, _WAIT_SECONDS = _read_placement(), _read_wait()
+# verl makes all of a job's pools in one process.
+_dealer = Dealer(_PLACEMENT)
+_reserved: Reservation = {}
+
+
+@cache
+def _nodes() -> dict[str, LiveNode]:
+    """Of all pools at once, since verl asks for some only after it has loaded the models."""
+    return await_nodes(lambda nodes: find_room(_PLACEMENT, nodes), _WAIT_SECONDS)
+
+
+def _get_placement_groups(pool: Any, *_: Any, **__: Any) -> Any:
+    if pool.pgs is None:
+        groups = _dealer.deal(pool.name_prefix, pool.store)
+        reservation = reserve(groups, _nodes(), pool.max_colocate_count)
+        _reserved.update(reservation)
+        pool.pgs = list(reservation)
+        runs = (f"{own[0].node}:{','.join(seat.landing.gpu for seat in own)}" for own in reservation.values())
+        _logger.info("HetRL pinned %s, in rank order, to %s", pool.name_prefix, " ".join(runs))
+    return pool.pgs
+
+
+def _start_seated(
+    start: Callable[..., Any], worker: Any, placement_group: Any, placement_group_bundle_idx: int, **rest: Any
+) -> Any:
+    seat = _reserved[placement_group][placement_group_bundle_idx]
+    worker._options["runtime_env"]["env_vars"][_SEAT_VARIABLE] = json.dumps([seat.node, *seat.landing])
+    return start(worker, seat.held, seat.bundle, **rest)
+
+
+def _check_seat(init: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    """Each worker checks for itself, so that one replica's start does not hold up the next."""
+    if _SEAT_VARIABLE in os.environ:
+        name, *rest = json.loads(os.environ[_SEAT_VARIABLE])
+        planned, landed = Landing(*rest), here()
+        if landed not in (planned, planned._replace(gpu="")):
+            found = f"GPU {landed.gpu} of Ray's node {landed.node_id}"
+            raise RunError(f"rank {os.environ['RANK']} belongs on {name}:{planned.gpu}, and is on {found}")
+    init(*arguments, **keywords)
+
+
+def _pass_on(init: Callable[..., Any], *arguments: Any, runtime_env: Any = None, **keywords: Any) -> Any:
+    """Or a job with our variables only in its shell would make its pools in an actor that has none."""
+    # Ray refuses a variable that a submitted job has already.
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
+    inherited = {name: os.environ[name] for name in (MODULES_VARIABLE, WAIT_VARIABLE) if name in os.environ}
+    ours = merged(inherited, pinning_variables(_PLACEMENT))
+    ours = {name: value for name, value in ours.items() if name not in job.get("env_vars", {})}
+    given = dict(runtime_env or {})
+    given["env_vars"] = merged(ours, given.get("env_vars") or {})
+    return init(*arguments, runtime_env=given, **keywords)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *values, **keywords: wrapper(original, *values, **keywords)))
+
+
+def _patch() -> None:
+    from verl.single_controller.ray import base
+
+    base.ResourcePoolManager._check_resource_available = lambda _: _nodes()
+    base.RayResourcePool.get_placement_groups = _get_placement_groups
+    base.sort_placement_group_by_node_ip = list
+    _wrap(base.RayClassWithInitArgs, "__call__", _start_seated)
+    _wrap(base.Worker, "__init__", _check_seat)
+    _wrap(ray, "init", _pass_on)
+
+
+_patch()

@@ -1,0 +1,95 @@
+"""A pool's placement groups on their planned nodes, and the bundle that each rank is to take.
+
+Ray cannot be asked for a GPU by its index. It gives a node's lowest free ones, to the bundles in any order.
+So each bundle is asked which GPU it holds, and a node's are dealt to its ranks in the planned order.
+There is no verl in this, so that the processes that answer need not import it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from hetrl.errors import RunError
+from hetrl.nodes.matching import LiveNode
+from hetrl.verl.placement import Group
+
+GRANT_SECONDS, _ANSWER_SECONDS = 60, 300
+
+
+class Landing(NamedTuple):
+    node_id: str
+    gpu: str  # as CUDA_VISIBLE_DEVICES names it; empty in a process that has none
+
+
+class Seat(NamedTuple):
+    node: str  # as the placement names it
+    held: PlacementGroup
+    bundle: int
+    landing: Landing
+
+
+Reservation = dict[PlacementGroup, list[Seat]]
+"""In the order of the ranks. A group's seats are on its node, but may be bundles of other groups there."""
+
+
+def here() -> Landing:
+    return Landing(ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids())))
+
+
+def reserve(groups: Sequence[Group], nodes: Mapping[str, LiveNode], cpus_each: int) -> Reservation:
+    held = {_request(nodes[group.node], len(group.gpus), cpus_each): group for group in groups}
+    try:
+        _await_grants(held, cpus_each)
+        return _in_planned_order(held, list(_seats(held, nodes)))
+    except BaseException:
+        for one in held:
+            remove_placement_group(one)
+        raise
+
+
+def _request(node: LiveNode, gpus: int, cpus_each: int) -> PlacementGroup:
+    bundles: list[dict[str, float]] = [{"GPU": 1, "CPU": cpus_each}] * gpus
+    return placement_group(bundles, "STRICT_PACK", bundle_label_selector=[{"ray.io/node-id": node.id}] * gpus)
+
+
+def _await_grants(held: Mapping[PlacementGroup, Group], cpus_each: int) -> None:
+    for one, (node, gpus) in held.items():
+        if not one.wait(GRANT_SECONDS):
+            asked = f"{len(gpus)} of its GPUs and {len(gpus) * cpus_each} of its CPUs"
+            problem = f"Ray did not grant {asked} in {GRANT_SECONDS} s"
+            raise RunError(f"{node}: {problem}; another job may have taken them, or a part of one")
+
+
+def _seats(held: Mapping[PlacementGroup, Group], nodes: Mapping[str, LiveNode]) -> Iterator[Seat]:
+    # Unless it is told otherwise, Ray starts a process for each task that has a GPU.
+    ask: Any = ray.remote(num_cpus=0, num_gpus=1, max_calls=0, max_retries=0)(here)
+    answers = {
+        (one, bundle): ask.options(scheduling_strategy=PlacementGroupSchedulingStrategy(one, bundle)).remote()
+        for one in held
+        for bundle in range(one.bundle_count)
+    }
+    for (one, bundle), answer in answers.items():
+        name = held[one].node
+        try:
+            landing: Landing = ray.get(answer, timeout=_ANSWER_SECONDS)
+        except RayError as error:
+            reason = "no answer" if isinstance(error, GetTimeoutError) else str(error).strip().split("\n")[-1]
+            remedy = "is HetRL installed in verl's environment on every node?"
+            raise RunError(f"{name}: a task could not run there ({reason}); {remedy}") from None
+        if landing.node_id != nodes[name].id:
+            raise RunError(f"{name}: its GPUs were reserved on another Ray node, {landing.node_id}")
+        yield Seat(name, one, bundle, landing)
+
+
+def _in_planned_order(held: Mapping[PlacementGroup, Group], seats: Sequence[Seat]) -> Reservation:
+    on_node = defaultdict(list)
+    for seat in sorted(seats, key=lambda seat: (len(seat.landing.gpu), seat.landing.gpu), reverse=True):
+        on_node[seat.node].append(seat)
+    planned = sorted((node, index) for node, gpus in held.values() for index in gpus)
+    dealt = {(node, index): on_node[node].pop() for node, index in planned}
+    return {one: [dealt[node, index] for index in gpus] for one, (node, gpus) in held.items()}
