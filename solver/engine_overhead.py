@@ -23,10 +23,11 @@ from hetrl.engine.job import Job
 from hetrl.engine.origin import Origin
 from hetrl.engine.reading import first_weights
 from hetrl.engine.rewards import text_of
-from hetrl.launcher.connection import await_claims, connected
+from hetrl.launcher.connection import connected
 from hetrl.launcher.lesson import Lesson, prepare
 from hetrl.launcher.local import local_ray
 from hetrl.launcher.machine import stand_in_nodes
+from hetrl.launcher.placement import await_claims
 from hetrl.spec.load import load_training, load_workload
 from plain_loop import Padded, PlainLoop, Settings
 

@@ -11,11 +11,14 @@ from hetrl.cli import console
 from hetrl.cli.options import AsJson
 from hetrl.cli.signals import terminable
 from hetrl.errors import InputError
-from hetrl.spec.wording import within
+from hetrl.spec.wording import show, within
 
 
 def apply(
     plan: Annotated[str, typer.Argument(metavar="PLAN", help="A saved plan, or one that you typed.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- OVERRIDE...]", help="For verl: further overrides.")
+    ] = None,
     address: Annotated[
         str | None, typer.Option("--ray", metavar="ADDRESS", help="The Ray cluster's HOST:PORT, or auto.")
     ] = None,
@@ -33,11 +36,15 @@ def apply(
         str | None,
         typer.Option("-o", metavar="RUN_DIR", help="The run's folder. Default: runs/ and the plan's name."),
     ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For verl: the Python that has it. Default: this one.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Train as a plan says, on a Ray cluster.
 
-    The same command again resumes from the last checkpoint.
+    The same command again resumes from the last checkpoint. A verl plan is launched on verl, pinned to its
+    nodes.
     """
     from hetrl.spec.fields import read_number, read_whole
 
@@ -55,6 +62,17 @@ def apply(
     from hetrl.report.run import placement_view
 
     loaded, target = applying.runnable(plan), applying.Target(address, seconds)
+    folder = Path(output or Path("runs", Path(plan).stem))
+    if loaded.workload.engine != "torch":
+        from hetrl.cli.apply_verl import apply_verl
+        from hetrl.launcher.verl_run import VerlRun
+
+        run = VerlRun(loaded, target, sys.executable if python is None else python, total, overrides or ())
+        apply_verl(loaded, run, folder, dry_run, as_json)
+        return
+    if overrides or python is not None:
+        given = show(overrides[0]) if overrides else "--python"
+        raise InputError(f"{given} is only for a verl plan, and this plan's engine is torch")
     assert loaded.estimate
     for warning in loaded.estimate.warnings:
         console.tell(f"Warning: {warning}")
@@ -63,7 +81,6 @@ def apply(
             rows = placement_rows(loaded, applying.dry_run(loaded, target))
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
-    folder = Path(output or Path("runs", Path(plan).stem))
     # Ray and reward functions print.
     with terminable(), redirect_stdout(sys.stderr), Follower(loaded) as follower:
         applying.apply(loaded, plan, target, folder, total, follower)

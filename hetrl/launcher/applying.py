@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from hetrl import planner
 from hetrl.errors import InputError, NoFitError, RunError
-from hetrl.launcher.connection import await_claims, connected
+from hetrl.launcher.connection import connected
 from hetrl.launcher.extra import require_extra
 from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.local import local_ray
-from hetrl.launcher.placement import Claim, claims
+from hetrl.launcher.placement import Claim, await_claims, claims
 from hetrl.launcher.watcher import Watcher
 from hetrl.spec.abilities import foreign_choices, foreign_models
 from hetrl.spec.load import load_training
@@ -27,15 +27,13 @@ class Target(NamedTuple):
 
 def runnable(path: str) -> Plan:
     """With every choice made."""
-    require_extra("to run a plan", "jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
     plan = planner.evaluate(path)
-    with within(source=path):
-        if plan.workload.engine != "torch":
-            raise InputError(f"this version cannot run {plan.workload.engine}; use torch", "workload.engine")
+    if plan.workload.engine == "torch":
+        require_extra("to run a plan", "jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
         for problem in (*foreign_models(plan.workload), *foreign_choices(plan.tasks)):
-            raise InputError(problem)
-        with within("workload"):
-            load_training(plan.workload)
+            raise InputError(problem, source=path)
+    with within("workload", source=path):
+        load_training(plan.workload)
     assert plan.estimate
     if plan.estimate.fits == "no":
         raise NoFitError("\n  ".join(["this plan does not fit in memory", *plan.estimate.warnings]))

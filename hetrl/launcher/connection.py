@@ -1,4 +1,7 @@
-"""This process as the driver of a Ray cluster. Ray is imported late, since it reads its settings then."""
+"""This process as the driver of a Ray cluster. Ray is imported late, since it reads its settings then.
+
+verl's environment loads this too, so it needs no other package.
+"""
 
 import ipaddress
 import logging
@@ -11,9 +14,6 @@ from threading import Thread
 from urllib.parse import urlsplit
 
 from hetrl.errors import InputError, RunError
-from hetrl.launcher.placement import Claim, claims
-from hetrl.nodes.listing import await_nodes
-from hetrl.spec.plan import Plan
 from hetrl.spec.wording import show
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -24,8 +24,7 @@ _REACH_SECONDS, _CONNECT_SECONDS = 10, 60
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    if address != "auto":
-        _check_listening(address)
+    check_listening(address)
     import ray
 
     # In a thread, since Ray retries for minutes, and would take SIGTERM's handler for itself.
@@ -49,7 +48,10 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _check_listening(address: str) -> None:
+def check_listening(address: str) -> None:
+    """If Ray is on the loopback, this process and those that it starts will keep to that."""
+    if address == "auto":
+        return
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -66,7 +68,3 @@ def _check_listening(address: str) -> None:
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise RunError(f"no Ray answers at {address} ({reason}); start it, or use --local") from None
-
-
-def await_claims(plan: Plan, seconds: float) -> list[Claim]:
-    return await_nodes(lambda nodes: claims(plan, nodes), seconds)

@@ -1,4 +1,4 @@
-"""From a plan and the nodes that are there, to what must be reserved on each. There is no Ray in it."""
+"""From a plan and the nodes that are there, to what must be reserved on each."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hetrl.engine.job import planned_gpus
 from hetrl.errors import RunError
+from hetrl.nodes.listing import await_nodes
 from hetrl.nodes.matching import LiveNode, check_free, find_nodes
 from hetrl.spec.plan import Plan
 
@@ -25,6 +26,10 @@ def claims(plan: Plan, nodes: Sequence[LiveNode]) -> list[Claim]:
         wanted[name].append(int(index))
     found = find_nodes(wanted, nodes, lambda name, node: _check_room(node, wanted[name]))
     return [Claim(name, node, wanted[name]) for name, node in found.items()]
+
+
+def await_claims(plan: Plan, seconds: float) -> list[Claim]:
+    return await_nodes(lambda nodes: claims(plan, nodes), seconds)
 
 
 def _check_room(node: LiveNode, indexes: Sequence[int]) -> None:

@@ -8,9 +8,9 @@ from hetrl.cost.constants import GIB
 from hetrl.engine.job import Job, planned_gpus
 from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
-from hetrl.launcher.connection import await_claims
 from hetrl.launcher.folder import TRACE_FILE, RunFolder
 from hetrl.launcher.lesson import Lesson
+from hetrl.launcher.placement import await_claims
 from hetrl.launcher.reservation import reserved
 from hetrl.launcher.survivors import await_verdicts, gone_nodes, replanned
 from hetrl.launcher.trace import Trace

@@ -1,4 +1,4 @@
-"""What `hetrl apply` says before any Ray is there. Runs are in tests/on_ray and tests/launcher."""
+"""What `hetrl apply` says before any Ray is there. Runs are in tests/on_ray, launcher and verl."""
 
 import json
 import signal
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from hetrl import planner
 from tests.cases import TINY, cluster, replica, task, workload
 
 EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
@@ -33,6 +34,8 @@ def save(gpus=2, memory_gib=40, **changes):
         ("", "either --ray ADDRESS or --local"),
         ("--local --ray auto", "either --ray ADDRESS or --local"),
         ("--local --steps 0", "--steps: '0' is too small"),
+        ("--local -- trainer.test_freq=1", "'trainer.test_freq=1' is only for a verl plan"),
+        ("--local --python python3", "--python is only for a verl plan"),
         ("--ray head", "--ray: expected the head's HOST:PORT"),
         ("--ray http://127.0.0.1:8265", "--ray: expected the head's HOST:PORT"),
     ],
@@ -47,7 +50,6 @@ def test_a_wrong_option_is_named(hetrl, options, words):
     ("changes", "code", "words"),
     [
         ({"actor": EXPERTS}, 2, "is a mixtral, and the torch engine runs llama"),
-        ({"engine": "verl"}, 2, "cannot run verl"),
         ({"training": {"steps": -1}}, 2, "plan.json: workload.training.steps: -1 is too small"),
         ({"memory_gib": 0.01}, 3, "does not fit"),
         ({"gpus": 4096}, 4, "GiB for Ray and 4,096 workers"),
@@ -87,3 +89,22 @@ def test_a_local_dry_run_starts_nothing(hetrl):
     code, out, _ = hetrl("apply plan.json --local --dry-run")
     assert code == 0
     assert "a:1  127.0.0.1  rollout, actor_train" in out
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--local", "--local: cannot run verl"),
+        ("--ray auto --python absent", "--python: absent is not a program"),
+        ("--ray auto", "cannot load pinned verl (ModuleNotFoundError: No module named 'verl')"),
+        ("--ray auto -- ~ray_kwargs", "ray_kwargs: would undo the pinning"),
+        ("--ray auto -- --multirun", "expected an override for verl"),
+    ],
+)
+def test_what_would_stop_verl_is_named_before_any_ray_is_asked(hetrl, monkeypatch, options, words):
+    monkeypatch.setattr("hetrl.launcher.extra.find_spec", lambda _: None)  # a verl plan needs no extra
+    planner.plan("cluster.json", "workload.json", engine="verl-fsdp", evaluations=5).save("plan.json")
+    code, _, errors = hetrl(f"apply plan.json {options}")
+    assert code == 2
+    assert words in errors
+    assert not Path("runs").exists()
