@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import DynamicCache
 
 from hetrl.engine.batch import Floats, Tokens
+from hetrl.engine.cache import new_cache
 from hetrl.engine.collectives import gathered
 from hetrl.engine.dealing import deal
 from hetrl.engine.part import Part
@@ -59,7 +59,7 @@ class _Group:
         longest = max(map(len, prompts.values()))
         rows = [np.pad(row, (longest - len(row), 0), constant_values=-1) for row in prompts.values()]
         padded = torch.from_numpy(np.stack(rows)).to(self.device, torch.long)
-        self.mask, self.cache = padded[:, :0] >= 0, DynamicCache(config=part.stage.model.config)
+        self.mask, self.cache = padded[:, :0] >= 0, new_cache(part.stage.model.config)
         for columns in padded.split(max(1, _PREFILL_TOKENS // count), dim=1):
             self.output = self._feed(columns)
 
