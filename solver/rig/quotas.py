@@ -22,8 +22,12 @@ def group() -> Iterator[Path]:
             _remove(stale, tries=1)
     (own := root / f"{_PREFIX}{os.getpid()}").mkdir()
     try:
+        # With the greatest weight, the nodes get their quotas whatever else is running.
         if root == _V2:
             (own / "cgroup.subtree_control").write_text("+cpu")
+            (own / "cpu.weight").write_text("10000")
+        else:
+            (own / "cpu.shares").write_text("262144")
         yield own
     finally:
         _remove(own, tries=100)

@@ -68,3 +68,17 @@ def test_the_example_trains_calibrates_and_leaves_no_process(tmp_path):
     assert json.loads(run("calibrate plan.json --from runs/plan --json").stdout)["corrections"]["tasks"][
         "rollout"
     ]
+
+
+def test_a_profile_of_this_machine_needs_no_ray_and_is_planned_as_it_is(tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    command = [sys.executable, "-m", "hetrl", "profile", "--local", "--wait", "300", "-o", "cluster.yaml"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    plan = hetrl.plan(
+        tmp_path / "cluster.yaml", WORKLOAD.with_name("example-run-workload.yaml"), evaluations=5
+    )
+    assert "CPUs stand in for GPUs: CPU." in plan.estimate.assumptions
+    (reading,) = plan.cluster.profile.readings
+    assert reading.figures.keys() == reading.spreads.keys() > {"fp32_tflops_256", "fp32_tflops_1024"}

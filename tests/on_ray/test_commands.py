@@ -1,4 +1,4 @@
-"""`hetrl apply` against the tests' Ray, on nodes x and y. The last test kills y."""
+"""`hetrl apply` and `profile` against the tests' Ray, on nodes x and y. The last test kills y."""
 
 import json
 import signal
@@ -9,13 +9,16 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
+from ray.experimental.internal_kv import _internal_kv_list
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hetrl.errors import RunError
-from hetrl.launcher.connection import live_nodes
-from hetrl.launcher.placement import LABEL, Claim, find_node
+from hetrl.launcher.placement import Claim
 from hetrl.launcher.reservation import reserved
+from hetrl.nodes.listing import live_nodes
+from hetrl.nodes.matching import LABEL, find_node
+from hetrl.spec.load import load_cluster
 from tests.cases import cluster, task
 from tests.on_ray.plans import workload
 from tests.tiny_runs import REWARD, replica, typed_plan
@@ -135,6 +138,40 @@ def test_a_shortage_is_exit_4_with_each_node_and_what_it_lacks(apply, tmp_path):
     assert child.returncode == 4
     assert "x: the plan needs 2 of its GPUs, and 1 of 3 are free" in errors
     assert "z: no Ray node has that" in errors
+
+
+def test_a_profile_measures_what_is_free_and_reports_the_rest(ray_cluster, seats):
+    command = [
+        sys.executable,
+        "-m",
+        "hetrl",
+        "profile",
+        "--ray",
+        ray_cluster.address,
+        "--wait",
+        "300",
+        "--json",
+    ]
+    with anothers_gpus(1):
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Link x to y" in done.stderr
+    assert all(f"{name} is left out: all of its GPUs are busy" in done.stderr for name in "abc")
+    found = load_cluster(json.loads(done.stdout))
+    x, y = (node for node in found.nodes if node.gpus)
+    assert [(node.name, node.gpus, "nic_gbps" in node.measured) for node in (x, y)] == [
+        ("x", 3, True),
+        ("y", 1, True),
+    ]
+    assert (bool(x.gpu_link_gbyte_s), y.gpu_link_gbyte_s) == (True, None)
+    assert [reading.of for reading in found.profile.readings if "(CPU)" in reading.source] == [
+        "x:1",
+        "x:2",
+        "y:0",
+    ]
+    assert all(kind.cpu for kind in found.gpu_types.values())
+    assert not _internal_kv_list("", namespace="hetrl-profile")
+    until(lambda: is_free("y"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
