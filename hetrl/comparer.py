@@ -13,7 +13,7 @@ from hetrl.solver.budget import Progress
 from hetrl.solver.difference import differences
 from hetrl.solver.job import read_job, read_limits
 from hetrl.solver.one_type import one_type_clusters
-from hetrl.solver.outcome import Limits, Outcome
+from hetrl.solver.outcome import Limits, Searched
 from hetrl.solver.proof import Proof, quick_proof
 from hetrl.solver.remedy import no_plan
 from hetrl.solver.solve import SOLVERS, Solver
@@ -21,6 +21,7 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.comparison import Comparison, Difference, Result
 from hetrl.spec.load import Source
 from hetrl.spec.workload import Workload
+from hetrl.verl.search.dispatch import search
 
 _ONE_TYPE = "one-type"
 
@@ -128,11 +129,12 @@ class _Runs:
 
     def _run(
         self, evaluator: Evaluator, solver: Solver, limits: Limits, known: Step | None = None
-    ) -> tuple[_Row, Outcome]:
+    ) -> tuple[_Row, Searched]:
         if self._interrupted:
             raise KeyboardInterrupt
         began = time.monotonic()
-        outcome = Outcome(evaluator, solver, limits, self._progress, known)
+        outcome = search(evaluator, solver, limits, self._progress, known)
+        evaluator = outcome.evaluator
         seconds, stopped = time.monotonic() - began, outcome.budget.stopped
         self._interrupted = stopped == "interrupted"
         if not outcome.best or (step := outcome.best.step).fits == "no":

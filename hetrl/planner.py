@@ -1,11 +1,14 @@
 """Find a plan, and evaluate one."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from hetrl.cost.estimate import estimate
+from hetrl.cost.evaluator import Evaluator
+from hetrl.errors import InputError
 from hetrl.solver.budget import Progress
-from hetrl.solver.completion import complete
+from hetrl.solver.completion import complete, is_complete
 from hetrl.solver.job import (
     check_prices,
     checked_evaluator,
@@ -16,16 +19,17 @@ from hetrl.solver.job import (
     read_limits,
 )
 from hetrl.solver.moved import moved
-from hetrl.solver.outcome import Outcome
+from hetrl.solver.outcome import Limits, Searched
 from hetrl.solver.proof import renewed
 from hetrl.solver.remedy import no_plan
 from hetrl.solver.solve import SOLVERS, Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_choice
 from hetrl.spec.load import Source, load_plan, source_name
-from hetrl.spec.plan import Plan, Search
+from hetrl.spec.plan import Plan, Search, TaskPlan
 from hetrl.spec.wording import within
-from hetrl.spec.workload import Workload
+from hetrl.spec.workload import Task, Workload
+from hetrl.verl.search.dispatch import Report, best_seconds, search
 
 
 def plan(
@@ -49,9 +53,9 @@ def plan(
 
     The search stops by itself, at either limit, or on KeyboardInterrupt, and returns its best so far.
     Unless a time limit cuts it short, the same `seed` and `evaluations` give the same plan.
-    `engine` overrides the workload's. A plan is optimal once it is proven to be within `gap` of the best.
-    The `ilp` solver stops there, or after a minute if it has no time limit; it begins from the hybrid's
-    plan if `warm_start`, and hands its programmes to `backend`.
+    `engine` overrides the workload's; for verl, only what verl can run is searched. A plan is optimal once
+    it is proven to be within `gap` of the best. The `ilp` solver stops there, or after a minute if it has no
+    time limit; it begins from the hybrid's plan if `warm_start`, and hands its programmes to `backend`.
 
     With `objective="cost"` it is the plan with the lowest price per step, paying for the nodes that it uses.
     `from_plan` is an earlier plan, perhaps for another cluster: the search is then brief, keeps that plan
@@ -71,11 +75,15 @@ def plan(
         check_prices(evaluator, cluster)
     earlier = None if from_plan is None else read_earlier(method, from_plan)
 
-    outcome = Outcome(evaluator, method, limits._replace(earlier=earlier), progress)
+    restricted = evaluator.workload.engine != "torch"
+    if restricted and limits.seconds:  # half is for the plan that it is compared with
+        limits = limits._replace(seconds=limits.seconds / 2)
+    outcome = search(evaluator, method, limits._replace(earlier=earlier), progress)
     if not outcome.best or not limits.goal.allows(outcome.best.step):
         raise no_plan(outcome)
-    step, tasks = outcome.best.step, outcome.best.tasks()
-    search = Search(
+    evaluator, step, tasks = outcome.evaluator, outcome.best.step, outcome.best.tasks()
+    record = Search(
+        alternatives=_unrestricted(outcome, limits, progress) if restricted else {},
         **outcome.proof.record(step, limits.ilp.gap),
         solver=method,
         seed=limits.seed,
@@ -90,8 +98,15 @@ def plan(
         workload=evaluator.workload,
         tasks=tasks,
         estimate=estimate(evaluator, step),
-        search=search,
+        search=renewed(record, evaluator, tasks, step) if restricted else record,  # no bound covers experts
     )
+
+
+def _unrestricted(outcome: Searched, limits: Limits, progress: Report) -> dict[str, float | None]:
+    if outcome.budget.stopped != "interrupted" and limits.goal.objective == "time":
+        with suppress(KeyboardInterrupt):
+            return {"torch": best_seconds(outcome.evaluator, "torch", limits, progress)}
+    return {}
 
 
 def evaluate(plan: Source | Plan) -> Plan:
@@ -103,6 +118,28 @@ def evaluate(plan: Source | Plan) -> Plan:
     loaded = load_plan(plan)
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
-    tasks, step = complete(evaluator, loaded.tasks)
-    search = loaded.search and renewed(loaded.search, evaluator, tasks, step)
-    return loaded.model_copy(update={"tasks": tasks, "estimate": estimate(evaluator, step), "search": search})
+    evaluator, given = _as_verl_would(loaded) or (evaluator, loaded.tasks)
+    tasks, step = complete(evaluator, given)
+    record = loaded.search and renewed(loaded.search, evaluator, tasks, step)
+    fresh = {
+        "workload": evaluator.workload,
+        "tasks": tasks,
+        "estimate": estimate(evaluator, step),
+        "search": record,
+    }
+    return loaded.model_copy(update=fresh)
+
+
+def _as_verl_would(typed: Plan) -> tuple[Evaluator, Mapping[Task, TaskPlan]] | None:
+    """With open choices made so that verl can run it, where it can."""
+    if typed.workload.engine != "torch":
+        from hetrl.verl.expressing import express
+
+        with suppress(InputError):
+            found = express(typed)
+            return found.evaluator, typed.tasks if _is_settled(typed) else found.tasks
+    return None
+
+
+def _is_settled(plan: Plan) -> bool:
+    return is_complete(plan.tasks) and plan.tasks["rollout"].memory_share is not None

@@ -51,7 +51,7 @@ def test_an_interrupt_returns_the_best_so_far():
 
 @pytest.mark.parametrize(
     "option",
-    [{"solver": "best"}, {"evaluations": 0}, {"time_limit_seconds": float("nan")}, {"engine": "verl"}],
+    [{"solver": "best"}, {"evaluations": 0}, {"time_limit_seconds": float("nan")}, {"engine": "trl"}],
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(hetrl.InputError) as caught:

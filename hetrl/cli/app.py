@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from hetrl.cli import apply, calibrate, compare, console, evaluate, plan, profile, serve, show
+from hetrl.cli import apply, calibrate, check, compare, console, evaluate, export, plan, profile, serve, show
 from hetrl.errors import HetRLError, NoFitError, RunError
 
 _BAD_INPUT = 2
@@ -25,6 +25,8 @@ app.command()(compare.compare)
 app.command(context_settings=calibrate.SETTINGS)(profile.profile)
 app.command()(apply.apply)
 app.command(context_settings=calibrate.SETTINGS)(calibrate.calibrate)
+app.command()(export.export)
+app.command()(check.check)
 app.add_typer(show.app, name="show")
 app.command()(serve.serve)
 

@@ -33,8 +33,12 @@ def _rendered(view: RenderableType, **options: Any) -> str:
 
 
 def print_json(value: object) -> None:
-    """In UTF-8 whatever the locale, as JSON must be."""
-    _answer(f"{format_json(value)}\n".encode(errors="backslashreplace"))
+    print_exactly(format_json(value))
+
+
+def print_exactly(text: str) -> None:
+    """In UTF-8 whatever the locale, for a program to read."""
+    _answer(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def print_line(text: str) -> None:

@@ -33,7 +33,10 @@ def plan(
         ),
     ] = "hybrid",
     engine: Annotated[
-        str | None, typer.Option(metavar="NAME", help="What will run the plan, in place of the workload's.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="torch, verl, verl-fsdp or verl-megatron. Default: the workload's."
+        ),
     ] = None,
     objective: Annotated[
         str,

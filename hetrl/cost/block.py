@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetrl.cost.memory import host_bytes, stage_memory, stage_parameters
+from hetrl.cost.memory import host_bytes, stage_memory, stage_parameters, sync_bucket
 from hetrl.cost.passes import micro_batches, pass_counts, pass_seconds
 from hetrl.cost.rollout import rollout_seconds
 from hetrl.cost.shape import Seats, Shape, columns, next_in_group
@@ -93,7 +93,11 @@ class Block:
             stages.append((memory.state, sum(memory) - memory.state, on_host, weights, key))
         replica = np.array(stages).T[:, column.stage]
         replica[-1] += column.rank
-        return np.tile(replica, self.count)
+        table = np.tile(replica, self.count)
+        if work.memory_share:  # an engine takes all of its share, whatever it needs
+            taken = work.memory_share * self.topology.memory[self.gpus.ravel()] + sync_bucket(work)
+            table[1] = np.maximum(table[1], taken - table[0])
+        return table
 
     @cached_property
     def copies(self) -> tuple[slice, Floats]:

@@ -24,9 +24,15 @@ HOST_ADAM_PARAMETERS_PER_SECOND = 0.3e9
 # The error that is added for each way in which a plan is unlike every measurement. Assumed.
 UNCHECKED_ERROR = 0.15
 
+# A call to a stage of the torch engine, in layers' launches. transformers' mask and positions take one
+# (0.15 to 0.2 ms, beside 0.17 to 0.21 for a layer); the engine's own inputs and messages are assumed to.
+STAGE_LAUNCHES = 2.0
 # In place of fitted constants, where CPUs stand in for GPUs. On a core of an AMD EPYC, a product of 1 to 32
 # rows takes as long as 10 to 25 more would, and the torch engine moves a small layer in a few milliseconds.
 ON_CPU = {"matmul_tile_rows": 16.0, "weight_move_layer_seconds": 0.004}
+
+# verl's default `update_weights_bucket_megabytes`.
+VERL_BUCKET_BYTES = 2 * GIB
 
 # The most of a GPU that the runtime's reserve is taken to be, so that tiny stand-in devices keep room.
 MOST_RESERVE_SHARE = 0.15

@@ -7,7 +7,7 @@ import numpy as np
 from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import Step
 from hetrl.cost.memory import stage_memory
-from hetrl.cost.residency import peaks
+from hetrl.cost.residency import footprint, peaks
 from hetrl.cost.shape import columns
 from hetrl.cost.topology import Topology
 from hetrl.spec.workload import Task
@@ -39,32 +39,41 @@ def fullest(topology: Topology, step: Step) -> Fullest:
     gpu, node = int((gpus / topology.memory).argmax()), int((hosts / topology.host_memory).argmax())
     if hosts[node] / topology.host_memory[node] > gpus[gpu] / topology.memory[gpu]:
         return _host(topology, step, node)
-    return _gpu(topology, step, gpu)
+    task = max(
+        step.layouts, key=lambda task: footprint(task, step.layouts, step.offloaded).while_running[gpu]
+    )
+    return fullest_during(topology, step, task, gpu)
 
 
-def _gpu(topology: Topology, step: Step, gpu: int) -> Fullest:
-    def running(task: Task) -> float:
-        held = step.layouts[task].holdings
-        return float(held.working[gpu] + held.state[gpu] * (task in step.offloaded))
-
-    task = max(step.layouts, key=running)
+def fullest_during(topology: Topology, step: Step, task: Task, gpu: int | None = None) -> Fullest:
+    """One of its GPUs while it runs: by default, the fullest."""
+    footprints = {name: footprint(name, step.layouts, step.offloaded) for name in step.layouts}
+    running, kept = (
+        footprints[task].while_running,
+        (f.always for f in footprints.values() if f.always is not None),
+    )
+    totals = sum(kept, running + topology.reserve) * (running > 0)
+    gpu = int((totals / topology.memory).argmax()) if gpu is None else gpu
+    needed = float(totals[gpu])
     block = next(block for block in step.layouts[task].blocks if gpu in block.gpus)
     stage = columns(block.shape.widths).stage[np.argwhere(block.gpus == gpu)[0, 1]]
     memory = stage_memory(block.work, block.shape)[stage]
     terms = {name.replace("_", " ").replace("kv", "KV"): size for name, size in memory._asdict().items()}
     terms["the runtime's reserve"] = float(topology.reserve[gpu])
-    for other, layout in step.layouts.items():
-        if other != task and other not in step.offloaded:
-            terms[f"the resident state of {other}"] = float(layout.holdings.state[gpu])
+    for other, (always, _, _) in footprints.items():
+        if other != task and always is not None:
+            terms[f"the resident state of {other}"] = float(always[gpu])
+    if block.work.memory_share:
+        terms["the rest of the engine's share, which it takes as it wakes"] = needed - sum(terms.values())
     place = f"{topology.names[gpu]} ({topology.sites[topology.site_of[gpu]].gpu_type})"
-    return Fullest(place, task, sum(terms.values()), float(topology.memory[gpu]), terms)
+    return Fullest(place, task, needed, float(topology.memory[gpu]), terms)
 
 
 def _host(topology: Topology, step: Step, node: int) -> Fullest:
     here = topology.node_of == node
     sizes = {
-        task: float((layout.holdings.on_host + layout.holdings.state * (task in step.offloaded))[here].sum())
-        for task, layout in step.layouts.items()
+        task: float(footprint(task, step.layouts, step.offloaded).on_host[here].sum())
+        for task in step.layouts
     }
     terms = {f"the offloaded state of {task}": size for task, size in sizes.items()}
     place = f"the host of {topology.machines[node].name}"

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from hetrl.cost.constants import VERL_BUCKET_BYTES
 from hetrl.cost.shape import Division, Shape
 from hetrl.cost.work import Work
 
@@ -103,8 +104,9 @@ def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go
 
     # Micro-batches are packed to like sizes, so one has at most one sequence of the longest.
     packed = work.longest + (shape.micro_batch - 1) * work.tokens
+    packed = min(packed, work.max_tokens or packed)
     tokens = work.constants["allocator_slack"] * packed / shape.sequence_parallel
-    logits = work.value_bytes * tokens * vocab
+    logits = 0.0 if work.fused_logits else work.value_bytes * tokens * vocab
     if work.kind == "forward":
         return Memory(weights, 0.0, 0.0, tokens * per_token, 2 * logits, 0.0, gathered)
 
@@ -116,3 +118,8 @@ def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go
     return Memory(
         weights, optimizer_state, work.gradient_bytes * on_gpu, activations, 3 * logits, 0.0, 2 * gathered
     )
+
+
+def sync_bucket(work: Work) -> float:
+    """In which verl hands new weights to an engine. It is filled as the engine wakes."""
+    return min(VERL_BUCKET_BYTES, work.value_bytes * work.model.parameters) if work.kind == "rollout" else 0.0

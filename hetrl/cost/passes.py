@@ -65,6 +65,7 @@ def stage_seconds(work: Work, shape: Shape, seats: Seats, tokens: float) -> list
             seconds.append(layers * max(layer, fetches * fetch) + min(layer, fetches * fetch))
         else:
             seconds.append(layers * layer)
+        seconds[-1] += work.software.stage_launches * times.launch
     seconds[-1] += min(arithmetic, 3) * (tokens * times.head + times.head_read)
     return seconds
 

@@ -10,7 +10,7 @@ from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout, Share, exact_shares
 from hetrl.cost.shape import Shape
 from hetrl.cost.topology import Ints, Topology
-from hetrl.cost.work import Work
+from hetrl.cost.work import Work, with_memory_choices
 from hetrl.spec.plan import Replica, TaskPlan
 from hetrl.spec.workload import Task
 
@@ -25,12 +25,21 @@ class Choice(NamedTuple):
 def read_step(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> Step:
     """Of tasks that have every choice written out. It picks nothing, and so is quick."""
     layouts = {
-        name: read_layout(evaluator.topology, work, tasks[name].replicas, written_choices(tasks[name]))
+        name: read_layout(
+            evaluator.topology,
+            planned_work(work, tasks[name]),
+            tasks[name].replicas,
+            written_choices(tasks[name]),
+        )
         for name, work in evaluator.works.items()
     }
     order = sorted(tasks, key=lambda name: tasks[name].order or 0)
     offload = {name: bool(task.offload) for name, task in tasks.items()}
     return evaluator.step(layouts, order, evaluator.workload.mode == "async", offload)
+
+
+def planned_work(work: Work, task: TaskPlan) -> Work:
+    return with_memory_choices(work, task.max_tokens, task.fused_logits, task.memory_share)
 
 
 def written_choices(task: TaskPlan) -> list[Choice]:

@@ -10,6 +10,16 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.topology import Floats, Topology
 from hetrl.spec.workload import Task
 
+TRAINER_OF: dict[Task, Task] = {"actor_logprob": "actor_train", "critic_value": "critic_train"}
+
+
+class Footprint(NamedTuple):
+    """One task's bytes, by GPU."""
+
+    always: Floats | None
+    while_running: Floats  # on top of that, and more than 0 on every GPU that it uses
+    on_host: Floats
+
 
 class Peaks(NamedTuple):
     """Bytes at the fullest moment."""
@@ -24,17 +34,26 @@ def offload_seconds(task: Task, layout: Layout) -> float:
     return layout.host_copy_seconds * (1 if task in ("reward", "reference") else 2)
 
 
+def footprint(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Footprint:
+    held, work = layouts[task].holdings, layouts[task].work
+    state = held.state
+    if work.software.shares_weights and (trainer := TRAINER_OF.get(task)) and trainer not in offloaded:
+        state = state * (held.slice_key != layouts[trainer].holdings.slice_key)
+    if task in offloaded:
+        return Footprint(None, state + held.working, held.on_host + state)
+    if work.memory_share:  # an engine that never sleeps keeps its cache too
+        return Footprint(state + held.working, np.sign(state), held.on_host)
+    return Footprint(state, held.working, held.on_host)
+
+
 def peaks(topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Peaks:
     resident, running, on_host = np.zeros((3, len(topology.names)))
-    for task, layout in layouts.items():
-        held = layout.holdings
-        on_host += held.on_host
-        if task in offloaded:
-            on_host += held.state
-            np.maximum(running, held.state + held.working, out=running)
-        else:
-            resident += held.state
-            np.maximum(running, held.working, out=running)
+    for task in layouts:
+        always, while_running, host = footprint(task, layouts, offloaded)
+        on_host += host
+        if always is not None:
+            resident += always
+        np.maximum(running, while_running, out=running)
     gpus = resident + running + topology.reserve * (running > 0)
     hosts = np.bincount(topology.node_of, on_host, len(topology.machines)).astype(np.float64)
     return Peaks(

@@ -45,7 +45,7 @@ def decode_stage_seconds(work: Work, shape: Shape, seats: Seats, batch: float) -
             layer = both(layer, times.launch)
         if shape.weights_on_cpu:
             layer += read / width / seat.pace.host_rate
-        seconds.append(layers * layer)
+        seconds.append(layers * layer + software.stage_launches * times.launch)
     seconds[-1] += both(batch * times.head, times.head_read)
     seconds[-1] += times.slowdown * batch * constants[f"sampling_seconds.{software.generator}"]
     return seconds

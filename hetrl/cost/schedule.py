@@ -65,10 +65,15 @@ def _waits(layouts: Mapping[Task, Layout], order: Sequence[Task], asynchronous: 
     if not asynchronous:
         order = ["rollout", *(task for task in order if task != "rollout")]
     waits: _Waits = {}
+    in_turn, ahead = layouts["rollout"].work.software.in_turn, {"rollout"} if asynchronous else set()
+    if ahead and in_turn and "reward" in layouts and not layouts["reward"].mask & layouts["actor_train"].mask:
+        ahead.add("reward")  # on GPUs of its own, it scores each response as that ends
     for task in order:
         layout = layouts[task]
         sharing = [(other, 0.0) for other in waits if layouts[other].mask & layout.mask]
-        needed = inputs(task, layouts, asynchronous)
+        if in_turn and task not in ahead:
+            sharing += [(other, 0.0) for other in waits if other not in ahead]
+        needed = [need for need in NEEDS[task] if need in layouts and need not in ahead]
         waits[task] = [(need, batch_seconds(layouts[need], layout)) for need in needed] + sharing
     return waits
 

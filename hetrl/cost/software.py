@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hetrl.cost.constants import STAGE_LAUNCHES
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Engine
 
@@ -30,16 +31,20 @@ class Software(NamedTuple):
     trainer: Trainer = TRANSFORMERS
     generator: str = "vllm_in_rl"  # which `decode_layer_seconds` and `sampling_seconds` it has
     cuda_graphs: bool = True  # in decoding
+    stage_launches: float = 0.0  # what a call to a stage takes on the host, counted in layers
     on_cpu: bool = False  # which does in turn what a GPU and its host do at once
     pads: bool = False  # every sequence is scored and trained at the longest length
     driver: bool = False  # batches pass through one process
+    in_turn: bool = False  # tasks never run side by side, apart from an async rollout
+    shares_weights: bool = False  # a model is scored with its trainer's own weights, not with a copy
 
 
+_VERL = Software(driver=True, in_turn=True, shares_weights=True)
 ENGINES: dict[Engine, Software] = {
     "torch": Software(),
-    "verl": Software(driver=True),
-    "verl-fsdp": Software(driver=True),
-    "verl-megatron": Software(MEGATRON, driver=True),
+    "verl": _VERL,
+    "verl-fsdp": _VERL,
+    "verl-megatron": _VERL._replace(trainer=MEGATRON),
 }
 
 
@@ -49,4 +54,6 @@ def software_on(cluster: Cluster, engine: Engine) -> Software:
         return ENGINES[engine]
     gpus = {gpu for machine in cluster.machines for gpu in machine.gpus}
     timed, on_cpu = any(gpu.layer_ms for gpu in gpus), all(gpu.cpu for gpu in gpus)
-    return ENGINES[engine]._replace(cuda_graphs=not timed, on_cpu=on_cpu)
+    return ENGINES[engine]._replace(
+        cuda_graphs=not timed, stage_launches=timed * STAGE_LAUNCHES, on_cpu=on_cpu
+    )

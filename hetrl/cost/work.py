@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Self
 
@@ -37,6 +37,10 @@ class Work:
     software: Software
     constants: Constants
     correction: Correction
+    # The choices of the same names in a plan, which bear on memory alone.
+    max_tokens: int | None = None
+    fused_logits: bool | None = None
+    memory_share: float | None = None
 
     @classmethod
     def of(
@@ -174,3 +178,10 @@ class Work:
         """One layer's cache for one token on one GPU. It splits by head, and a latent cache not at all."""
         ways = 1 if self.model.latent else min(tensor_parallel, self.model.kv_heads)
         return self.value_bytes * self.model.kv_values_per_layer / ways
+
+
+@lru_cache(maxsize=1024)
+def with_memory_choices(work: Work, max_tokens: int | None, fused: bool | None, share: float | None) -> Work:
+    if not (max_tokens or fused or share):
+        return work
+    return replace(work, max_tokens=max_tokens, fused_logits=fused or None, memory_share=share)

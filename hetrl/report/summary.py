@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.text import Text
 
 from hetrl.report.text import TIMES, clipped, figure, line, seconds
-from hetrl.spec.plan import Estimate, Plan, Search
+from hetrl.spec.plan import CHECK, Estimate, Plan, Search
 from hetrl.spec.wording import counted
 
 if TYPE_CHECKING:
@@ -22,7 +22,10 @@ _STOPS = {
 
 def summary(plan: Plan, estimate: Estimate) -> Group:
     rows = [_job(plan, used=len(estimate.peak_memory_gib)), _step(estimate, plan.search), _rates(estimate)]
-    return Group(*rows, *([_search(plan.search)] if plan.search else []))
+    if plan.search:
+        rows += [_alternative(estimate.step_seconds, *entry) for entry in plan.search.alternatives.items()]
+        rows += [_search(plan.search)] * (plan.search.solver != CHECK)
+    return Group(*rows)
 
 
 def progress_line(progress: "Progress", elapsed: float) -> Text:
@@ -38,7 +41,8 @@ def _job(plan: Plan, used: int) -> Text:
     total = sum(len(machine.gpus) for machine in cluster.machines)
     gpus = counted(total, "GPU") if used == total else f"{used:,} of {total:,} GPUs"
     place = f"{clipped(cluster.name, 20)}, " if cluster.name else ""
-    return line(f"{model} · {workload.algorithm.upper()}, {workload.mode} · {place}{gpus}", "bold")
+    engine = "" if workload.engine == "torch" else f", {workload.engine}"
+    return line(f"{model} · {workload.algorithm.upper()}, {workload.mode}{engine} · {place}{gpus}", "bold")
 
 
 def _step(estimate: Estimate, search: Search | None) -> Text:
@@ -60,6 +64,23 @@ def _gain(step: float, uniform: float | None) -> Text:
         return Text("the same as uniform placement")
     ratio = (f"{gain:,.2f}{TIMES}", "bold green" if gain > 1 else "bold yellow")
     return Text.assemble(ratio, f" as fast as uniform placement ({seconds(uniform)})")
+
+
+def _alternative(step: float, engine: str, best: float | None) -> Text:
+    name = (
+        "An unrestricted plan, on the torch engine,"
+        if engine == "torch"
+        else f"The best plan found for {engine}"
+    )
+    if best is None:
+        return line(f"No plan that fits was found for {engine}")
+    if (gain := round(step / best, 2)) <= 1:
+        return line(f"{name} is predicted to be no faster ({seconds(best)})")
+    return (
+        line(f"{name} would be ")
+        .append(f"{gain:,.2f}{TIMES}", "bold green")
+        .append(f" as fast ({seconds(best)})")
+    )
 
 
 def _rates(estimate: Estimate) -> Text:

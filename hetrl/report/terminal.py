@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
 from hetrl.report.devices import devices_of
@@ -20,10 +20,11 @@ _BOTTLENECK_ROWS = 3
 class PlanView:
     """An evaluated plan. Its figures take a bounded number of rows, and its assumptions get the rest."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, memory: RenderableType | None = None) -> None:
+        """`memory` stands in for the fullest GPU of each type."""
         if plan.estimate is None:
             raise ValueError("only an evaluated plan has a view")
-        self._plan, self._estimate = plan, plan.estimate
+        self._plan, self._estimate, self._memory = plan, plan.estimate, memory
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         plan, estimate, width = self._plan, self._estimate, options.max_width
@@ -32,7 +33,7 @@ class PlanView:
             *(summary(plan, estimate), ""),
             *(placement(plan.tasks, devices), ""),
             *(timeline(estimate), ""),
-            *(headroom(estimate, devices), ""),
+            *(self._memory or headroom(estimate, devices), ""),
             *_titled("Bottleneck", _wrapped(console, estimate.bottleneck, width)[:_BOTTLENECK_ROWS]),
         )
         yield figures

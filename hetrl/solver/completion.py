@@ -5,7 +5,7 @@ from itertools import pairwise, permutations
 
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout
-from hetrl.cost.reading import read_layout
+from hetrl.cost.reading import planned_work, read_layout
 from hetrl.solver.families import Choices, Families
 from hetrl.solver.options import best_combination, likely_starts
 from hetrl.solver.tuning import ROOMS
@@ -44,8 +44,8 @@ def _complete(
     orders = list(_orders(tasks, asynchronous))
     layouts: dict[Task, dict[Choices, Layout]] = {}
     options: dict[Task, list[list[tuple[float, Layout]]]] = {}
-    for name, work in evaluator.works.items():
-        task = tasks[name]
+    for name, task in ((name, tasks[name]) for name in evaluator.works):
+        work = planned_work(evaluator.works[name], task)
         families = Families(topology, work, task)
         by_room = [families.alternatives(room, desperate) for room in ROOMS]
         distinct = dict.fromkeys(choices for found in by_room for _, choices in found)

@@ -89,21 +89,13 @@ def _check_searches(solver: Solver) -> None:
 def read_job(cluster: Source | Cluster, workload: Source | Workload, engine: str | None = None) -> Evaluator:
     """For a search, with `engine` in place of the workload's."""
     with within("engine"):
-        override = None if engine is None else _searchable(read_choice(engine, get_args(Engine)))
+        override = None if engine is None else read_choice(engine, get_args(Engine))
     nodes, job = load_cluster(cluster), load_workload(workload)
     with within(source=source_name(workload, Workload)):
-        with within("engine"):
-            chosen = override or _searchable(job.engine)
-        return checked_evaluator(nodes, job.model_copy(update={"engine": chosen}))
+        return checked_evaluator(nodes, job.model_copy(update={"engine": override or job.engine}))
 
 
 def checked_evaluator(cluster: Cluster, workload: Workload) -> Evaluator:
     if not any(can_run(gpu, workload.precision) for machine in cluster.machines for gpu in machine.gpus):
         raise InputError("is bf16, which none of the cluster's GPUs has; use fp16 or fp32", "precision")
     return Evaluator(cluster, workload)
-
-
-def _searchable(engine: Engine) -> Engine:
-    if engine != "torch":
-        raise InputError(f"this version cannot plan for {engine}; use torch")
-    return engine

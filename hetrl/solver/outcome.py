@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.solver.budget import Budget, Progress
@@ -14,10 +14,12 @@ from hetrl.solver.ilp.settings import DEFAULT_SECONDS, Settings
 from hetrl.solver.proof import Proof, quick_proof, stronger_proof
 from hetrl.solver.solve import BASELINES, Phases, Solver
 from hetrl.solver.writing import Found
+from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import Plan
+from hetrl.spec.workload import Workload
 
 # An earlier plan stays as it is unless another is better by this share.
-_WORTH_MOVING = 0.005
+WORTH_MOVING = 0.005
 _WARM_START = 0.4
 _NO_PLAN_OF_ITS_KIND = {
     "ilp": "it found none in time, and has not proved that there is none",
@@ -34,6 +36,29 @@ class Limits(NamedTuple):
     ilp: Settings = Settings()
     goal: Goal = Goal()
     earlier: Plan | None = None  # with every choice made
+
+
+class Searched(Protocol):
+    """What is read of a finished search, whatever its engine."""
+
+    evaluator: Evaluator
+    solver: Solver
+    goal: Goal
+    budget: Budget
+    best: Found | None
+
+    @property
+    def proof(self) -> Proof: ...
+    @property
+    def nothing_fits(self) -> bool: ...
+    @property
+    def evaluations(self) -> int: ...
+    @property
+    def why_none(self) -> str: ...
+    @property
+    def baselines(self) -> dict[str, float | None]: ...
+    @staticmethod
+    def fits(cluster: Cluster, workload: Workload) -> bool: ...
 
 
 class Outcome:
@@ -76,11 +101,16 @@ class Outcome:
             kept = Found.of_tasks(evaluator, tasks)
             self.best = kept if self._suffices(kept.step, limits) else self.best
 
+    @staticmethod
+    def fits(cluster: Cluster, workload: Workload) -> bool:
+        """Whether a simple plan does."""
+        return bool(Phases(Evaluator(cluster, workload), Budget(), seed=0).first_fit())
+
     def _suffices(self, kept: Step, limits: Limits) -> bool:
         if not self.best:
             return True
         (*rank, value, _), (*best_rank, least, _) = map(self.goal.score, (kept, self.best.step))
-        leeway = min(_WORTH_MOVING, limits.ilp.gap) if self.solver == "hybrid" else 0.0
+        leeway = min(WORTH_MOVING, limits.ilp.gap) if self.solver == "hybrid" else 0.0
         return (rank, value) <= (best_rank, (1 + leeway) * least)
 
     def _quickest(self, limits: Limits) -> None:

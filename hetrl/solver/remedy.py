@@ -11,19 +11,19 @@ from hetrl.cost.fullest import fullest
 from hetrl.cost.topology import host_memory_gib
 from hetrl.errors import NoFitError
 from hetrl.solver.bound import quick_bound
-from hetrl.solver.budget import Budget
-from hetrl.solver.outcome import Outcome
-from hetrl.solver.solve import Phases
+from hetrl.solver.outcome import Searched
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.limits import MAX_GPUS
 from hetrl.spec.workload import Lengths, Workload
+
+_Fits = Callable[[Cluster, Workload], bool]
 
 # Shorter responses than this share of the longest make another job, not a small change to this one.
 _SHORTEST = 1 / 8
 _MOST_HOST_GIB = 4096
 
 
-def no_plan(outcome: Outcome) -> NoFitError:
+def no_plan(outcome: Searched) -> NoFitError:
     """For a solver that has no plan that fits, or none within the limit on its step."""
     limit = outcome.goal.max_step_seconds
     if limit and outcome.best and outcome.best.step.fits != "no":
@@ -36,7 +36,7 @@ def no_plan(outcome: Outcome) -> NoFitError:
     return error
 
 
-def _too_slow(outcome: Outcome, quickest: Step, limit: float) -> NoFitError:
+def _too_slow(outcome: Searched, quickest: Step, limit: float) -> NoFitError:
     if outcome.goal.objective == "time":
         proven = outcome.proof.covering(quickest._replace(fullness=1.0))[0] > limit
     else:
@@ -51,10 +51,10 @@ def _too_slow(outcome: Outcome, quickest: Step, limit: float) -> NoFitError:
     return error
 
 
-def _explain(outcome: Outcome, closest: Step) -> str:
+def _explain(outcome: Searched, closest: Step) -> str:
     """Once the budget's time is up, one change is enough."""
     evaluator, solver, budget = outcome.evaluator, outcome.solver, outcome.budget
-    cluster, workload = evaluator.topology.cluster, evaluator.workload
+    cluster, workload, fits = evaluator.topology.cluster, evaluator.workload, outcome.fits
     if outcome.nothing_fits:
         verdict = "No plan fits, and that is proven"
     elif solver == "ilp":
@@ -62,11 +62,13 @@ def _explain(outcome: Outcome, closest: Step) -> str:
     else:
         verdict = f"No {'' if solver == 'hybrid' else f'{solver} '}plan that fits was found"
     message = f"{verdict}. In the closest, {fullest(evaluator.topology, closest)}."
-    if _fits(cluster, workload):
+    if fits(cluster, workload):
         return f"{message}\nThe smallest change that would fit: the hybrid solver, with no limit."
     changes = []
     for change in chain(
-        _host_memory(cluster, workload), _workload_changes(cluster, workload), _more_nodes(evaluator)
+        _host_memory(cluster, workload, fits),
+        _workload_changes(cluster, workload, fits),
+        _more_nodes(evaluator, fits),
     ):
         changes.append(change)
         if budget.out_of_time:
@@ -76,10 +78,6 @@ def _explain(outcome: Outcome, closest: Step) -> str:
     tried_with = "" if solver in ("hybrid", "ilp") else ", with the hybrid solver"
     others = f"\nOr: {'; or '.join(changes[1:])}." if changes[1:] else ""
     return f"{message}\nThe smallest change that would fit{tried_with}: {changes[0]}.{others}"
-
-
-def _fits(cluster: Cluster, workload: Workload) -> bool:
-    return bool(Phases(Evaluator(cluster, workload), Budget(), seed=0).first_fit())
 
 
 def _least(works: Callable[[int], bool], low: int, high: int) -> int | None:
@@ -95,22 +93,22 @@ def _least(works: Callable[[int], bool], low: int, high: int) -> int | None:
     return trying
 
 
-def _host_memory(cluster: Cluster, workload: Workload) -> Iterator[str]:
+def _host_memory(cluster: Cluster, workload: Workload, fits: _Fits) -> Iterator[str]:
     least = min(host_memory_gib(machine) for machine in cluster.machines if machine.gpus)
 
     def works(gib: int) -> bool:
         nodes = [
             n.model_copy(update={"host_memory_gib": max(gib, n.host_memory_gib or 0)}) for n in cluster.nodes
         ]
-        return _fits(cluster.model_copy(update={"nodes": tuple(nodes)}), workload)
+        return fits(cluster.model_copy(update={"nodes": tuple(nodes)}), workload)
 
     if works(_MOST_HOST_GIB) and (gib := _least(works, math.floor(least) + 1, _MOST_HOST_GIB)):
         yield f"host_memory_gib: {gib} on each node, to offload to"
 
 
-def _workload_changes(cluster: Cluster, workload: Workload) -> Iterator[str]:
+def _workload_changes(cluster: Cluster, workload: Workload, fits: _Fits) -> Iterator[str]:
     def works(**changes: Any) -> bool:
-        return _fits(cluster, workload.model_copy(update=changes))
+        return fits(cluster, workload.model_copy(update=changes))
 
     def shortened(by: int) -> Lengths:
         longest = workload.response.max - by
@@ -130,7 +128,7 @@ def _workload_changes(cluster: Cluster, workload: Workload) -> Iterator[str]:
         yield "algorithm: grpo, which has no critic"
 
 
-def _more_nodes(evaluator: Evaluator) -> Iterator[str]:
+def _more_nodes(evaluator: Evaluator, fits: _Fits) -> Iterator[str]:
     topology, cluster = evaluator.topology, evaluator.topology.cluster
     roomiest = max(topology.machines, key=lambda machine: sum(gpu.memory_gib for gpu in machine.gpus))
     specs = [node for node in cluster.nodes for _ in range(node.count or 1)]
@@ -138,7 +136,7 @@ def _more_nodes(evaluator: Evaluator) -> Iterator[str]:
 
     def works(count: int) -> bool:
         added = like.model_copy(update={"name": f"{like.name}:added", "count": count})
-        return _fits(cluster.model_copy(update={"nodes": (*cluster.nodes, added)}), evaluator.workload)
+        return fits(cluster.model_copy(update={"nodes": (*cluster.nodes, added)}), evaluator.workload)
 
     # Past a few times the GPUs that would hold every model, more of them do not help.
     state = sum(16 * model.parameters for model in evaluator.workload.models.values()) / GIB

@@ -87,7 +87,8 @@ def _replicas(layout: Layout) -> Iterator[tuple[Replica, Choice]]:
 
 def write_task(step: Step, task: Task, replicas: Sequence[Replica], choices: Sequence[Choice]) -> TaskPlan:
     """With every choice that applies to the task spelled out."""
-    kind, first = step.layouts[task].work.kind, choices[0].shape
+    work, first = step.layouts[task].work, choices[0].shape
+    kind = work.kind
     return TaskPlan(
         order=step.order.index(task),
         offload=task in step.offloaded,
@@ -95,6 +96,9 @@ def write_task(step: Step, task: Task, replicas: Sequence[Replica], choices: Seq
         weights_on_cpu=first.weights_on_cpu,
         sequence_parallel=None if kind == "rollout" else first.sequence_parallel,
         expert_parallel=first.expert_parallel if first.expert_parallel > 1 else None,
+        max_tokens=work.max_tokens,
+        fused_logits=work.fused_logits,
+        memory_share=work.memory_share,
         replicas=tuple(
             replica.model_copy(
                 update={

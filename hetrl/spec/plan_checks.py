@@ -33,6 +33,7 @@ def check_plan(plan: Plan) -> None:
         with within(f"tasks.{name}"):
             _check_gpus(task, gpus, cluster, workload)
             _check_task_choices(name, task)
+            _check_verl_choices(name, task, workload)
             _check_replicas(name, task, workload)
             _check_shares(task, workload)
             _check_shard_groups(task)
@@ -89,6 +90,19 @@ def _check_task_choices(name: Task, task: TaskPlan) -> None:
         raise InputError(problem, "sequence_parallel")
     if task.optimizer_on_cpu and name not in TRAINING_TASKS:
         raise InputError(f"is true, but {name} has no optimizer; remove it", "optimizer_on_cpu")
+
+
+def _check_verl_choices(name: Task, task: TaskPlan, workload: Workload) -> None:
+    served = name in ("rollout", "reward")
+    for key, applies in (("max_tokens", not served), ("fused_logits", not served), ("memory_share", served)):
+        if getattr(task, key) and workload.engine == "torch":
+            raise InputError("is for verl, and the engine is torch; remove it", key)
+        if getattr(task, key) and not applies:
+            raise InputError(f"does not apply to {name}; remove it", key)
+    if task.max_tokens and task.max_tokens < (longest := workload.prompt.max + workload.response.max):
+        raise InputError(
+            f"is {task.max_tokens:,}, but a sequence may have {longest:,}; raise it", "max_tokens"
+        )
 
 
 def _check_replicas(name: Task, task: TaskPlan, workload: Workload) -> None:
