@@ -36,7 +36,7 @@ class _Split(NamedTuple):
         return self.divisor(gpus) // gcd(self.divisor(gpus), responses * self.mini_batches)
 
 
-def broken_batch_rules(launch: Launch, mini_batch: int | None) -> Iterator[str]:
+def broken_batch_rules(launch: Launch, mini_batch: int | None, streams: bool) -> Iterator[str]:
     workload = launch.workload
     prompts, updates = workload.prompts_per_step, workload.updates_per_step
     if mini_batch is None and prompts % updates:
@@ -45,14 +45,13 @@ def broken_batch_rules(launch: Launch, mini_batch: int | None) -> Iterator[str]:
         return
     mini_batch = mini_batch or prompts // updates
     updates = -(-prompts // mini_batch)
-    passes = list(_passes(launch, updates))
+    passes = list(_passes(launch, 1 if streams else updates))
     yield from _kinds(launch)
     yield from _budgets(passes, workload.prompt.max + workload.response.max)
     yield from _divisions(launch, list(_splits(launch, passes, updates)), mini_batch, updates)
 
 
-def _passes(launch: Launch, updates: int) -> Iterator[_Pass]:
-    scored = 1 if "rollout" in launch.pools else updates  # separate_async scores each mini-batch by itself
+def _passes(launch: Launch, scored: int) -> Iterator[_Pass]:
     for name, role in launch.roles.items():
         names = keys.ROLES[name]
         if names.training:
@@ -63,10 +62,9 @@ def _passes(launch: Launch, updates: int) -> Iterator[_Pass]:
 
 def _kinds(launch: Launch) -> Iterator[str]:
     actor, critic = launch.roles["actor"], launch.roles.get("critic")
-    if launch.workload.old_logprobs == "recompute" and bool(actor.scoring.tokens) != bool(
-        actor.training.tokens
-    ):
-        yield f"{keys.ROLES['actor'].scoring.dynamic} differs from {keys.ACTOR}.use_dynamic_bsz; set them alike"
+    alike = bool(actor.scoring.tokens) == bool(actor.training.tokens)
+    if launch.workload.old_logprobs == "recompute" and not alike:
+        yield f"{keys.ROLLOUT}.log_prob_use_dynamic_bsz is not as {keys.ACTOR}.use_dynamic_bsz; set it so"
     if critic and critic.scoring.tokens != critic.training.tokens:
         yield f"the critic's two passes have one token budget, {keys.CRITIC_TOKENS}; give them the same"
 

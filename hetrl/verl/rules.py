@@ -13,9 +13,13 @@ from hetrl.verl.legal import divisors, listed, multiples
 _MEGATRON_SIZES = (keys.TENSOR, keys.PIPELINE, keys.CONTEXT, keys.EXPERT, keys.EXPERT_TENSOR)
 
 
-def broken_rules(launch: Launch, mini_batch: int | None = None) -> list[str]:
-    """`mini_batch`, in prompts, is for a launch whose own does not divide its batch."""
-    return [*_modes(launch), *_roles(launch), *_servers(launch), *broken_batch_rules(launch, mini_batch)]
+def broken_rules(launch: Launch, mini_batch: int | None = None, streams: bool = True) -> list[str]:
+    """`mini_batch`, in prompts, is for a launch whose own does not divide its batch.
+
+    With a rollout pool, verl `streams`: it scores one mini-batch at a time. One-step-off does not.
+    """
+    batches = broken_batch_rules(launch, mini_batch, streams and "rollout" in launch.pools)
+    return [*_modes(launch), *_roles(launch), *_servers(launch), *batches]
 
 
 def _modes(launch: Launch) -> Iterator[str]:

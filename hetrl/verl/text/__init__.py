@@ -1,0 +1,1 @@
+"""From the text of a launch to its settings. Nothing here runs any of it."""

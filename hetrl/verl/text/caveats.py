@@ -1,0 +1,112 @@
+"""Warnings about a launch: keys that verl no longer takes, and what HetRL does not model."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from hetrl.spec.wording import show
+from hetrl.verl import VERSION, keys
+from hetrl.verl.launch import Launch
+from hetrl.verl.text.known_keys import exists
+from hetrl.verl.text.settings import Settings
+from hetrl.verl.text.spellings import mistyped
+from hetrl.verl.text.values import Unknown
+
+_SLOWER, _FASTER = "steps will take longer than predicted", "steps may be faster than predicted"
+_SMALLER, _LARGER = "it needs less memory than predicted", "it needs more memory than predicted"
+_EITHER = "the prediction may be off either way"
+_MOST_LISTED = 8
+_OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?(ppo|dapo)(_megatron)?_trainer(\.yaml)?")
+
+
+def _above(limit: int) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, int | float) and value > limit
+
+
+def _among(*values: object) -> Callable[[object], bool]:
+    return lambda value: value in values
+
+
+def _other_than(*values: object) -> Callable[[object], bool]:
+    return lambda value: value not in values
+
+
+# The end of a key, the values that matter, what they turn on, and how that moves the prediction.
+_UNMODELLED: tuple[tuple[str, Callable[[object], bool], str, str], ...] = (
+    (r"lora[._]rank", _above(0), "LoRA", f"{_SMALLER}, and {_FASTER}"),
+    (r"ppo_epochs", _above(1), "more than one epoch", "updates will take that many times as long"),
+    (r"use_remove_padding", _among(False), "padding", f"{_LARGER}, and {_SLOWER}"),
+    (r"enable_activation_offload", bool, "activation offload", f"{_SMALLER}, and {_SLOWER}"),
+    (
+        r"actor\.megatron\.virtual_pipeline_\w+",
+        _above(1),
+        "an interleaved pipeline",
+        f"{_LARGER}, and {_FASTER}",
+    ),
+    (r"recompute_granularity", _among("selective"), "selective recomputation", _SMALLER),
+    (
+        r"(actor\.fsdp_config|critic\.fsdp)\.model_dtype",
+        _other_than("fp32", "float32"),
+        "16-bit state",
+        _SMALLER,
+    ),
+    (r"actor\.entropy_from_logits_with_chunking", bool, "chunked entropy", _SMALLER),
+    (r"reshard_after_forward", _among(False), "weights that stay gathered", f"{_LARGER}, and {_FASTER}"),
+    (r"optimizer_offload_fraction", _other_than(1), "a partly offloaded optimizer", _LARGER),
+    (r"rollout\.name", _other_than("vllm"), "an engine other than vLLM", _EITHER),
+    (r"ref\.rollout\.enforce_eager", bool, "rollout without CUDA graphs", _SLOWER),
+    (r"rollout\.quantization", bool, "quantised rollout", _FASTER),
+    (r"rollout\.expert_parallel_size", _above(1), "expert-parallel rollout", _FASTER),
+    (r"multi_turn\.enable", bool, "multi-turn rollout", _SLOWER),
+    (r"filter_groups\.enable", bool, "DAPO's resampling", _SLOWER),
+    (r"adv_estimator", _among("remax"), "ReMax's extra rollout", _SLOWER),
+    (r"distillation\.enabled", bool, "a teacher model", f"it needs more GPUs, and {_SLOWER}"),
+    (r"staleness_threshold", _above(0), "stale samples", _FASTER),
+    (r"model_engine|actor\.strategy", _other_than("dp", "fsdp", "fsdp2", "megatron"), "this engine", _EITHER),
+)
+
+
+def unmodelled(settings: Settings, launch: Launch) -> Iterator[str]:
+    values = {
+        key: settings.peek(key) for key in settings.given if "critic" in launch.roles or "critic." not in key
+    }
+    known = {key: value for key, value in values.items() if not isinstance(value, Unknown | None)}
+    for ending, matters, feature, effect in _UNMODELLED:
+        pattern = re.compile(rf"(?:{ending})\Z")
+        if key := next((key for key, value in known.items() if pattern.search(key) and matters(value)), None):
+            yield f"HetRL does not model {feature} ({key}={show(known[key])}): {effect}"
+
+
+def surprises(settings: Settings, launch: Launch) -> Iterator[str]:
+    """Settings that do not do what they seem to."""
+    checkpointing = f"{keys.MODEL}.enable_gradient_checkpointing"
+    if launch.megatron and settings.peek(checkpointing) and not launch.roles["actor"].recompute:
+        yield f"Megatron ignores {checkpointing}; it needs {keys.TRANSFORMER}.recompute_granularity=full"
+    key, longest = f"{keys.ROLLOUT}.max_model_len", launch.workload.prompt.max + launch.workload.response.max
+    if isinstance(context := settings.peek(key), int) and context < longest:
+        yield f"{key}={context} cuts sequences short of their {longest} tokens: {_FASTER}"
+    if settings.peek(f"{keys.ROLLOUT}.mode") == "sync":
+        yield f"verl {VERSION} no longer takes {keys.ROLLOUT}.mode=sync; remove it to run on that version"
+    if (config := settings.options.get("name")) and not _OWN_CONFIGS.fullmatch(config):
+        yield f"the config {show(config)} was not read; what it sets is taken to be verl's default"
+
+
+def check_keys(settings: Settings) -> None:
+    """After all the sizing keys have been asked for."""
+    notes, strange = settings.notes, []
+    notes.warnings += [f"verl {VERSION} spells {old} as {new}" for old, new in settings.old.items() if new]
+    for key in settings.given:
+        if key in settings.asked or exists(key):
+            continue
+        meant = mistyped(key, settings.asked)
+        if meant and key in settings.added:
+            notes.warnings.append(f"verl has no key {key}, so it sets nothing; did you mean {meant}?")
+        elif meant:
+            notes.broken.append(f"verl has no key {key}; did you mean {meant}?")
+        elif key not in settings.added:
+            strange.append(key)
+    if gone := [old for old, new in settings.old.items() if not new] + strange:
+        more = f" and {len(gone) - _MOST_LISTED} more" if len(gone) > _MOST_LISTED else ""
+        names = ", ".join(gone[:_MOST_LISTED]) + more
+        notes.warnings.append(
+            f"verl {VERSION} has no use for {names}; remove such keys to run on that version"
+        )

@@ -1,0 +1,90 @@
+"""The actor, the reference and the critic of a launch."""
+
+from hetrl.spec.limits import MAX_TOKENS
+from hetrl.spec.workload import Workload
+from hetrl.verl import keys
+from hetrl.verl.launch import Batching, ModelRole, Role
+from hetrl.verl.text.batching import read_batching
+from hetrl.verl.text.schedule import Schedule
+from hetrl.verl.text.settings import Settings
+from hetrl.verl.text.stages import read_layers
+
+_PLAIN = Role(Batching())
+
+
+def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> dict[ModelRole, Role]:
+    megatron, models = workload.engine == "verl-megatron", workload.models
+    present = {"actor": "actor_train", "reference": "reference", "critic": "critic_train"}
+    fused = settings.flag(f"{keys.MODEL}.use_fused_kernels")
+    roles: dict[ModelRole, Role] = {}
+    for name, names in keys.ROLES.items():
+        if present[name] not in models:
+            continue
+        usual = roles["actor"] if name == "reference" else _PLAIN
+        layers = models["critic_train" if name == "critic" else "actor_train"].layers
+        if megatron:
+            engine, role = names.megatron, _megatron(settings, names, usual, layers)
+        else:
+            engine, role = names.fsdp, _fsdp(settings, names, schedule.pools["trainer"].gpus)
+        scoring, training = read_batching(settings, schedule, name, engine, role.replica_gpus)
+        roles[name] = role._replace(
+            scoring=scoring, training=training, fused_logits=fused and name != "critic"
+        )
+    return roles
+
+
+def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:
+    shard = settings.whole(f"{names.fsdp}.fsdp_size", -1, low=-MAX_TOKENS)
+    if not shard:
+        settings.notes.broken.append(f"{names.fsdp}.fsdp_size is 0; use -1, which is all the GPUs")
+    role = _PLAIN._replace(
+        sequence=_ulysses(settings, names),
+        shard=shard if 0 < shard <= gpus else None,
+        offloads_weights=settings.flag(f"{names.fsdp}.param_offload"),
+    )
+    if not names.training:
+        return role._replace(weights_on_cpu=True)
+    streams = settings.flag(f"{names.fsdp}.offload_policy")
+    return role._replace(
+        recompute=settings.flag(f"{names.model}.enable_gradient_checkpointing", True),
+        offloads_optimizer=settings.flag(f"{names.fsdp}.optimizer_offload"),
+        weights_on_cpu=streams and settings.text(f"{names.section}.strategy") == "fsdp2",
+    )
+
+
+def _ulysses(settings: Settings, names: keys.RoleKeys) -> int:
+    inner = f"{names.fsdp}.{keys.ULYSSES}"
+    outer = settings.size(names.ulysses, 1 if names.training else settings.size(keys.ROLES["actor"].ulysses))
+    if names.section == "critic" and outer > 1 and inner not in settings.given:
+        settings.old[names.ulysses] = inner
+    size = outer if outer > 1 else settings.size(inner)
+    if size > 1 and not settings.flag(f"{names.model}.use_remove_padding", True):
+        settings.notes.broken.append(f"Ulysses needs {names.model}.use_remove_padding=True")
+    return size
+
+
+def _megatron(settings: Settings, names: keys.RoleKeys, usual: Role, layers: int) -> Role:
+    """What is not given is as in `usual`."""
+    section, table = names.megatron, f"{names.megatron}.{keys.TRANSFORMER}"
+    stages = settings.size(f"{section}.{keys.PIPELINE}", usual.pipeline)
+    follows = not names.training and not any(key.startswith(table) for key in settings.given)
+    role = _PLAIN._replace(
+        tensor=settings.size(f"{section}.{keys.TENSOR}", usual.tensor),
+        layers=usual.layers
+        if follows and stages == usual.pipeline
+        else read_layers(settings, section, stages, layers),
+        sequence=settings.size(f"{section}.{keys.CONTEXT}", usual.sequence),
+        expert=settings.size(f"{section}.{keys.EXPERT}", usual.expert),
+        expert_tensor=settings.size(f"{section}.{keys.EXPERT_TENSOR}", usual.expert_tensor or 0) or None,
+        offloads_weights=settings.flag(f"{section}.param_offload", usual.offloads_weights),
+    )
+    if not names.training:
+        return role
+    return role._replace(
+        distributed_optimizer=settings.flag(f"{section}.use_distributed_optimizer", True),
+        recompute=settings.text(f"{table}.recompute_granularity") == "full",
+        offloads_optimizer=settings.flag(f"{section}.optimizer_offload"),
+        optimizer_on_cpu=settings.flag(
+            f"{names.section}.optim.override_optimizer_config.optimizer_cpu_offload"
+        ),
+    )

@@ -1,0 +1,116 @@
+"""A launch's overrides by key, read with a type and a default."""
+
+from collections.abc import Iterator
+
+from hetrl.errors import InputError
+from hetrl.spec.fields import read_flag, read_number, read_whole
+from hetrl.spec.limits import MAX_GPUS, MAX_TOKENS
+from hetrl.spec.wording import show, within
+from hetrl.verl import keys
+from hetrl.verl.text.arguments import OVERRIDE, Arguments
+from hetrl.verl.text.notes import Notes
+from hetrl.verl.text.spellings import respelt
+from hetrl.verl.text.unknown import is_known, readable, reason_of
+from hetrl.verl.text.values import Alias, Unknown, read_value
+
+_OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
+_OPTIONS |= {"--config-dir": "path", "-cd": "path"}
+
+
+class Settings:
+    """A value that cannot be known is an error only once it is asked for."""
+
+    def __init__(self, arguments: Arguments, notes: Notes) -> None:
+        self.notes = notes
+        self.entry = readable(arguments.entry)
+        self.given: dict[str, object] = {}
+        self.added: set[str] = set()  # with a +, which lets Hydra take any key
+        self.asked: set[str] = set()
+        self.old: dict[str, str | None] = {}  # keys of earlier versions, with their spelling now
+        self.options: dict[str, str] = {}  # the name and path of Hydra's config
+        words = iter(filter(str.strip, arguments.words))
+        for word in words:
+            option, equals, value = word.partition("=")
+            if option in _OPTIONS:
+                self.options[_OPTIONS[option]] = readable(value if equals else next(words, "")).strip("'\"")
+            elif not word.startswith("-"):
+                self._override(word.strip())
+
+    def _override(self, word: str) -> None:
+        found = OVERRIDE.fullmatch(word)
+        if not found or (found[3] is None and found[1] != "~"):
+            if is_known(word):
+                raise InputError(f"{show(word)} is not an override; write key=value")
+            self.notes.assumptions.append(f"no sizes are in an argument that depends on {reason_of(word)}")
+            return
+        for typed, value in _leaves(found[2], read_value(found[3] or "")):
+            key = respelt(typed)
+            if key != typed:
+                self.old[typed] = key
+            if found[1] == "~":
+                self.given.pop(key or typed, None)
+            elif key:
+                self.given[key] = value
+                self.added |= {key} if found[1] else set()
+
+    @property
+    def dated(self) -> bool:
+        """Whether the launch was written for an earlier verl."""
+        return bool(self.old) or f"{keys.ROLLOUT}.name" not in self.given
+
+    def peek(self, key: str) -> object:
+        """The value, which may be `Unknown`. None if it is null or not given."""
+        value = self.given.get(key)
+        for _ in range(len(self.given)):
+            if not isinstance(value, Alias) or value.key not in self.given:
+                break
+            value = self.given[value.key]
+        if isinstance(value, Alias):
+            return Unknown(f"${{{value.key}}}", f"{show(value.key)}, which the launch does not set")
+        return value
+
+    def get(self, key: str) -> object:
+        self.asked.add(key)
+        value = self.peek(key)
+        if isinstance(value, Unknown):
+            raise unknowable(key, value)
+        return value
+
+    def text(self, key: str, default: str = "") -> str:
+        value = self.get(key)
+        return default if value is None else str(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key)
+        with within(key):
+            return default if value is None else bool(value) if value in (0, 1) else read_flag(value)
+
+    def optional(self, key: str, low: int = 1, high: int = MAX_TOKENS) -> int | None:
+        value = self.get(key)
+        with within(key):
+            return None if value is None else read_whole(value, low, high)
+
+    def whole(self, key: str, default: int, low: int = 1, high: int = MAX_TOKENS) -> int:
+        value = self.optional(key, low, high)
+        return default if value is None else value
+
+    def size(self, key: str, default: int = 1, low: int = 1) -> int:
+        """A number of GPUs or nodes."""
+        return self.whole(key, default, low, MAX_GPUS)
+
+    def share(self, key: str, default: float) -> float:
+        value = self.get(key)
+        with within(key):
+            return default if value is None else float(read_number(value, 0.01, 1))
+
+
+def unknowable(key: str, value: Unknown) -> InputError:
+    return InputError(f"depends on {value.reason}; HetRL does not run the launch, so write the value", key)
+
+
+def _leaves(key: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for name, entry in value.items():
+            yield from _leaves(f"{key}.{name}", entry)
+    else:
+        yield key, value

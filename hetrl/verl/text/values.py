@@ -1,0 +1,69 @@
+"""The right side of an override, as Hydra and OmegaConf read it."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hetrl.spec.fields import NUMBER
+from hetrl.spec.wording import show
+from hetrl.verl.text.unknown import is_known, readable, reason_of
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_PIECE = re.compile(rf"{_QUOTED}|\\.|\w+|.", re.S)
+_INTERPOLATION = re.compile(r"(\\*)(\$\{[^}]*\}?)")
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+class Unknown(NamedTuple):
+    """A value that only a run would know. `text` has ... for the parts that are missing."""
+
+    text: str
+    reason: str
+
+
+class Alias(NamedTuple):
+    """`${key}`: the value of another key."""
+
+    key: str
+
+
+def split_outside(text: str, separator: re.Pattern[str]) -> Iterator[str]:
+    """The parts between the separators that are in no quote or bracket."""
+    depth = start = 0
+    for piece in _PIECE.finditer(text):
+        depth += (piece[0] in ("[", "{", "(")) - (piece[0] in ("]", "}", ")"))
+        if depth <= 0 and separator.fullmatch(piece[0]):
+            yield text[start : piece.start()]
+            start = piece.end()
+    yield text[start:]
+
+
+def read_value(text: str) -> object:
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        items = [item for item in split_outside(text[1:-1], re.compile(",")) if item.strip()]
+        if text[0] == "[":
+            return [read_value(item) for item in items]
+        return {key.strip(" '\""): read_value(value) for key, _, value in (i.partition(":") for i in items)}
+    if not is_known(text):
+        return Unknown(readable(text).strip("'\""), reason_of(text))
+    if re.fullmatch(_QUOTED, text, re.S):
+        return _interpolated(_unquoted(text))
+    if NUMBER.fullmatch(text):
+        return int(text) if re.fullmatch(r"[-+]?[\d_]{1,30}", text) else float(text)
+    if variable := re.search(r"\$[A-Za-z_(][^/]*", text):
+        return Unknown(text, f"{show(variable[0])}, which only a shell could fill in")
+    return _WORDS[text.lower()] if text.lower() in _WORDS else _interpolated(text)
+
+
+def _unquoted(text: str) -> str:
+    escape = re.compile(rf"(?<!\\)(\\+)({text[0]}|\Z)")
+    return escape.sub(lambda found: "\\" * (len(found[1]) // 2) + found[2], text[1:-1])
+
+
+def _interpolated(text: str) -> object:
+    if alias := re.fullmatch(r"\$\{([\w.]+)\}", text):
+        return Alias(alias[1])
+    if live := next((found for found in _INTERPOLATION.finditer(text) if len(found[1]) % 2 == 0), None):
+        return Unknown(text, f"{show(live[2])}, which is filled in when it runs")
+    return re.sub(r"(\\+)(?=\$\{)", lambda found: "\\" * (len(found[1]) // 2), text)
