@@ -117,6 +117,7 @@ def test_a_cluster_script(read):
         json.dumps(FIXED.split()),
         f"Error executing job with overrides: {FIXED.split()}\nTraceback (most recent call last):",
         f"```bash\n$ nohup {VERL} {FIXED} > log 2>&1 &\n```",
+        f"cat <<END \nit's a note \nEND \n{VERL} \\ \n{FIXED} ",
         f"srun -N 1 bash -c 'cd /verl && {VERL} {FIXED}'",
         f"if [ $RANK = 0 ]; then {VERL} {FIXED}; else ray start; fi",
         f'echo {VERL} A.rollout.n=3\nARGS="{FIXED}"\npython verl/trainer/main_ppo.py $ARGS',

@@ -55,7 +55,7 @@ def _next(script: str, at: int, line: int, documents: list[str]) -> tuple[int, T
     if found := _OPERATOR.match(script, at):
         end = found.end()
         while found[0] == "\n" and documents:
-            last = re.compile(rf"^\s*?{re.escape(documents.pop(0))}$", re.M).search(script, end)
+            last = re.compile(rf"^[ \t]*{re.escape(documents.pop(0))}[ \t]*$", re.M).search(script, end)
             end = last.end() if last else len(script)
         return end, Token(found[0], line, operator=True)
     end = _word_end(script, at)
