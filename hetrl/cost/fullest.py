@@ -63,7 +63,7 @@ def fullest_during(topology: Topology, step: Step, task: Task, gpu: int | None =
     for other, (always, _, _) in footprints.items():
         if other != task and always is not None:
             terms[f"the resident state of {other}"] = float(always[gpu])
-    if block.work.memory_share:
+    if block.work.memory_share and needed > sum(terms.values()):
         terms["the rest of the engine's share, which it takes as it wakes"] = needed - sum(terms.values())
     place = f"{topology.names[gpu]} ({topology.sites[topology.site_of[gpu]].gpu_type})"
     return Fullest(place, task, needed, float(topology.memory[gpu]), terms)

@@ -8,6 +8,7 @@ import numpy as np
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.layout import Layout
 from hetrl.cost.topology import Floats, Topology
+from hetrl.cost.work import Work
 from hetrl.spec.workload import Task
 
 TRAINER_OF: dict[Task, Task] = {"actor_logprob": "actor_train", "critic_value": "critic_train"}
@@ -36,14 +37,43 @@ def offload_seconds(task: Task, layout: Layout) -> float:
 
 def footprint(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Footprint:
     held, work = layouts[task].holdings, layouts[task].work
-    state = held.state
-    if work.software.shares_weights and (trainer := TRAINER_OF.get(task)) and trainer not in offloaded:
-        state = state * (held.slice_key != layouts[trainer].holdings.slice_key)
+    if work.software.shares_weights and (shared := _with_one_copy(task, layouts, offloaded)):
+        return shared
     if task in offloaded:
-        return Footprint(None, state + held.working, held.on_host + state)
+        return Footprint(None, held.state + held.working, held.on_host + held.state)
     if work.memory_share:  # an engine that never sleeps keeps its cache too
-        return Footprint(state + held.working, np.sign(state), held.on_host)
-    return Footprint(state, held.working, held.on_host)
+        return Footprint(held.state + held.working, np.sign(held.state), held.on_host)
+    return Footprint(held.state, held.working, held.on_host)
+
+
+def _with_one_copy(
+    task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]
+) -> Footprint | None:
+    """The trainer's `offload` then moves its optimizer, and that of the task which scores its weights."""
+    trainer = TRAINER_OF.get(task, task)
+    if layouts[trainer].work.kind != "train":
+        return None
+    scorer = next((other for other in layouts if TRAINER_OF.get(other) == trainer), trainer)
+    held, own = layouts[trainer].holdings, layouts[task].holdings
+    if not np.array_equal(layouts[scorer].holdings.slice_key, held.slice_key):
+        return None
+    weights, optimizer = verl_state(layouts[trainer].work, np.minimum(held.weights, held.state), held.state)
+    if task != trainer:
+        return Footprint(None, own.working + weights * (scorer in offloaded), np.zeros_like(weights))
+    always = weights * (scorer not in offloaded) + optimizer * (trainer not in offloaded)
+    on_host = held.on_host + np.minimum(held.state, weights + optimizer - always)
+    return Footprint(always, held.state + held.working - always, on_host)
+
+
+def verl_state(work: Work, weights: Floats, state: Floats) -> tuple[Floats, Floats]:
+    """What `param_offload` and `optimizer_offload` each move, of a trainer with these weights and `state`.
+
+    Megatron's fp32 gradients stay with its weights. FSDP keeps its weights in fp32 alone.
+    """
+    fp32 = weights * 4 / work.value_bytes
+    if work.trainer.fp32_gradients:
+        return weights + fp32, state - weights
+    return np.minimum(fp32, state), np.maximum(0.0, state - weights - fp32 * (work.value_bytes < 4))
 
 
 def peaks(topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Peaks:

@@ -23,10 +23,11 @@ from hetrl.verl.arranging import ORDER, arrange, least_share, ranks_of, tasks_of
 from hetrl.verl.launch import Launch
 from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.pools import place
-from hetrl.verl.reading import read_launch
+from hetrl.verl.reading import Reading, read_launch
 from hetrl.verl.remedies import remedies
 from hetrl.verl.search.dispatch import Report, best_seconds
 
+_UNPINNED = "verl's own pools are taken to be on the cluster's first nodes, though Ray may choose others."
 _EXPORTED = re.compile(rf"(?:{VARIABLE}\W+|\A\s*)(v\d+\.[\w-]*)", re.ASCII)
 
 
@@ -46,24 +47,14 @@ def check(
 ) -> Verdict:
     """`means` are of prompts and of responses. Raises `NoFitError` if it would not start."""
     began, reading = time.monotonic(), read_launch(path, *means)
-    launch, broken = reading.launch, list(reading.broken)
-    if launch:
-        with within(source=path):
-            evaluator = checked_evaluator(cluster, launch.workload)
-            placement = placement or _pinned(reading.settings)
-        own = (
-            "verl places its own pools, taken to be on the first nodes of the cluster; Ray may choose others."
+    launch = reading.launch
+    with within(source=path):
+        evaluator, placement = (
+            checked_evaluator(cluster, launch.workload),
+            placement or _pinned(reading.settings),
         )
-        assumed = [own] * (not placement and len(evaluator.topology.machines) > 1)
-        try:
-            placement = placement or place(launch.pools, cluster, launch.workload.precision)
-            broken += list(_misplaced(evaluator, launch, placement))
-            broken = broken or list(_starved(evaluator, launch, placement))
-        except NoFitError as error:
-            broken.append(str(error))
-    if broken or not (launch and placement):
-        raise NoFitError("\n  ".join(["this launch will not start", *broken]))
-
+    assumed = [_UNPINNED] * (not placement and len(evaluator.topology.machines) > 1)
+    placement = _started(evaluator, reading, placement)
     tasks = tasks_of(evaluator, arrange(evaluator, launch, ranks_of(evaluator.topology, placement)))
     step = read_step(evaluator, tasks)
     phases = {task: fullest_during(evaluator.topology, step, task) for task in ORDER if task in tasks}
@@ -92,6 +83,19 @@ def check(
             search=search,
         )
     return Verdict(plan, phases)
+
+
+def _started(evaluator: Evaluator, reading: Reading, placement: Placement | None) -> Placement:
+    launch, broken = reading.launch, list(reading.broken)
+    try:
+        placement = placement or place(launch.pools, evaluator.topology.cluster, launch.workload.precision)
+        broken += _misplaced(evaluator, launch, placement)
+        broken = broken or list(_starved(evaluator, launch, placement))
+    except NoFitError as error:
+        broken.append(str(error))
+    if broken or not placement:
+        raise NoFitError("\n  ".join(["this launch will not start", *broken, *reading.warnings]))
+    return placement
 
 
 def read_placement(path: str) -> Placement:

@@ -70,15 +70,11 @@ def _pairs(given: TaskPlan, run: TaskPlan) -> Iterator[tuple[str, str, Any, Any]
         yield "stages", f"{path}stages", replica.stages, twin and twin.stages
         assert twin
         alone = len(run.replicas) == 1 and (run.sequence_parallel or 1) == 1  # then sharding divides nothing
-        for key in ("recompute", "micro_batch", *["sharding"] * (not alone)):
-            asked, done = getattr(replica, key), getattr(twin, key)
-            done = "none" if key == "sharding" and not done else done
-            yield (
-                key,
-                path + key,
-                min(asked, replica.sequences) if key == "micro_batch" and asked else asked,
-                done,
-            )
+        asked, done = (own.micro_batch and min(own.micro_batch, replica.sequences) for own in (replica, twin))
+        yield "micro_batch", f"{path}micro_batch", asked, done
+        yield "recompute", f"{path}recompute", replica.recompute, twin.recompute
+        if not alone:
+            yield "sharding", f"{path}sharding", replica.sharding, twin.sharding or "none"
         if replica.sharding not in (None, "none") and not alone:
             expected = mates.setdefault(replica.shard_group, twin.shard_group)
             distinct = len(set(mates.values())) == len(mates)

@@ -1,4 +1,4 @@
-"""All that verl can be told about where and how a job runs. A plan can run on verl only if it is one of these."""
+"""All that verl can be told about where and how a job runs. It can run a plan only as one of these."""
 
 from typing import Literal, NamedTuple
 

@@ -65,7 +65,7 @@ def test_training_and_rollout_are_balanced_across_a_link_and_each_sync_is_charge
         {"h"},
         {"l"},
     ]
-    assert found.estimate.transfers[0].seconds == approx(8.19e9 * 16 / 10e9, rel=0.5)
+    assert 1 < found.estimate.transfers[0].seconds / (8.19e9 * 16 / 10e9) < 2
 
 
 def test_a_7b_sync_over_90_mbit_takes_22_minutes(verdict):
@@ -88,7 +88,7 @@ def test_a_7b_sync_over_90_mbit_takes_22_minutes(verdict):
         (
             nodes("L40S", 4, 2),
             {"trainer.nnodes": 2, "trainer.n_gpus_per_node": 3},
-            r"nnodes=3.*n_gpus_per_node=2",
+            r"wait for ever.*n_gpus_per_node=2.*nnodes=3",
         ),
         (
             nodes("L40S", 4, 2),
@@ -131,7 +131,9 @@ def test_ppo_of_3b_does_not_fit_on_four_a10s_at_any_batch_size(verdict):
     ppo = {"algorithm.adv_estimator": "gae", "A.model.path": model, "critic.model.path": model}
     ppo |= {"critic.ppo_micro_batch_size_per_gpu": 1, "trainer.n_gpus_per_node": 4}
     found = verdict(nodes("A10", 4), ppo | {"A.rollout.gpu_memory_utilization": 0.4})
-    assert all(phase.needed > phase.available for phase in found.phases.values())
+    assert all(
+        found.phases[name].needed > found.phases[name].available for name in ("actor_train", "critic_train")
+    )
     assert found.phases["actor_train"].needed > 23.9 * GIB
     assert "optimizer_offload=True" in advice(found)[0]
     assert "GRPO" in advice(found)[-1]
@@ -158,11 +160,7 @@ def test_72b_does_not_wake_on_eight_40gb_gpus(verdict):
 
 
 def test_logits_overflow_in_the_log_probability_pass_of_32b(verdict):
-    launch = {"A.model.path": "Qwen/Qwen2.5-32B", "A.rollout.tensor_model_parallel_size": 4} | OFFLOAD
-    launch = launch | {
-        "A.actor.fsdp_config.optimizer_offload": False,
-        "A.actor.fsdp_config.param_offload": False,
-    }
+    launch = {"A.model.path": "Qwen/Qwen2.5-32B", "A.rollout.tensor_model_parallel_size": 4}
     launch |= {"data.max_response_length": 5632, "A.rollout.log_prob_micro_batch_size_per_gpu": 8}
     launch |= {
         "trainer.v1.trainer_mode": "separate_async",
@@ -173,15 +171,12 @@ def test_logits_overflow_in_the_log_probability_pass_of_32b(verdict):
         "A.rollout.n_gpus_per_node": 8,
         "A.rollout.checkpoint_engine.backend": "nccl",
     }
-    found = verdict(
-        nodes("H800", 8, 8), launch | {"data.train_batch_size": 128, "A.actor.ppo_mini_batch_size": 64}
-    )
+    launch |= {"A.rollout.n": 2}
+    found = verdict(nodes("H800", 8, 8), launch)
     scoring = found.phases["actor_logprob"]
     assert scoring.needed > scoring.available
     assert scoring.terms["logits"] / GIB == approx(2 * 13.91, rel=0.05)
-    fused = verdict(
-        nodes("H800", 8, 8), launch | {"A.model.use_fused_kernels": True, "data.train_batch_size": 64}
-    )
+    fused = verdict(nodes("H800", 8, 8), launch | {"A.model.use_fused_kernels": True})
     assert fused.phases["actor_logprob"].needed < scoring.available
 
 
@@ -199,7 +194,7 @@ def test_verls_own_least_recipe_for_32b_is_close_to_the_limit_whatever_is_offloa
 def test_what_sleeps_and_is_offloaded_must_fit_in_the_hosts_memory(verdict):
     launch = OFFLOAD | {"A.model.path": "Qwen/Qwen2.5-7B"}
     roomy, tight = (
-        verdict(nodes("H100-SXM", 8, host_memory_gib=gib), launch).plan.estimate for gib in (512, 200)
+        verdict(nodes("H100-SXM", 8, host_memory_gib=gib), launch).plan.estimate for gib in (512, 160)
     )
     assert (roomy.fits, tight.fits) == ("yes", "no")
     assert roomy.host_memory_gib["n0"] > 113
@@ -229,3 +224,24 @@ def test_a_placement_moves_the_pools_and_one_that_is_for_another_launch_stops_it
         verdict(cluster, {"trainer.n_gpus_per_node": 4}, exported.placement)
     with pytest.raises(hetrl.NoFitError, match="fast:0, which this cluster lacks"):
         verdict(nodes("L40S", 8), {}, exported.placement)
+
+
+@pytest.mark.parametrize(
+    ("engine", "moved", "bytes_left"),
+    [
+        ("dp", "", 12),
+        ("dp", "optimizer", 4),
+        ("dp", "param", 8),
+        ("megatron", "", 18),
+        ("megatron", "optimizer", 6),
+    ],
+)
+def test_what_training_leaves_beside_rollout_follows_each_offload_flag(verdict, engine, moved, bytes_left):
+    section = "A.actor.megatron" if engine == "megatron" else "A.actor.fsdp_config"
+    launch = {"model_engine": engine, "trainer.n_gpus_per_node": 1}
+    launch |= {f"{section}.{what}_offload": what == moved for what in ("param", "optimizer")}
+    phases = verdict(nodes("H100-SXM", 1), launch).phases
+    assert phases["rollout"].terms["the resident state of actor_train"] == approx(
+        bytes_left * 1.72e9, rel=0.01
+    )
+    assert phases["actor_train"].needed == approx(sum(phases["actor_train"].terms.values()))

@@ -1,9 +1,7 @@
 """Each solver within what verl can run. It answers as an `Outcome` does for the torch engine."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 
 from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
@@ -21,12 +19,10 @@ from hetrl.verl.overrides import foreign_workload
 from hetrl.verl.placement import Placement
 from hetrl.verl.ranks import placement_of
 from hetrl.verl.rules import broken_rules
-from hetrl.verl.search.pools import Groups, Host, alone, gpu_count, packings
-from hetrl.verl.search.survey import Prospect, Surveyor
+from hetrl.verl.search.proposals import proposals
+from hetrl.verl.search.survey import Surveyor
 from hetrl.verl.search.tuner import Trial, Tuner, back_ends
 
-# Trainer's pools that are tried with each back end, on up to 64 GPUs; and how far apart their sizes are.
-_PROSPECTS, _SPACING = 24, 1.2
 _POLISHED = 2
 _NO_PLAN_OF_ITS_KIND = {
     "uniform": "no degrees of verl's put every task on all of these GPUs",
@@ -90,7 +86,7 @@ class VerlOutcome:
     def fits(cluster: Cluster, workload: Workload) -> bool:
         """Whether a plan is quickly found, on the pools with the most memory."""
         for evaluator in () if any(foreign_workload(workload)) else back_ends(Evaluator(cluster, workload)):
-            surveyor = Surveyor(tuner := Tuner(evaluator), Goal(), _SPACING)
+            surveyor = Surveyor(tuner := Tuner(evaluator), Goal())
             for groups in surveyor.roomiest():
                 if (trial := tuner.quick({"trainer": groups})) and trial.step.fits == "yes":
                     return True
@@ -101,9 +97,9 @@ class VerlOutcome:
         for name in BASELINES if searches else dict.fromkeys(("uniform", self.solver)):
             with self.budget.phase(name, 0.25 if searches else 0.5):
                 self._phase(name)
-        if searches:
-            with self.budget.phase(self.solver):
-                self._phase(self.solver)
+        for name in dict.fromkeys(("hybrid", self.solver)) if searches else ():
+            with self.budget.phase(name):
+                self._phase(name)
         self.budget.converged = True
 
     def _phase(self, name: str) -> None:
@@ -131,45 +127,13 @@ class VerlOutcome:
         self.budget.check_time()
 
     def _placements(self, name: str, tuner: Tuner) -> Iterator[Placement]:
-        surveyor = Surveyor(tuner, self.goal, 1.0 if name == "ilp" else _SPACING)
-        hosts, gpus = surveyor.hosts, len(tuner.evaluator.topology.names)
-        everything = sorted(hosts, key=lambda host: -host.speed)
-        effort = math.inf if name == "ilp" else _PROSPECTS / max(1.0, gpus / 64) ** 0.5
-        if not hosts:
-            return
-        works, workload = tuner.evaluator.works, tuner.evaluator.workload
-        if name in ("uniform", "grouped"):
-            yield from map(alone, packings(everything, gpus))
-        has_pools = workload.mode == "async" or (name == "grouped" and "reward" in works)
-        if name == "uniform" or (name in BASELINES and not has_pools):
-            return
-        if name not in BASELINES and (earlier := self._earlier(tuner)):
-            yield earlier
-        if name not in BASELINES:
-            yield from map(alone, surveyor.roomiest())
-        prospects, keep = surveyor.prospects(), _is_alike if name == "split" else bool
-        if name == "split":
-            by_name = {host.name: host for host in hosts}
-            prospects = [p for p in prospects if _is_alike([by_name[group.node] for group in p.groups])]
-        for prospect in self._promising(prospects, name, effort / 4 if name in BASELINES else effort):
-            for placement in surveyor.placements(prospect, keep):
-                whole = sum(map(gpu_count, placement.values())) == gpus
-                if {"split": "rollout" in placement, "grouped": whole}.get(name, True):
-                    yield placement
-
-    def _promising(self, prospects: Sequence[Prospect], name: str, effort: float) -> Iterator[Groups]:
-        """Those whose floors the best plan does not rule out. While nothing fits, it goes on for longer."""
-
         def beaten(floor: float) -> bool:
             best = self._best_of((name,) if name in BASELINES else self._trials)
-            return bool(
-                best and self.goal.score(best.step)[:3] == (0, 0, 0) and self.goal.value(best.step) <= floor
-            )
+            return bool(best and not any(self._score(best)[:3]) and self.goal.value(best.step) <= floor)
 
-        hopeful = (groups for floor, groups in prospects if not beaten(floor))
-        yield from islice(hopeful, None if effort == math.inf else math.ceil(effort))
-        if name not in BASELINES and not beaten(math.inf):
-            yield from islice(hopeful, None if effort == math.inf else math.ceil(2 * effort))
+        if name not in BASELINES and (earlier := self._earlier(tuner)):
+            yield earlier
+        yield from proposals(name, tuner, self.goal, beaten)
 
     def _earlier(self, tuner: Tuner) -> Placement | None:
         """The pools of the plan to start from, if all of their GPUs are still there."""
@@ -197,10 +161,6 @@ class VerlOutcome:
 
     def _score(self, trial: Trial) -> tuple[float, ...]:
         return self.goal.score(trial.step)
-
-
-def _is_alike(hosts: Sequence[Host]) -> bool:
-    return len({(host.speed, host.region) for host in hosts}) == 1 and not any(host.mixed for host in hosts)
 
 
 def _found(trial: Trial) -> Found:

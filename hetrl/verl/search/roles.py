@@ -11,7 +11,7 @@ from hetrl.cost.block import replica_seconds
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.evaluator import Evaluator, Score, misfit
 from hetrl.cost.memory import stage_memory
-from hetrl.cost.residency import TRAINER_OF
+from hetrl.cost.residency import TRAINER_OF, verl_state
 from hetrl.cost.shape import Seats, find_seats
 from hetrl.cost.topology import Floats
 from hetrl.cost.work import Work
@@ -159,7 +159,7 @@ class RoleFitter:
                 task == "critic_value" and roles[name].training.tokens
             ):  # verl has one budget for its two passes
                 roles[name] = roles[name]._replace(scoring=roles[name].training)
-            # A pass counts its own model's state, apart from the optimizer's while it only scores.
+            # A pass counts its own model's state. One that only scores may count the weights twice.
             beside = resident if task in TRAINER_OF else resident - kept[name]
             ways = [roles[name]]
             if task in TRAINING_TASKS and "recompute" not in self._pins.get(name, {}):
@@ -173,11 +173,13 @@ class RoleFitter:
         return Fitted((max(p.score[0] for p in passes), sum(p.seconds for p in passes)), roles, resident)
 
     def _kept(self, name: ModelRole, role: Role) -> Floats:
-        for own in (self._arranged(task, role) for task in self._tasks if ROLE_OF[task] == name):
-            if not own.offload:
-                states = [memory.state for memory in stage_memory(own.work, own.shape)]
-                return np.repeat(states, len(self._ranks) // len(states))
-        return np.zeros(len(self._ranks))
+        """What a model leaves on each rank while others run."""
+        own = self._arranged(next(task for task in self._tasks if ROLE_OF[task] == name), role)
+        stages = np.array([(memory.weights, memory.state) for memory in stage_memory(own.work, own.shape)])
+        weights, state = np.repeat(stages, len(self._ranks) // len(stages), axis=0).T
+        weights, optimizer = (weights, 0.0) if name == "reference" else verl_state(own.work, weights, state)
+        kept: Floats = weights * (not role.offloads_weights) + optimizer * (not role.offloads_optimizer)
+        return kept
 
     def _batched(self, task: Task, role: Role, beside: Floats, counted: bool) -> _Pass:
         """Micro-batches grow for as long as that helps."""

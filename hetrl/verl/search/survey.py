@@ -17,6 +17,7 @@ from hetrl.verl.search.roles import degrees
 from hetrl.verl.search.servers import tensor_sizes
 from hetrl.verl.search.tuner import Tuner
 
+_TRAINER_SPACING, _ENGINE_SPACING = 1.2, 1.3  # between the sizes of pool that are tried
 _PARTNERS = 3  # pools for an engine that are tried beside each trainer
 _RANKED = 12  # and those that are costed to find them
 
@@ -27,9 +28,8 @@ class Prospect(NamedTuple):
 
 
 class Surveyor:
-    def __init__(self, tuner: Tuner, goal: Goal, spacing: float) -> None:
-        """Sizes of a pool are `spacing` apart; with 1, every size is tried."""
-        self._tuner, self._goal, self._spacing = tuner, goal, spacing
+    def __init__(self, tuner: Tuner, goal: Goal, every_size: bool = False) -> None:
+        self._tuner, self._goal, self._spacing = tuner, goal, 1.0 if every_size else _TRAINER_SPACING
         evaluator = tuner.evaluator
         self._topology, self._works, self._workload = evaluator.topology, evaluator.works, evaluator.workload
         self._machines = {machine.name: machine for machine in self._topology.machines}
@@ -92,10 +92,8 @@ class Surveyor:
         most: float = math.inf,
     ) -> list[Groups]:
         """The best pools for an engine, which need be no quicker than the seconds that run `beside` it."""
-        work, hosts = (
-            self._works[task],
-            {h.name: h for h in free_hosts(self._topology, self._works[task], taken)},
-        )
+        work = self._works[task]
+        hosts = {host.name: host for host in free_hosts(self._topology, work, taken)}
         home = int(self._topology.region_of[self._topology.node_of[self._ranks(taken[:1])[0]]])
 
         def value(groups: Groups, seconds: float) -> tuple[float, int]:
@@ -111,19 +109,17 @@ class Surveyor:
         pools = dict.fromkeys(
             groups
             for line in filter(keep, lineups(self._topology, list(hosts.values())))
-            for gpus in sizes(int(min(most, sum(host.free for host in line))), bool, max(self._spacing, 1.3))
+            for gpus in sizes(int(min(most, sum(host.free for host in line))), bool, _ENGINE_SPACING)
             for groups in packings(line, gpus)
             if any(tensor_sizes(work, gpus, len(groups[0].gpus)))
         )
         # An ideal time is far too short, so the largest pools are costed as well as those that seem enough.
-        likely = [
-            *sorted(pools, key=ideal)[: _RANKED // 2],
-            *sorted(pools, key=lambda g: (ideal(g)[0], -gpu_count(g)))[:_RANKED],
-        ]
-        served = {groups: own.score for groups in likely if (own := self._tuner.server(task, groups))}
-        return sorted(served, key=lambda groups: (served[groups][0], value(groups, served[groups][1])))[
-            :_PARTNERS
-        ]
+        ideals = {groups: ideal(groups) for groups in pools}
+        least = sorted(ideals, key=ideals.__getitem__)[: _RANKED // 2]
+        largest = sorted(ideals, key=lambda groups: (ideals[groups][0], -ideals[groups][1]))[:_RANKED]
+        served = ((groups, self._tuner.server(task, groups)) for groups in (*least, *largest))
+        scores = {groups: (own.score[0], value(groups, own.score[1])) for groups, own in served if own}
+        return sorted(scores, key=scores.__getitem__)[:_PARTNERS]
 
     def _has_degrees(self, gpus: int) -> bool:
         megatron = self._workload.engine == "verl-megatron"
@@ -144,7 +140,7 @@ class Surveyor:
     def _valued(self, seconds: float, groups: Groups) -> float:
         if self._goal.objective == "time":
             return seconds
-        if seconds > self._goal.limit:
+        if seconds > self._goal.limit:  # last of all, and the quickest of those first
             return 1e30 * seconds
         return seconds * (price_per_second(self._machines[node] for node in {g.node for g in groups}) or 0.0)
 
