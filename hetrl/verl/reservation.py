@@ -54,7 +54,9 @@ def reserve(groups: Sequence[Group], nodes: Mapping[str, LiveNode], cpus_each: i
 
 def _request(node: LiveNode, gpus: int, cpus_each: int) -> PlacementGroup:
     bundles: list[dict[str, float]] = [{"GPU": 1, "CPU": cpus_each}] * gpus
-    return placement_group(bundles, "STRICT_PACK", bundle_label_selector=[{"ray.io/node-id": node.id}] * gpus)
+    pins = [{"ray.io/node-id": node.id}] * gpus
+    held: PlacementGroup = placement_group(bundles, "STRICT_PACK", bundle_label_selector=pins)
+    return held
 
 
 def _await_grants(held: Mapping[PlacementGroup, Group], cpus_each: int) -> None:

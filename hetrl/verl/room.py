@@ -7,7 +7,7 @@ from hetrl.nodes.matching import LiveNode, check_free, find_nodes
 from hetrl.verl.placement import Placement, PoolName
 
 _BUNDLE_CPUS: dict[PoolName, int] = {"trainer": 3, "rollout": 2, "reward": 3}
-_CPUS_RULE = "as verl takes {trainer} with each GPU, or {rollout} in a rollout pool".format_map(_BUNDLE_CPUS)
+_CPUS_RULE = "as verl takes {trainer} with each GPU, or {rollout} in a rollout pool".format(**_BUNDLE_CPUS)
 
 
 def find_room(placement: Placement, nodes: Sequence[LiveNode]) -> dict[str, LiveNode]:

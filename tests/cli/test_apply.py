@@ -1,8 +1,10 @@
 """What `hetrl apply` says before any Ray is there. Runs are in tests/on_ray, launcher and verl."""
 
 import json
+import re
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,16 @@ from hetrl import planner
 from tests.cases import TINY, cluster, replica, task, workload
 
 EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+# A Python whose verl loads, whose Ray has every node, and whose steps all take as long.
+WITH_VERL = f"""#!{sys.executable}
+import json, sys
+if sys.argv[2].endswith("verl_main"):
+    nodes = dict.fromkeys(["café", "l4"], ["id", "10.0.0.1", "", {{}}, 2, 2, 6])
+    print("hetrl-answer:" + json.dumps({{"nodes": nodes}}))
+elif sys.argv[2].endswith("main_ppo"):
+    for step in range(int(sys.argv[-1].partition("=")[2])):
+        print(f"step:{{step + 1}} - timing_s/gen:31.0 - timing_s/update_actor:12.0 - timing_s/step:45.0")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +38,10 @@ def save(gpus=2, memory_gib=40, **changes):
     job = workload(**{"prompts_per_step": gpus, "responses_per_prompt": 1} | changes)
     plan = {"cluster": cluster(("a", gpus), memory_gib=memory_gib), "workload": job}
     Path("plan.json").write_text(json.dumps(plan | {"tasks": {"rollout": layout, "actor_train": layout}}))
+
+
+def save_for_verl():
+    planner.plan("cluster.json", "workload.json", engine="verl-fsdp", evaluations=5).save("plan.json")
 
 
 @pytest.mark.parametrize(
@@ -103,8 +119,22 @@ def test_a_local_dry_run_starts_nothing(hetrl):
 )
 def test_what_would_stop_verl_is_named_before_any_ray_is_asked(hetrl, monkeypatch, options, words):
     monkeypatch.setattr("hetrl.launcher.extra.find_spec", lambda _: None)  # a verl plan needs no extra
-    planner.plan("cluster.json", "workload.json", engine="verl-fsdp", evaluations=5).save("plan.json")
+    save_for_verl()
     code, _, errors = hetrl(f"apply plan.json {options}")
     assert code == 2
     assert words in errors
     assert not Path("runs").exists()
+
+
+def test_a_verl_run_shows_its_phases_once_it_has_a_step_after_warm_up(hetrl):
+    save_for_verl()
+    Path("python").write_text(WITH_VERL)
+    Path("python").chmod(0o700)
+    code, out, errors = hetrl("apply plan.json --ray auto --python ./python --steps 1")
+    assert (code, out) == (0, "")
+    assert "Warning: verl finished, but no phase was measured" in errors
+
+    code, out, _ = hetrl("apply plan.json --ray auto --python ./python --steps 3")
+    assert code == 0
+    assert re.search(r"Phase +Predicted +Measured.*\nactor_train +[\d.]+ s +12.0 s", out, re.DOTALL)
+    assert hetrl("calibrate plan.json --from runs/plan/verl.log").code == 0

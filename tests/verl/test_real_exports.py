@@ -24,6 +24,7 @@ TEXT = {"data": AWKWARD, "prompt_key": "null", "reward_function": "/my rewards/a
 JOBS = {
     "uneven": ([(A100, 4), (A100, 2)], {"actor": SMALL, "training": TEXT}),
     "odd": ([(L40S, 3), (A100, 4)], {"actor": SMALL, "algorithm": "ppo", "prompts_per_step": 84}),
+    "fixed": ([(A100, 4)], {"actor": SMALL, "algorithm": "ppo", "updates_per_step": 2}),
     "mixed": ([(H100, 4), (A100, 8)], {"actor": LARGE, "updates_per_step": 4}),
     "mixed-ppo": ([(H100, 4), (A100, 4)], {"algorithm": "ppo", "critic": SMALL, "updates_per_step": 2}),
     "experts": ([(H100, 8), (H100, 8)], {"actor": MOE, "old_logprobs": "rollout"}),
@@ -57,7 +58,17 @@ def planned(case):
         "prompt_tokens": {"mean": 200, "max": 512},
         "response_tokens": {"mean": 800, "max": 2048},
     }
-    return hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
+    plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
+    return with_fixed_micro_batches(plan) if job == "fixed" else plan
+
+
+def with_fixed_micro_batches(plan):
+    """The search always packs them by tokens, but a person may not."""
+    typed = plan.to_dict()
+    for task in typed["tasks"].values():
+        if task.pop("max_tokens", None):
+            task["replicas"] = [replica | {"micro_batch": 2} for replica in task["replicas"]]
+    return hetrl.evaluate(typed)
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +80,7 @@ def exports():
 def outcomes(exports, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     lists = {case: exports[case].overrides for case in CASES}
-    fixed = ["actor_rollout_ref.actor.use_dynamic_bsz=False", f"{ROLLOUT}.log_prob_use_dynamic_bsz=False"]
-    lists |= {name: [*lists["uneven/verl-megatron"], override] for name, override in CONTROLS.items()}
-    lists["invalid"] += [*fixed, "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1"]
+    lists |= {name: [*lists["fixed/verl-megatron"], override] for name, override in CONTROLS.items()}
     (folder / "lists.json").write_text(json.dumps(lists))
     return answer("configs.py", folder, folder / "lists.json")
 
@@ -104,6 +113,7 @@ def test_the_plans_are_varied(outcomes):
     }
     assert len({(engine, algorithm, mode == "sync") for engine, algorithm, mode in kinds}) == 8
     assert "separate_async" in {mode for *_, mode in kinds}
+    assert {config.actor_rollout_ref.actor.use_dynamic_bsz for config in configs} == {True, False}
 
 
 def test_the_users_text_arrives_as_it_was(outcomes):

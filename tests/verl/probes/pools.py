@@ -16,6 +16,7 @@ from verl.workers.rollout.replica import RolloutReplica
 
 # Only a node at 127.0.0.1 listens on the loopback alone. So all are there, and just Ray's list has these.
 ADDRESSES = json.loads(sys.argv[2])
+MASTER = {"master_addr": "127.0.0.1", "master_port": "1"}  # unused; verl would start a process to find one
 
 
 class Replica(RolloutReplica):
@@ -44,7 +45,7 @@ def misplaced(pool):
     worker = witness()
     worker.update_options({"scheduling_strategy": PlacementGroupSchedulingStrategy(pool.pgs[1], 0)})
     first, *_ = base.split_resource_pool(pool, 1)
-    landings(RayWorkerGroup(first, worker, master_addr="127.0.0.1", master_port="1").workers)
+    landings(RayWorkerGroup(first, worker, **MASTER).workers)
 
 
 def never_granted():
@@ -77,9 +78,9 @@ class TaskRunner:
         manager = base.ResourcePoolManager({"global_pool": [2, 2, 2], "reward_pool": [1]}, {})
         manager.create_resource_pool()
         trainers, rewards = manager.resource_pool_dict.values()
-        trainer = RayWorkerGroup(trainers, witness())
+        trainer = RayWorkerGroup(trainers, witness(), **MASTER)
         (part,) = base.split_resource_pool(rewards, 1)
-        reward = RayWorkerGroup(part, witness(), bin_pack=False)
+        reward = RayWorkerGroup(part, witness(), bin_pack=False, **MASTER)
         replicas = [replica(3, tensor=2), replica(4, tensor=1)]
         return {
             "trainer": landings(trainer.workers),
