@@ -6,11 +6,12 @@ verl's environment loads this too, so it needs no other package.
 import ipaddress
 import logging
 import os
+import signal
 import socket
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 from urllib.parse import urlsplit
 
 from hetrl.errors import InputError, RunError
@@ -42,6 +43,9 @@ def connected(address: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error).partition("\n")[0] or f"no answer in {_CONNECT_SECONDS} s"
         raise RunError(f"cannot join Ray at {address} ({reason}); run this on one of its nodes") from None
+    if current_thread() is main_thread():
+        # Ray's core has put a handler before ours, which aborts if the way out takes over three seconds.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     try:
         yield
     finally:

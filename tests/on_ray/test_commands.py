@@ -181,7 +181,9 @@ def test_a_signal_gives_everything_back(apply, tmp_path, number):
     until(lambda: not is_free("x"))
     time.sleep(2)  # so that it is inside one of Ray's waits, which handle signals in their own way
     child.send_signal(number)
-    assert "Traceback" not in child.communicate()[1]
+    errors = child.communicate()[1]
+    assert "Traceback" not in errors
+    assert "SIGTERM received" not in errors  # from Ray's own handler
     assert child.returncode == 128 + number
 
 
