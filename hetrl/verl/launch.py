@@ -44,6 +44,7 @@ class Role(NamedTuple):
     offloads_optimizer: bool = False  # between its updates
     optimizer_on_cpu: bool = False  # during them too: Megatron's optimizer_cpu_offload
     weights_on_cpu: bool = False  # FSDP2's offload_policy; and every reference under FSDP
+    lora: bool = False  # only adapters are trained
 
     @property
     def pipeline(self) -> int:
