@@ -10,6 +10,7 @@ from hetrl.errors import RunError
 from hetrl.spec.wording import show
 
 LABEL = "hetrl/node"
+_REGION_LABELS = ("hetrl/region", "ray.io/availability-region", "topology.kubernetes.io/region", "region")
 _LEGAL_LABEL = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
 _SHOWN = 8
 
@@ -89,6 +90,11 @@ def name_for(node: LiveNode, nodes: Sequence[LiveNode]) -> str:
 def label_for(name: str) -> str:
     """The name itself, unless Ray forbids it as a label's value."""
     return name if _LEGAL_LABEL.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def region_of(labels: Mapping[str, str]) -> str:
+    """Empty if they name none."""
+    return next((labels[key] for key in _REGION_LABELS if labels.get(key)), "")
 
 
 def check_free(node: LiveNode, gpus: int, cpus: int, cpus_rule: str) -> None:
