@@ -4,16 +4,15 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from multiprocessing import active_children, get_context
 
 from hetrl.launcher.connection import connected
 from hetrl.launcher.extra import require_extra
-from hetrl.profiler.live.crew import Crew, Prober
+from hetrl.profiler.live.crew import Crew
 from hetrl.profiler.live.findings import Place
 from hetrl.profiler.live.meeting import file_store
+from hetrl.profiler.live.process import LocalProber
 from hetrl.profiler.live.survey import Listing, Tell, take_survey
 from hetrl.profiler.live.writing import cluster_of
 from hetrl.solver.cores import usable_cores
@@ -51,12 +50,8 @@ def _local_crew(wait_seconds: float) -> Iterator[Crew]:
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        probers, others = {}, set(active_children())
-        for gpu, gpu_id in enumerate(visible_gpus() or [""]):
-            pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), initializer=os.setsid))
-            probers[Place(socket.gethostname(), gpu)] = Prober(gpu_id, pool.submit)
-        try:
-            yield Crew(probers, partial(file_store, folder), wait_seconds)
-        finally:
-            for process in set(active_children()) - others:  # a pool would wait for one that is stuck
-                process.kill()
+        probers = {
+            Place(socket.gethostname(), gpu): stack.enter_context(closing(LocalProber(gpu_id)))
+            for gpu, gpu_id in enumerate(visible_gpus() or [""])
+        }
+        yield Crew(probers, partial(file_store, folder), wait_seconds)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
-from hetrl.profiler.live.crew import Crew, Prober
+from hetrl.profiler.live.crew import Crew
 from hetrl.profiler.live.findings import Card, Computer, Place, Processor, Route, Sample
 from hetrl.profiler.live.survey import Listing, take_survey
 from hetrl.profiler.live.writing import cluster_of
@@ -28,7 +29,11 @@ class Simulated(Crew):
     def __init__(self, machines, gbps=5.0, latency_ms=10.0, shared=True, cables=None):
         """`cables` has the rates of pairs that are slower than their ends; 0 is a firewall."""
         places = [Place(name, gpu) for name, each in machines.items() for gpu in range(len(each.speeds))]
-        super().__init__({place: Prober(str(place.gpu), None) for place in places}, None, 60)
+        super().__init__(
+            {place: SimpleNamespace(gpu_id=str(place.gpu), restart=lambda: None) for place in places},
+            None,
+            60,
+        )
         self.machines, self.gbps, self.latency_ms, self.shared = machines, gbps, latency_ms, shared
         self.cables = {frozenset(pair): rate for pair, rate in (cables or {}).items()}
         self.touched, self.rounds = set(), []  # GPUs that ran PyTorch; each round's probes as pairs of nodes
@@ -57,7 +62,7 @@ class Simulated(Crew):
             "memory_gbyte_s": 3000,
         }
         return {
-            "computer:cpu_name": "a CPU",
+            "gpu_probes:settle": None,
             "computer:describe": Computer(place.node, 64, 1000.0, cards),
             "gpu_probes:identify": Processor(own.model, own.cuda, 79.0, True),
             "gpu_probes:compute": {

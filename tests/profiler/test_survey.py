@@ -2,7 +2,10 @@
 
 import random
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 from itertools import permutations
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
@@ -12,8 +15,10 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import RunError
 from hetrl.profiler.cluster_file import save_cluster
 from hetrl.profiler.live.computer import describe
-from hetrl.profiler.live.crew import Crew, Prober
+from hetrl.profiler.live.crew import Crew, Party
 from hetrl.profiler.live.findings import Place, Sample
+from hetrl.profiler.live.meeting import file_store
+from hetrl.profiler.live.process import LocalProber
 from hetrl.spec.load import load_cluster, load_workload
 from tests.profiler.simulated import Machine, Simulated
 
@@ -131,10 +136,10 @@ def test_a_card_that_the_catalog_lacks_is_a_new_type():
 
 
 def test_busy_gpus_are_left_alone_and_keep_their_places():
-    crew = Simulated({"a": Machine(speeds=(1.0,) * 3, busy=(1,)), "b": Machine(busy=(0,))})
+    crew = Simulated({"a": Machine(speeds=(0.3, 1.0, 1.0, 1.0), busy=(1,)), "b": Machine(busy=(0,))})
     cluster = crew.profile()
-    assert crew.touched == {Place("a", 0), Place("a", 2)}
-    assert [(node.name, node.gpus) for node in cluster.nodes] == [("a", 3)]
+    assert crew.touched == {Place("a", 0), Place("a", 2), Place("a", 3)}
+    assert [node.gpu for node in cluster.nodes] == [("H100-SXM-slower-1", *["H100-SXM"] * 3)]
     assert warned(cluster, "b is left out", "busy")
     assert any("a:1 was busy" in assumption for assumption in cluster.profile.assumptions)
 
@@ -150,12 +155,37 @@ def test_a_node_that_falls_silent_at_any_point_is_reported_and_the_rest_are_prof
     assert regions(cluster) == true_regions(machines)
 
 
-def test_nodes_that_cannot_reach_the_others_or_their_gpus_are_reported():
-    machines = placed("eee") | {"blind": Machine("e", cuda=False)}
+@pytest.mark.parametrize("label", ["", "ohio"])
+def test_nodes_that_cannot_reach_the_others_or_their_gpus_are_reported(label):
+    machines = placed("eee", label=label) | {"blind": Machine("e", cuda=False)}
     cluster = Simulated(machines, cables={("n000", "n001"): 0, ("n000", "n002"): 0}).profile()
     assert regions(cluster) == [["n001", "n002"]]
     assert warned(cluster, "n000 is left out", "ports")
     assert warned(cluster, "blind is left out", "finds no GPU")
+
+
+@pytest.mark.parametrize("rate", [0, 0.1])
+@pytest.mark.parametrize("pair", [("n000", "n002"), ("n001", "n003")])
+def test_one_bad_pair_is_flagged_and_does_not_decide_its_link(pair, rate):
+    cluster = Simulated(placed("eeww"), cables={pair: rate}).profile()
+    assert (len(cluster.nodes), [link.gbps for link in cluster.links]) == (4, [5])
+    assert cluster.profile.warnings == tuple(warned(cluster, *pair)) != ()
+
+
+def test_real_processes_meet_again_after_a_meeting_that_failed(tmp_path, monkeypatch):
+    def died(*_):
+        raise RuntimeError("it died")
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    a, b, c = (Place(name, 0) for name in "abc")
+    dead = SimpleNamespace(gpu_id="", submit=died, restart=lambda: None)
+    with closing(LocalProber("")) as first, closing(LocalProber("")) as second:
+        meetings = partial(file_store, str(tmp_path))
+        hasty, patient = (Crew({a: first, b: second, c: dead}, meetings, wait) for wait in (1, 300))
+        patient.ask(dict.fromkeys((a, b), ("gpu_probes:settle",)))
+        assert hasty.ask_together("link_probes:all_reduce", [Party([a, c])]) == [None]
+        assert "it died" in hasty.lost["c"]
+        assert patient.ask_together("link_probes:all_reduce", [Party([a, b])])[0].median > 0
 
 
 def test_with_no_node_left_it_is_an_error_that_gives_each_reason():
@@ -168,13 +198,13 @@ def test_a_crew_does_not_wait_for_a_process_that_is_stuck_or_has_failed():
         future = Future()
         if outcome:
             (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
-        return Prober("0", lambda *_: future)
+        return SimpleNamespace(gpu_id="0", submit=lambda *_: future)
 
     outcomes = {"sound": "yes", "stuck": None, "broken": ValueError("Traceback\nout of memory\n")}
     crew = Crew({Place(name, 0): prober(outcome) for name, outcome in outcomes.items()}, None, 0.01)
     assert crew.ask(dict.fromkeys(crew.probers, ("any",))) == {Place("sound", 0): "yes"}
     assert crew.lost == {
-        "stuck": "its GPU 0 did not answer in 0.01 s",
+        "stuck": "its GPU 0 did not answer in 0.01 s, which --wait sets",
         "broken": "its GPU 0 failed (out of memory)",
     }
 

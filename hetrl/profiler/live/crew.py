@@ -5,20 +5,22 @@ import pkgutil
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from hetrl.profiler.live.findings import Place
 from hetrl.profiler.live.meeting import Meeting, OpenStore
 
-Submit = Callable[..., Future[Any]]
-"""Runs a function with its arguments in one process, after whatever it was given before."""
 Call = tuple[Any, ...]
 """A probe and its arguments. It is named as `module:function`, so the caller need not import PyTorch."""
 
 
-class Prober(NamedTuple):
+class Prober(Protocol):
+    """One process, which runs what it is given in order."""
+
     gpu_id: str  # as the driver knows it; empty where there is no GPU
-    submit: Submit
+
+    def submit(self, function: Callable[..., Any], *arguments: object) -> Future[Any]: ...
+    def restart(self) -> None: ...
 
 
 class Party(NamedTuple):
@@ -55,11 +57,13 @@ class Crew:
         """Each party's answer, from its first member; None if it failed, though its nodes may be sound."""
         calls: dict[Place, Call] = {}
         for places, arguments in parties:
-            # Members give up on each other before they are given up on, so that the sound ones are spared.
             meeting = Meeting(self._open_store, secrets.token_hex(8), len(places), self._wait_seconds / 2)
             calls |= {place: (probe, meeting, rank, *arguments) for rank, place in enumerate(places)}
         answers, failures = self._gather(calls)
-        self.ask(dict.fromkeys(failures, ("computer:cpu_name",)))
+        # NCCL may wait for ever, and after a failed meeting PyTorch names its groups unlike the others do.
+        for place in failures:
+            self.probers[place].restart()
+        self.ask(dict.fromkeys(failures, ("gpu_probes:settle",)))
         return [None if failures.keys() & places else answers[places[0]] for places, _ in parties]
 
     def _gather(self, calls: Mapping[Place, Call]) -> tuple[dict[Place, Any], dict[Place, str]]:
@@ -68,7 +72,7 @@ class Crew:
         answers, failures = {}, {}
         for place, future in futures.items():
             if not future.done():
-                failures[place] = f"did not answer in {self._wait_seconds:g} s"
+                failures[place] = f"did not answer in {self._wait_seconds:g} s, which --wait sets"
             elif error := future.exception():
                 failures[place] = f"failed ({last_line(error)})"
             else:
@@ -76,9 +80,9 @@ class Crew:
         return answers, failures
 
     def _submit(self, place: Place, call: Call) -> Future[Any]:
-        gpu_id, submit = self.probers[place]
+        prober = self.probers[place]
         try:
-            return submit(_run, gpu_id, *call)
+            return prober.submit(_run, prober.gpu_id, *call)
         except RuntimeError as error:  # its process has died
             (failed := Future[Any]()).set_exception(error)
             return failed
@@ -91,9 +95,5 @@ def last_line(error: BaseException) -> str:
 
 
 def _run(gpu_id: str, probe: str, *arguments: object) -> Any:
-    os.environ.update(
-        CUDA_DEVICE_ORDER="PCI_BUS_ID",  # as specs count them
-        CUDA_VISIBLE_DEVICES=gpu_id,
-        TORCH_NCCL_BLOCKING_WAIT="1",  # so that a timeout is an error, and does not end the process
-    )
+    os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=gpu_id)  # as specs count them
     return pkgutil.resolve_name(f"{__package__}.{probe}")(*arguments)

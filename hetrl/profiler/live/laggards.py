@@ -32,6 +32,7 @@ def laggards(survey: Survey) -> Iterator[str]:
         for node, own, usual in _under(_LINK_SHARE, nics, models.get):
             yield f"{node} is slow: its network gives {own:.3g} Gbit/s, and that of like nodes {usual:.3g}."
         yield from _pairs(survey, nics)
+    yield from _far_pairs(survey)
     yield from _outcasts(survey)
 
 
@@ -64,6 +65,16 @@ def _pairs(survey: Survey, nics: Mapping[str, float]) -> Iterator[str]:
             if route and a < b and route.gbps.median < _LINK_SHARE * (both := min(nics[a], nics.get(b, 0.0))):
                 own = f"{route.gbps.median:.3g} Gbit/s"
                 yield f"The link from {a} to {b} is slow: {own}, though both reach {both:.3g} with others."
+
+
+def _far_pairs(survey: Survey) -> Iterator[str]:
+    """Only those that were timed alone, since others may have crowded each other."""
+    for crossing in survey.crossings.values():
+        for (a, b), route in crossing.rivals.items():
+            limits = crossing.alone.gbps.median, best_gbps(survey.routes[a]), best_gbps(survey.routes[b])
+            if route.gbps.median < _LINK_SHARE * min(limits):
+                figures = f"{route.gbps.median:.3g} Gbit/s, where another pair has {limits[0]:.3g}"
+                yield f"The link from {a} to {b} is slow: {figures}."
 
 
 def _outcasts(survey: Survey) -> Iterator[str]:

@@ -14,10 +14,10 @@ from hetrl.profiler.live.findings import Route, Sample
 from hetrl.profiler.live.gpu_probes import TRIALS, device, settle
 from hetrl.profiler.live.meeting import Meeting
 
-_LEAST_BYTES, _MOST_BYTES = 2**16, 2**28
+_LEAST_BYTES, _MESSAGE_BYTES = 2**16, 2**27
 _TRIAL_SECONDS = 0.25
 _TRIAL_LATENCIES = 40  # TCP takes many round trips to reach its rate
-_PINGS = 15
+_PINGS, _PING_SECONDS = 15, 1.0
 
 Flows = Sequence[tuple[int, int]]
 """Ranks that send, each with the one that it sends to."""
@@ -26,15 +26,15 @@ Flows = Sequence[tuple[int, int]]
 def all_reduce(meeting: Meeting, rank: int) -> Sample:
     """Bus bandwidth in GB/s, as nccl-tests defines it."""
     with _joined(meeting, rank):
-        rates = _rates(lambda tensor: dist.all_reduce(tensor), _TRIAL_SECONDS)
+        rates = _rates(dist.all_reduce, _TRIAL_SECONDS)
     return Sample.of([rate * (2 - 2 / meeting.size) / 1e9 for rate in rates])
 
 
 def route(meeting: Meeting, rank: int, flows: Flows) -> Route:
     """Of all the flows at once, one way and then the other. Only the first flow's sender has the latency."""
     with _joined(meeting, rank):
-        pings = [_ping(flows[0]) for _ in range(1 + _PINGS)][1:]
-        seconds = max(_TRIAL_SECONDS, _TRIAL_LATENCIES * _longest(min(pings)))
+        pings = _pings(flows[0])
+        seconds = min(max(_TRIAL_SECONDS, _TRIAL_LATENCIES * _longest(min(pings))), meeting.seconds / 20)
         ways = [_rates(partial(_send, way), seconds) for way in (flows, [(b, a) for a, b in flows])]
     gbps = min(Sample.of([8 * len(flows) * rate / 1e9 for rate in rates]) for rates in ways)
     return Route(gbps, Sample.of([1e3 * ping for ping in pings]), 1e3 * min(pings))
@@ -72,6 +72,13 @@ def _send(flows: Flows, tensor: Tensor) -> None:
         work.wait()
 
 
+def _pings(flow: tuple[int, int]) -> list[float]:
+    """The first warms up. A long way gets fewer."""
+    _ping(flow)
+    count = min(_PINGS, max(TRIALS, round(_PING_SECONDS / _longest(_ping(flow)))))
+    return [_ping(flow) for _ in range(count)]
+
+
 def _ping(flow: tuple[int, int]) -> float:
     tensor, began = torch.zeros(1, device=device()), time.perf_counter()
     _send([flow], tensor)
@@ -82,17 +89,17 @@ def _ping(flow: tuple[int, int]) -> float:
 
 def _rates(move: Callable[[Tensor], object], least_seconds: float) -> list[float]:
     """Bytes a second. The size grows until a trial is long enough, which also warms the link up."""
+    buffer = torch.zeros(_MESSAGE_BYTES // 4, device=device())
 
-    def timed(tensor: Tensor) -> float:
+    def timed(values: int) -> float:
         _longest(0.0)
         began = time.perf_counter()
-        move(tensor)
+        for start in range(0, values, len(buffer)):
+            move(buffer[: values - start])
         settle()
         return _longest(time.perf_counter() - began)
 
-    tensor = torch.zeros(_LEAST_BYTES // 4, device=device())
-    timed(tensor)
-    while (seconds := timed(tensor)) < least_seconds and tensor.nbytes < _MOST_BYTES:
-        growth = min(8.0, 1.2 * least_seconds / seconds, _MOST_BYTES / tensor.nbytes)
-        tensor = torch.zeros(round(len(tensor) * growth), device=device())
-    return [tensor.nbytes / timed(tensor) for _ in range(TRIALS)]
+    timed(values := _LEAST_BYTES // 4)
+    while (seconds := timed(values)) < least_seconds:
+        values = round(values * min(16.0, 1.2 * least_seconds / seconds))
+    return [4 * values / timed(values) for _ in range(TRIALS)]

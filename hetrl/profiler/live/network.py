@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from itertools import combinations
 from typing import NamedTuple
 
+import networkx as nx
+
 from hetrl.profiler.live.findings import Route, best_gbps
 
 Pair = tuple[str, str]
@@ -22,6 +24,7 @@ class Crossing(NamedTuple):
     pair: Pair
     alone: Route
     together: Route | None  # with a second pair, where there is one
+    rivals: Mapping[Pair, Route]  # that pair, alone
 
     @property
     def shared(self) -> bool:
@@ -43,25 +46,40 @@ class Network:
         self.routes = {a: {b: route for b, route in self.routes[a].items() if b in nodes} for a in nodes}
 
     def crossings(self, regions: Mapping[str, Sequence[str]]) -> dict[Pair, Crossing]:
-        """Between their best nodes. No region is in two probes at once: its links may share a way out."""
+        """By the better of two pairs. No region is in two probes at once: its links may share a way out."""
         region_of = {node: region for region, nodes in regions.items() for node in nodes}
         best = {
-            region: sorted(nodes, key=lambda node: -best_gbps(self.routes[node]))[:2]
-            for region, nodes in regions.items()
+            r: sorted(own, key=lambda node: -best_gbps(self.routes[node]))[:2] for r, own in regions.items()
         }
-        firsts = [(best[a][0], best[b][0]) for a, b in combinations(regions, 2)]
-        undisturbed = self._width == 1
-        self._measure([(a, b) for a, b in firsts if not (undisturbed and b in self.routes[a])], region_of.get)
+        chosen = {
+            (a, b): list(dict.fromkeys((best[a][end], best[b][end]) for end in (0, -1)))
+            for a, b in combinations(regions, 2)
+        }
+        pairs = (pair for own in chosen.values() for pair in own)
+        self._measure([(a, b) for a, b in pairs if self._width > 1 or b not in self.routes[a]], region_of.get)
 
-        joined = {(a, b): route for a, b in firsts if (route := self.routes[a][b])}
-        seconds = {(a, b): (best[region_of[a]][-1], best[region_of[b]][-1]) for a, b in joined}
+        both = {own[0]: own for own in chosen.values() if len(self._working(own)) == 2}
         together: dict[Pair, Route | None] = {}
-        for pairs in rounds([pair for pair in joined if seconds[pair] != pair], region_of.get, self._width):
-            together.update(zip(pairs, self._probe([(pair, seconds[pair]) for pair in pairs]), strict=True))
-        return {
-            (region_of[a], region_of[b]): Crossing((a, b), route, together.get((a, b)))
-            for (a, b), route in joined.items()
-        }
+        for firsts in rounds(both, region_of.get, self._width):
+            together.update(zip(firsts, self._probe([both[first] for first in firsts]), strict=True))
+        found = {}
+        for (first, second), own in chosen.items():
+            known = ((a, b) for a in regions[first] for b in self.routes[a] if region_of[b] == second)
+            if working := self._working(own) or self._working(known):
+                pair = max(working, key=lambda pair: working[pair].gbps.median)
+                rivals = self._working(other for other in own if other != pair)
+                found[first, second] = Crossing(pair, working[pair], together.get(own[0]), rivals)
+        return found
+
+    def islands(self) -> list[set[str]]:
+        """The sets of nodes that are known to reach each other."""
+        graph: nx.Graph[str] = nx.Graph()
+        graph.add_nodes_from(self.routes)
+        graph.add_edges_from(self._working((a, b) for a, own in self.routes.items() for b in own))
+        return list(nx.connected_components(graph))
+
+    def _working(self, pairs: Iterable[Pair]) -> dict[Pair, Route]:
+        return {(a, b): route for a, b in pairs if (route := self.routes[a][b])}
 
     def _measure(self, pairs: Iterable[Pair], owner: Callable[[str], Hashable]) -> None:
         for chosen in rounds(pairs, owner, self._width):

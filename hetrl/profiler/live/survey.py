@@ -11,6 +11,7 @@ from hetrl.profiler.live.findings import Computer, Figures, Place, Processor, Ro
 from hetrl.profiler.live.network import Crossing, Network, Pair
 from hetrl.profiler.live.regions import find_regions
 from hetrl.solver.cores import threads_each
+from hetrl.spec.limits import MAX_REGIONS
 from hetrl.spec.wording import counted
 
 Tell = Callable[[str], None]
@@ -134,13 +135,24 @@ def _probe_network(crew: Crew, survey: Survey, tell: Tell) -> None:
 
     network = Network(probe, crew.nodes)
     labels = {node: listing.region for node, listing in survey.listings.items() if listing.region}
+    if len(set(labels.values())) >= MAX_REGIONS:  # more than a spec holds, with one for the rest
+        labels = {}
     nodes: list[str] | None = None
     while nodes != crew.nodes:  # a node that is lost on the way may have misled the search
         nodes = crew.nodes
         network.keep(nodes)
         survey.regions = find_regions(nodes, labels, network)
         survey.crossings = network.crossings(survey.regions)
+        if nodes == crew.nodes:
+            _keep_largest(crew, network.islands())
     survey.routes = network.routes
+
+
+def _keep_largest(crew: Crew, islands: Sequence[set[str]]) -> None:
+    kept = max(islands, key=lambda nodes: sum(place.node in nodes for place in crew.probers), default=set())
+    for node in crew.nodes:
+        if node not in kept:
+            crew.lose(node, "it could not talk to the others; open the ports between them, or raise --wait")
 
 
 def _party(crew: Crew, pairs: Sequence[Pair], cuda: bool) -> Party:

@@ -1,11 +1,9 @@
 """A survey as a cluster spec, which says what was measured, what was assumed and what was left out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
+from statistics import mode
 from typing import Any
-
-import networkx as nx
 
 from hetrl.errors import RunError
 from hetrl.profiler.live.findings import Figures, Place, Route, best_gbps, rounded
@@ -14,6 +12,7 @@ from hetrl.profiler.live.laggards import laggards
 from hetrl.profiler.live.network import Crossing, Pair
 from hetrl.profiler.live.survey import Survey
 from hetrl.spec.cluster import Cluster
+from hetrl.spec.limits import MAX_REGIONS
 from hetrl.spec.load import load_cluster
 
 _MOST_ENTRIES = 3_000  # of each kind, which keeps the largest cluster's spec within the limit on its size
@@ -21,7 +20,6 @@ _NOISY_SPREAD = 0.25
 
 
 def cluster_of(survey: Survey, warnings: Sequence[str] = ()) -> Cluster:
-    survey = _connected(survey)
     left_out = [f"{node} is left out: {reason}." for node, reason in survey.lost.items()]
     if not survey.nodes:
         raise RunError("\n  ".join(["no node could be profiled", *left_out]))
@@ -44,28 +42,6 @@ def cluster_of(survey: Survey, warnings: Sequence[str] = ()) -> Cluster:
                 "warnings": problems[:_MOST_ENTRIES],
             },
         }
-    )
-
-
-def _connected(survey: Survey) -> Survey:
-    """With only the largest set of regions that reach each other."""
-    graph: nx.Graph[str] = nx.Graph()
-    graph.add_nodes_from(survey.regions)
-    graph.add_edges_from(survey.crossings)
-
-    def gpus(regions: set[str]) -> int:
-        return sum(survey.listings[node].gpus for region in regions for node in survey.regions[region])
-
-    kept = max(nx.connected_components(graph), key=gpus, default=set())
-    cut_off = (node for region, nodes in survey.regions.items() if region not in kept for node in nodes)
-    return replace(
-        survey,
-        lost={
-            **survey.lost,
-            **dict.fromkeys(cut_off, "it cannot reach the others; open the ports between them"),
-        },
-        regions={region: nodes for region, nodes in survey.regions.items() if region in kept},
-        crossings={regions: each for regions, each in survey.crossings.items() if regions[0] in kept},
     )
 
 
@@ -94,15 +70,13 @@ def _all_places(survey: Survey, node: str) -> list[Place]:
 
 
 def _kind_of_busy(survey: Survey, place: Place, kinds: Kinds) -> str:
-    """That of a measured GPU of its model, best on its own node; or the catalog's; or its neighbour's."""
-    neighbours = survey.places_on(place.node)
+    """The commonest measured type of its model; or the catalog's; or the commonest on its node."""
     if survey.cuda and (card := survey.computers[place.node].card(str(place.gpu))):
-        for other in (*neighbours, *kinds.of):
-            if survey.processors[other].name == card.name:
-                return kinds.of[other]
+        if alike := [kind for other, kind in kinds.of.items() if survey.processors[other].name == card.name]:
+            return mode(alike)
         if name := catalog_name(card.name):
             return name
-    return kinds.of[neighbours[0]]
+    return mode(kind for other, kind in kinds.of.items() if other.node == place.node)
 
 
 def _link(regions: Pair, crossing: Crossing) -> dict[str, Any]:
@@ -172,6 +146,10 @@ def _assumptions(survey: Survey, kinds: Kinds) -> Iterator[str]:
     for (a, b), crossing in survey.crossings.items():
         if not crossing.together:
             yield f"The link from {a} to {b} was tried with one pair of nodes, and is taken to be shared."
+        elif not crossing.shared:
+            yield f"The link from {a} to {b} did not hold two pairs back, and is taken not to hold more back."
+    if len(survey.regions) == MAX_REGIONS:
+        yield f"A spec has at most {MAX_REGIONS} regions, so the last holds every node that was left."
 
 
 def _failures(survey: Survey) -> Iterator[str]:
@@ -180,7 +158,7 @@ def _failures(survey: Survey) -> Iterator[str]:
             yield f"The all-reduce inside {node} failed, as a run may; its gpu_link_gbyte_s is a default."
     for (a, b), route in _routes(survey).items():
         if not route:
-            yield f"{a} and {b} could not talk over {survey.back_end}; open the ports between them."
+            yield f"{a} and {b} could not talk over {survey.back_end}; open their ports, or raise --wait."
 
 
 def _noise(readings: Sequence[Mapping[str, Any]]) -> Iterator[str]:
