@@ -1,11 +1,10 @@
 """Find a plan, and evaluate one."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 
 from hetrl.cost.estimate import estimate
-from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.solver.budget import Progress
 from hetrl.solver.completion import complete, is_complete
@@ -26,9 +25,9 @@ from hetrl.solver.solve import SOLVERS, Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_choice
 from hetrl.spec.load import Source, load_plan, source_name
-from hetrl.spec.plan import Plan, Search, TaskPlan
+from hetrl.spec.plan import Plan, Search
 from hetrl.spec.wording import within
-from hetrl.spec.workload import Task, Workload
+from hetrl.spec.workload import Workload
 from hetrl.verl.search.dispatch import Report, best_seconds, search
 
 
@@ -118,28 +117,22 @@ def evaluate(plan: Source | Plan) -> Plan:
     loaded = load_plan(plan)
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
-    evaluator, given = _as_verl_would(loaded) or (evaluator, loaded.tasks)
+    given, warnings = loaded.tasks, []
+    if loaded.workload.engine != "torch":
+        from hetrl.verl.expressing import express
+
+        try:  # so that the open choices are made as verl needs them
+            found = express(loaded)
+            settled = is_complete(given) and given["rollout"].memory_share is not None
+            evaluator, given = found.evaluator, given if settled else found.tasks
+        except InputError as error:
+            warnings.append(f"`hetrl export` would refuse this plan: {error}.")
     tasks, step = complete(evaluator, given)
-    record = loaded.search and renewed(loaded.search, evaluator, tasks, step)
+    figures = estimate(evaluator, step)
     fresh = {
         "workload": evaluator.workload,
         "tasks": tasks,
-        "estimate": estimate(evaluator, step),
-        "search": record,
+        "estimate": figures.model_copy(update={"warnings": (*figures.warnings, *warnings)}),
+        "search": loaded.search and renewed(loaded.search, evaluator, tasks, step),
     }
     return loaded.model_copy(update=fresh)
-
-
-def _as_verl_would(typed: Plan) -> tuple[Evaluator, Mapping[Task, TaskPlan]] | None:
-    """With open choices made so that verl can run it, where it can."""
-    if typed.workload.engine != "torch":
-        from hetrl.verl.expressing import express
-
-        with suppress(InputError):
-            found = express(typed)
-            return found.evaluator, typed.tasks if _is_settled(typed) else found.tasks
-    return None
-
-
-def _is_settled(plan: Plan) -> bool:
-    return is_complete(plan.tasks) and plan.tasks["rollout"].memory_share is not None

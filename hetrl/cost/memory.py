@@ -110,14 +110,13 @@ def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go
     if work.kind == "forward":
         return Memory(weights, 0.0, 0.0, tokens * per_token, 2 * logits, 0.0, gathered)
 
-    optimizer_state = 0.0 if shape.uses_host else _ADAM_BYTES[work.value_bytes] * optimized
+    optimizer_state = 0.0 if shape.uses_host or work.lora else _ADAM_BYTES[work.value_bytes] * optimized
     # Forward and backward passes alternate, so a stage keeps one micro-batch for each stage to go.
     kept = work.residual_bytes(tensor_parallel) if shape.recompute else per_token
     activations = tokens * (to_go * layers * kept + per_token)
     # The logits, their log-softmax and their gradient.
-    return Memory(
-        weights, optimizer_state, work.gradient_bytes * on_gpu, activations, 3 * logits, 0.0, 2 * gathered
-    )
+    gradients = 0.0 if work.lora else work.gradient_bytes * on_gpu
+    return Memory(weights, optimizer_state, gradients, activations, 3 * logits, 0.0, 2 * gathered)
 
 
 def sync_bucket(work: Work) -> float:

@@ -11,7 +11,7 @@ from hetrl.cost.layout import Layout, Share, exact_shares
 from hetrl.cost.shape import Shape
 from hetrl.cost.topology import Ints, Topology
 from hetrl.cost.work import Work, with_memory_choices
-from hetrl.spec.plan import Replica, TaskPlan
+from hetrl.spec.plan import VERL_CHOICES, Replica, TaskPlan
 from hetrl.spec.workload import Task
 
 
@@ -39,7 +39,7 @@ def read_step(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> Step:
 
 
 def planned_work(work: Work, task: TaskPlan) -> Work:
-    return with_memory_choices(work, task.max_tokens, task.fused_logits, task.memory_share)
+    return with_memory_choices(work, **{name: getattr(task, name) for name in VERL_CHOICES})
 
 
 def written_choices(task: TaskPlan) -> list[Choice]:

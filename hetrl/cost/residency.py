@@ -71,7 +71,7 @@ def verl_state(work: Work, weights: Floats, state: Floats) -> tuple[Floats, Floa
     Megatron's fp32 gradients stay with its weights. FSDP keeps its weights in fp32 alone.
     """
     fp32 = weights * 4 / work.value_bytes
-    if work.trainer.fp32_gradients:
+    if work.trainer.fp32_gradients and not work.lora:
         return weights + fp32, state - weights
     return np.minimum(fp32, state), np.maximum(0.0, state - weights - fp32 * (work.value_bytes < 4))
 

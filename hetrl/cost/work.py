@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 from hetrl.cost.correction import Correction
 from hetrl.cost.fitted import Constants
@@ -40,6 +40,7 @@ class Work:
     # The choices of the same names in a plan, which bear on memory alone.
     max_tokens: int | None = None
     fused_logits: bool | None = None
+    lora: bool | None = None
     memory_share: float | None = None
 
     @classmethod
@@ -181,7 +182,6 @@ class Work:
 
 
 @lru_cache(maxsize=1024)
-def with_memory_choices(work: Work, max_tokens: int | None, fused: bool | None, share: float | None) -> Work:
-    if not (max_tokens or fused or share):
-        return work
-    return replace(work, max_tokens=max_tokens, fused_logits=fused or None, memory_share=share)
+def with_memory_choices(work: Work, **choices: Any) -> Work:
+    given = {name: choice for name, choice in choices.items() if choice}
+    return replace(work, **given) if given else work

@@ -12,6 +12,7 @@ from hetrl.cost.topology import host_memory_gib
 from hetrl.errors import NoFitError
 from hetrl.solver.bound import quick_bound
 from hetrl.solver.outcome import Searched
+from hetrl.solver.solve import BASELINES
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.limits import MAX_GPUS
 from hetrl.spec.workload import Lengths, Workload
@@ -29,8 +30,9 @@ def no_plan(outcome: Searched) -> NoFitError:
     if limit and outcome.best and outcome.best.step.fits != "no":
         return _too_slow(outcome, outcome.best.step, limit)
     if not outcome.best:
-        advice = "Give it longer, or a warm start." if outcome.solver == "ilp" else "Try hybrid."
-        return NoFitError(f"The {outcome.solver} solver has no plan: {outcome.why_none}. {advice}")
+        advice = " Give it longer, or a warm start." if outcome.evaluator.workload.engine == "torch" else ""
+        advice = " Try hybrid." if outcome.solver in BASELINES else advice
+        return NoFitError(f"The {outcome.solver} solver has no plan: {outcome.why_none}.{advice}")
     error = NoFitError(_explain(outcome, outcome.best.step))
     error.proven = outcome.nothing_fits
     return error

@@ -9,7 +9,7 @@ from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout, Share, exact_shares
 from hetrl.cost.reading import Choice, read_step
 from hetrl.cost.topology import Topology
-from hetrl.spec.plan import Replica, Stage, TaskPlan
+from hetrl.spec.plan import VERL_CHOICES, Replica, Stage, TaskPlan
 from hetrl.spec.workload import Task
 
 
@@ -96,9 +96,7 @@ def write_task(step: Step, task: Task, replicas: Sequence[Replica], choices: Seq
         weights_on_cpu=first.weights_on_cpu,
         sequence_parallel=None if kind == "rollout" else first.sequence_parallel,
         expert_parallel=first.expert_parallel if first.expert_parallel > 1 else None,
-        max_tokens=work.max_tokens,
-        fused_logits=work.fused_logits,
-        memory_share=work.memory_share,
+        **{name: getattr(work, name) for name in VERL_CHOICES},
         replicas=tuple(
             replica.model_copy(
                 update={

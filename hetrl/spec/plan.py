@@ -20,6 +20,7 @@ OTHER = "other"
 """The name of the transfer that stands for the rest of a step: a driver's work, or a reward function's."""
 CHECK = "check"
 """In place of a solver, for a plan that was read from a launch of verl."""
+VERL_CHOICES = ("max_tokens", "fused_logits", "lora", "memory_share")
 
 _Task = Annotated[Task, one_of(Task)]
 _Count = Annotated[int, whole(1, MAX_SEQUENCES)]
@@ -55,9 +56,9 @@ class TaskPlan(Spec):
     weights_on_cpu: Flag | None = None
     sequence_parallel: Annotated[int, whole(1, MAX_GPUS)] | None = None
     expert_parallel: Annotated[int, whole(1, MAX_GPUS)] | None = None
-    # These three are for verl alone.
     max_tokens: Annotated[int, whole(1, 10**12)] | None = None  # micro-batches are packed up to this many
     fused_logits: Flag | None = None
+    lora: Flag | None = None
     memory_share: Annotated[float, number(0.001, 1)] | None = None  # of each GPU, that an engine takes
     replicas: Items[Replica]
 

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,7 +18,9 @@ from hetrl.cost.work import Work, with_memory_choices
 from hetrl.solver.layers import even_layers
 from hetrl.solver.writing import write_task
 from hetrl.spec.plan import Replica, Sharding, Stage, TaskPlan
+from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Task
+from hetrl.verl import keys
 from hetrl.verl.launch import Launch, ModelRole, Role, Server
 from hetrl.verl.placement import Placement, PoolName
 
@@ -105,8 +107,9 @@ def arrange_role(work: Work, role: Role, ranks: Ranks, megatron: bool) -> Arrang
     if megatron and trains and role.distributed_optimizer:
         sharding = "optimizer"
     group = len(gpus) if megatron else math.gcd(len(gpus), max(1, (role.shard or len(ranks)) // width))
-    # A plan's experts are cut by its TP as well, so it counts the replicas that divide them.
-    experts = max(1, role.expert * (role.expert_tensor or role.tensor) // role.tensor)
+    if role.shard == 1 < width and not megatron:  # `full` would divide the weights over the sequence's GPUs
+        sharding = "none"
+    experts, sequence_parallel = _expert_cut(work, role, len(gpus))
     shape = Shape(
         widths=(width,) * role.pipeline,
         layers=role.layers or (work.model.layers,),
@@ -114,17 +117,35 @@ def arrange_role(work: Work, role: Role, ranks: Ranks, megatron: bool) -> Arrang
         recompute=trains and role.recompute,
         sharding=sharding,
         shard_size=1 if sharding == "none" else group,
-        sequence_parallel=role.sequence,
+        sequence_parallel=sequence_parallel,
         optimizer_on_cpu=trains and role.optimizer_on_cpu,
         weights_on_cpu=role.weights_on_cpu,
-        expert_parallel=math.gcd(experts, len(gpus), work.model.experts or 1),
+        expert_parallel=experts,
     )
     return Arrangement(
-        with_memory_choices(work, max_tokens, role.fused_logits and work.has_logits, None),
+        with_memory_choices(
+            work,
+            max_tokens=max_tokens,
+            fused_logits=role.fused_logits and work.has_logits,
+            lora=role.lora and trains,
+        ),
         shape.trimmed(math.ceil(work.sequences / len(gpus)), work.updates),
         gpus,
         offload=not role.weights_on_cpu and (role.offloads_optimizer if trains else role.offloads_weights),
     )
+
+
+def _expert_cut(work: Work, role: Role, replicas: int) -> tuple[int, int]:
+    """A plan's `expert_parallel`, which counts replicas, and its `sequence_parallel`.
+
+    Megatron also divides experts over the GPUs of one sequence. A plan can say that only as more TP.
+    """
+    ways = math.gcd(
+        work.model.experts or 1, max(1, role.expert * (role.expert_tensor or role.tensor) // role.tensor)
+    )
+    within = math.gcd(ways // math.gcd(ways, replicas), role.sequence)
+    legal = legal_tensor_parallel(work.model, role.tensor * within)
+    return math.gcd(ways, replicas), role.sequence // (within if legal else 1)
 
 
 @lru_cache(maxsize=64)
@@ -138,7 +159,7 @@ def arrange_server(topology: Topology, work: Work, server: Server, ranks: Ranks,
     gpus = np.array(ranks[: count * server.tensor]).reshape(count, server.tensor)
     shape = Shape((server.tensor,), (work.model.layers,), server.max_sequences)
     own = Arrangement(
-        with_memory_choices(work, None, None, server.memory_share), shape, gpus, shared and server.sleeps
+        with_memory_choices(work, memory_share=server.memory_share), shape, gpus, shared and server.sleeps
     )
     if work.kind != "rollout":
         most = min(server.max_sequences, max(1, int(_SCORED_TOKENS // work.tokens)), own.largest_share)
@@ -188,3 +209,15 @@ def least_share(topology: Topology, work: Work, tensor: int, ranks: Ranks) -> fl
     """Of each GPU, in hundredths, that an engine needs for its weights and one sequence of the longest."""
     needs = sum(stage_memory(work, Shape((tensor,), (work.model.layers,)))[0])
     return math.ceil(100 * needs / float(topology.memory[list(ranks)].min())) / 100
+
+
+def starved_rollout(evaluator: Evaluator, launch: Launch, ranks: Mapping[PoolName, Ranks]) -> Iterator[str]:
+    """The one rule that depends on the GPUs."""
+    server, own = launch.rollout, ranks.get("rollout", ranks["trainer"])
+    least = least_share(evaluator.topology, evaluator.works["rollout"], server.tensor, own)
+    if server.memory_share <= least - 0.01:
+        remedy = f"use at least {least:g}, or" if least < 1 else f"they need {least:.0%} of a GPU, so use"
+        yield (
+            f"{keys.ROLLOUT}.gpu_memory_utilization={server.memory_share:g} does not hold the weights "
+            f"and one sequence of the longest; {remedy} a {keys.TENSOR} above {server.tensor}"
+        )

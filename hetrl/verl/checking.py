@@ -10,16 +10,16 @@ from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.fullest import Fullest, fullest_during
 from hetrl.cost.reading import read_step
+from hetrl.cost.topology import can_run
 from hetrl.errors import InputError, NoFitError
 from hetrl.profiler.log_file import read_lines
-from hetrl.solver.job import checked_evaluator
 from hetrl.solver.outcome import Limits
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import CHECK, Plan, Search
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Task
 from hetrl.verl import keys
-from hetrl.verl.arranging import ORDER, arrange, least_share, ranks_of, tasks_of
+from hetrl.verl.arranging import ORDER, arrange, ranks_of, starved_rollout, tasks_of
 from hetrl.verl.launch import Launch
 from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.pools import place
@@ -48,9 +48,16 @@ def check(
     """`means` are of prompts and of responses. Raises `NoFitError` if it would not start."""
     began, reading = time.monotonic(), read_launch(path, *means)
     launch = reading.launch
+    if not any(
+        can_run(gpu, launch.workload.precision) for machine in cluster.machines for gpu in machine.gpus
+    ):
+        remedy = f"set {keys.ROLLOUT}.dtype and the dtype of each model's engine to float16"
+        raise NoFitError(
+            f"this launch will not start\n  it is in bf16, which none of these GPUs has; {remedy}"
+        )
     with within(source=path):
         evaluator, placement = (
-            checked_evaluator(cluster, launch.workload),
+            Evaluator(cluster, launch.workload),
             placement or _pinned(reading.settings),
         )
     assumed = [_UNPINNED] * (not placement and len(evaluator.topology.machines) > 1)
@@ -65,12 +72,13 @@ def check(
         *remedies(evaluator, launch, placement, step),
     ]
     notes = {
-        "warnings": (*warnings, *reading.warnings),
+        "warnings": (*warnings, *_understated(launch), *reading.warnings),
         "assumptions": (*reading.assumptions, *assumed, *figures.assumptions),
     }
     alternatives = {}
     with suppress(InputError, KeyboardInterrupt):  # its verdict stands without one
-        alternatives["verl"] = best_seconds(evaluator, "verl", Limits(None, None, 0), progress)
+        if not launch.roles["actor"].lora:  # which the search would not keep
+            alternatives["verl"] = best_seconds(evaluator, "verl", Limits(None, None, 0), progress)
     search = Search(
         solver=CHECK, seed=0, seconds=time.monotonic() - began, evaluations=1, alternatives=alternatives
     )
@@ -90,7 +98,7 @@ def _started(evaluator: Evaluator, reading: Reading, placement: Placement | None
     try:
         placement = placement or place(launch.pools, evaluator.topology.cluster, launch.workload.precision)
         broken += _misplaced(evaluator, launch, placement)
-        broken = broken or list(_starved(evaluator, launch, placement))
+        broken = broken or list(starved_rollout(evaluator, launch, ranks_of(evaluator.topology, placement)))
     except NoFitError as error:
         broken.append(str(error))
     if broken or not placement:
@@ -125,16 +133,11 @@ def _misplaced(evaluator: Evaluator, launch: Launch, placement: Placement) -> It
             yield f"the placement has {absent}, which this cluster lacks or cannot use; plan again for it"
 
 
-def _starved(evaluator: Evaluator, launch: Launch, placement: Placement) -> Iterator[str]:
-    ranks = ranks_of(evaluator.topology, placement)
-    own, server = ranks.get("rollout", ranks["trainer"]), launch.rollout
-    least = least_share(evaluator.topology, evaluator.works["rollout"], server.tensor, own)
-    if server.memory_share <= least - 0.01:
-        remedy = f"use at least {least:g}, or" if least < 1 else f"they need {least:.0%} of a GPU, so use"
-        yield (
-            f"{keys.ROLLOUT}.gpu_memory_utilization={server.memory_share:g} does not hold the weights "
-            f"and one sequence of the longest; {remedy} a {keys.TENSOR} above {server.tensor}"
-        )
+def _understated(launch: Launch) -> Iterator[str]:
+    for name, role in launch.roles.items():
+        if not launch.megatron and role.shard and 1 < role.shard < role.sequence:
+            times = f"{role.sequence / role.shard:g} times"
+            yield f"The {name}'s fsdp_size is under its Ulysses size: its state is {times} that counted."
 
 
 def _other_overflows(phases: Mapping[Task, Fullest], step: Step) -> Iterator[str]:

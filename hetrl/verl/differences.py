@@ -17,7 +17,8 @@ _HABITS = {
     "shard_group": "FSDP's groups are equal runs of ranks, and Megatron's optimizer has one group",
     "micro_batch": "a role has one size, or one budget of tokens, and an engine what its cache holds",
     "max_tokens": "a budget divides by the sequence_parallel, and the critic has one for both of its passes",
-    "stages": "a model is cut one way for all of its passes, in the trainer's order of ranks",
+    "stages": "a model is cut one way for all of its passes, and an engine is a run of the trainer's ranks",
+    "lora": "a workload cannot describe adapters",
 }
 _TASK_CHOICES = [key for key in TaskPlan.model_fields if key not in ("order", "replicas")]
 
@@ -51,9 +52,10 @@ def check_same(given: Mapping[Task, TaskPlan], run: Mapping[Task, TaskPlan], wor
         for key, field, asked, done in _pairs(given[name], run[name]):
             if asked is not None and (asked or None) != (done or None):
                 habit = f": {_HABITS[key]}" if key in _HABITS else ""
-                would = "otherwise" if key in ("stages", "shard_group") else show(done or False)
-                value = "" if key in ("stages", "shard_group") else f"is {show(asked)}, but "
-                raise InputError(f"{value}verl would make it {would}{habit}", f"tasks.{name}.{field}")
+                change = f"is {show(asked)}, but verl would make it {show(done or False)}"
+                if key in ("stages", "shard_group"):
+                    change = f"verl would make it {show(done) if key == 'stages' and done else 'otherwise'}"
+                raise InputError(change + habit, f"tasks.{name}.{field}")
     ordered = [
         name for name in ORDER if name in given and name != "rollout" and given[name].order is not None
     ]
@@ -61,13 +63,18 @@ def check_same(given: Mapping[Task, TaskPlan], run: Mapping[Task, TaskPlan], wor
         raise InputError(f"verl runs them in this order: {', '.join(ordered)}", "tasks")
 
 
+def _members(replica: Replica) -> str:
+    """Within a stage, the order of GPUs makes no difference."""
+    return " | ".join(f"{stage.layers} layers on {' '.join(sorted(stage.gpus))}" for stage in replica.stages)
+
+
 def _pairs(given: TaskPlan, run: TaskPlan) -> Iterator[tuple[str, str, Any, Any]]:
     """Each choice with its path, as it is asked for and as it would be. Replicas may be in any order."""
-    twins = {replica.stages[0].gpus[0]: replica for replica in run.replicas}
+    twins = {gpu: replica for replica in run.replicas for stage in replica.stages for gpu in stage.gpus}
     mates: dict[int | None, int | None] = {}
     for index, replica in enumerate(given.replicas):
         twin, path = twins.get(replica.stages[0].gpus[0]), f"replicas[{index}]."
-        yield "stages", f"{path}stages", replica.stages, twin and twin.stages
+        yield "stages", f"{path}stages", _members(replica), twin and _members(twin)
         assert twin
         alone = len(run.replicas) == 1 and (run.sequence_parallel or 1) == 1  # then sharding divides nothing
         asked, done = (own.micro_batch and min(own.micro_batch, replica.sequences) for own in (replica, twin))

@@ -7,7 +7,7 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.spec.plan import Plan, TaskPlan
 from hetrl.spec.workload import Engine, Task
-from hetrl.verl.arranging import ROLE_OF, arrange, ranks_of, tasks_of
+from hetrl.verl.arranging import ROLE_OF, arrange, ranks_of, starved_rollout, tasks_of
 from hetrl.verl.differences import check_same, check_uniform
 from hetrl.verl.launch import Batching, Launch
 from hetrl.verl.overrides import foreign_workload
@@ -35,9 +35,10 @@ def express(plan: Plan) -> Expressed:
     evaluator = Evaluator(plan.cluster, plan.workload.model_copy(update={"engine": engine}))
     trial = Tuner(evaluator, _pins(plan, engine == "verl-megatron")).thorough(placement)
     assert trial  # since every degree is pinned
-    if broken := broken_rules(trial.launch):
+    ranks = ranks_of(evaluator.topology, placement)
+    if broken := broken_rules(trial.launch) or list(starved_rollout(evaluator, trial.launch, ranks)):
         raise InputError("\n  ".join(["verl would not start", *broken]), "tasks")
-    tasks = tasks_of(evaluator, arrange(evaluator, trial.launch, ranks_of(evaluator.topology, placement)))
+    tasks = tasks_of(evaluator, arrange(evaluator, trial.launch, ranks))
     check_same(plan.tasks, tasks, evaluator.workload)
     return Expressed(trial.launch, placement, evaluator, tasks)
 

@@ -245,3 +245,23 @@ def test_what_training_leaves_beside_rollout_follows_each_offload_flag(verdict, 
         bytes_left * 1.72e9, rel=0.01
     )
     assert phases["actor_train"].needed == approx(sum(phases["actor_train"].terms.values()))
+
+
+def test_state_is_divided_as_verl_divides_it(verdict):
+    def state(changes):
+        terms = verdict(nodes("H200", 8), changes).phases["actor_train"].terms
+        return (terms["weights"] + terms["optimizer state"] + terms["gradients"]) / GIB
+
+    whole = {"A.actor.fsdp_config.fsdp_size": 1}
+    assert (
+        state(whole | {"A.actor.ulysses_sequence_parallel_size": 8}) == state(whole) == approx(8 * state({}))
+    )
+    assert state({"A.model.lora_rank": 32}) == approx(state({}) / 8)
+    experts = {"model_engine": "megatron", "A.model.path": "Qwen/Qwen3-30B-A3B"}
+    experts |= {"A.actor.megatron.expert_model_parallel_size": 8, "A.rollout.tensor_model_parallel_size": 4}
+    assert state(experts | {"A.actor.megatron.context_parallel_size": 8}) == approx(state(experts), rel=0.15)
+
+
+def test_bf16_on_gpus_that_lack_it_will_not_start(verdict):
+    with pytest.raises(hetrl.NoFitError, match="dtype"):
+        verdict(nodes("V100-SXM2-32GB", 8), {})

@@ -41,6 +41,11 @@ def test_ranks_follow_the_stages_whichever_node_comes_first():
     assert (launch.megatron, launch.roles["actor"].tensor, launch.roles["actor"].layers) == (True, 2, (3, 5))
 
 
+def test_the_order_of_an_engines_gpus_is_no_reason_to_refuse():
+    stages = task(replica(128, "a:0", "a:1"), replica(128, "a:2", "a:3"))
+    assert express(typed(stages, rollout=task(replica(256, "a:0 a:1 a:2 a:3")))).launch.rollout.tensor == 4
+
+
 def test_a_typed_micro_batch_stays_a_count_of_sequences():
     overrides = export(typed(actor_train=each(micro_batch=4))).overrides
     assert "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4" in overrides
@@ -68,13 +73,15 @@ def test_a_typed_micro_batch_stays_a_count_of_sequences():
         ({"actor_train": each(micro_batch=24)}, "would not start"),
         ({"reference": FOUR | {"order": 0}, "actor_logprob": FOUR | {"order": 1}}, "in this order"),
         ({"others": task(*(replica(85 + (g == 0), f"a:{g}") for g in range(3)))}, "would not start"),
+        ({"rollout": FOUR | {"memory_share": 0.001}}, "does not hold the weights"),
+        ({"actor_train": FOUR | {"lora": True}}, "adapters"),
         ({"job": {"updates_per_step": 3}}, "workload.updates_per_step"),
     ],
 )
 def test_what_verl_cannot_be_told_is_refused_and_can_still_be_evaluated(tasks, words):
     with pytest.raises(hetrl.InputError, match=words):
         export(typed(**tasks))
-    assert hetrl.evaluate(typed(**tasks)).estimate.step_seconds > 0
+    assert words in hetrl.evaluate(typed(**tasks)).estimate.warnings[-1]
 
 
 def test_a_shell_hands_verl_the_very_overrides_and_runs_none_of_the_users_text(tmp_path):

@@ -69,9 +69,9 @@ class VerlOutcome:
 
     @property
     def why_none(self) -> str:
-        return _NO_PLAN_OF_ITS_KIND.get(
-            self.solver, "no number of these GPUs divides the batch as verl needs"
-        )
+        if not Surveyor(self._tuners[0], self.goal).hosts:
+            return "each node has a GPU that lacks bf16, and verl cannot choose among a node's GPUs"
+        return _NO_PLAN_OF_ITS_KIND.get(self.solver, "no number of GPUs that verl can take divides the batch")
 
     @property
     def baselines(self) -> dict[str, float | None]:
