@@ -34,6 +34,11 @@ class CatalogModel:
     name: str
     config: Mapping[str, str | int | bool | None]
     source: str
+    context: int | None
+
+    def context_of(self, name: str) -> int | None:
+        """A tuning has the same shape, but often another context."""
+        return self.context if _repository(name) == _repository(self.name) else None
 
 
 @cache
@@ -59,6 +64,10 @@ def nearest_models(name: str) -> list[str]:
     return list(dict.fromkeys(_models()[match].name for match in difflib.get_close_matches(typed, _models())))
 
 
+def _repository(name: str) -> str:
+    return name.strip().lower().rpartition("/")[2].removeprefix("meta-")
+
+
 def _shape_name(repository: str) -> str:
     words = re.split(r"[-_ ]", repository.lower().removeprefix("meta-"))
     text = "-".join(word for word in words if not _SAME_SHAPE.fullmatch(word))
@@ -76,7 +85,8 @@ def _models() -> dict[str, CatalogModel]:
 def _read_model(row: dict[str, str]) -> CatalogModel:
     texts = {key: row[column] for column, key in _COLUMNS.items() if row[column]}
     texts |= dict(pair.split("=") for pair in row["other_keys"].split())
-    return CatalogModel(row["name"], {key: _value(text) for key, text in texts.items()}, row["source"])
+    config = {key: _value(text) for key, text in texts.items()}
+    return CatalogModel(row["name"], config, row["source"], int(row["context"]) if row["context"] else None)
 
 
 def _value(text: str) -> str | int | bool | None:

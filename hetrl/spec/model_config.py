@@ -6,7 +6,7 @@ from typing import Any
 from hetrl.errors import InputError
 from hetrl.spec.model import Model
 from hetrl.spec.model_families import LLAMA, Family, find_family
-from hetrl.spec.model_keys import Keys, shown
+from hetrl.spec.model_keys import Keys, as_whole, shown
 from hetrl.spec.model_layers import read_attention, read_feed_forwards, read_window
 from hetrl.spec.model_support import check_layer_types, check_like_llama, check_spelling
 
@@ -52,6 +52,7 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
         windowed_layers=windowed_layers,
         final_parameters=norm + family.head_bias * vocab,
         scores=_scores(Keys(config, {})),
+        context=as_whole(keys.given.get(keys.spelt("max_position_embeddings"))),
         model_type=Keys(config, {}).word("model_type") or keys.word("model_type") or "llama",
     )
 

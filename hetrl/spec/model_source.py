@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def load_model(value: str | Mapping[str, Any]) -> Model:
     model = find_model(value)
     if model is None:
         raise _unknown(value, "is not in the catalog", "the keys of its config.json inline")
-    return model_from_config(model.config, value.strip())
+    return replace(model_from_config(model.config, value.strip()), context=model.context_of(value))
 
 
 def _name(config: object) -> str:
