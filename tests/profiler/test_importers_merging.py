@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from hetrl.errors import InputError
 from hetrl.nodes.matching import LiveNode, find_node
 from hetrl.profiler.cluster_file import cluster_data, save_cluster
 from hetrl.spec.load import load_cluster
-from tests.profiler.printouts import RAY_NODES, imported, iperf, nccl, ray_node, smi, topo
+from tests.profiler.printouts import RAY_NODES, as_listed, imported, iperf, nccl, ray_node, smi, topo
 
 LAB = {
     "name": "lab",
@@ -210,3 +211,55 @@ def test_apply_finds_each_ray_node_by_its_name():
 def test_what_does_not_add_up_is_refused(texts, options, message):
     with pytest.raises(InputError, match=message):
         imported(*texts, **options)
+
+
+def labelled(*regions):
+    return json.dumps([ray_node(f"n{i}", i, Labels={"region": name}) for i, name in enumerate(regions, 1)])
+
+
+@pytest.mark.parametrize(
+    ("texts", "regions"),
+    [
+        ([labelled("ohio", "ohio")], ["ohio", "ohio"]),
+        ([labelled("ohio", "paris"), iperf()], ["ohio", "paris"]),
+        ([labelled("ohio", "paris")], [None, None]),
+    ],
+)
+def test_rays_regions_are_used_where_links_join_them(texts, regions):
+    cluster = imported(*texts)
+    assert [node.region for node in cluster.nodes] == regions
+    assert warned(cluster, r"labels \(ohio, paris\) are not used") == (None in regions)
+
+
+@pytest.mark.parametrize("count", [99, 100])
+def test_a_list_as_long_as_rays_limit_is_warned_of(count):
+    listed = json.dumps([as_listed(ray_node("", number)) for number in range(count)])
+    assert warned(imported(listed), "stops.*--limit 10000") == (count == 100)
+
+
+@pytest.mark.parametrize("header", ["timestamp, name, memory.total [MiB]\n", ""])
+def test_a_loop_with_no_index_does_not_multiply_the_gpus(header):
+    def rows(*seconds):
+        return header + "".join(f"2026/01/05 10:00:{each:06.3f}, NVIDIA L4, 23034 MiB\n" for each in seconds)
+
+    with pytest.raises(InputError, match="timestamps show a loop"):
+        imported(rows(0.1, 0.102, 1.1, 1.102))
+    assert warned(imported(rows(0.1, 0.102)), "if nvidia-smi looped")
+
+
+def test_memory_tells_a_card_from_its_siblings():
+    cluster = imported(smi(8, "NVIDIA H20", 97871))
+    assert cluster.nodes[0].gpu == "H20-96GB"
+    assert not warned(cluster, "not in the catalog")
+
+
+def test_a_ray_node_with_no_csv_is_told_of_the_gpu_option_first():
+    listed = json.dumps([ray_node("a", 1, kind="A100"), ray_node("b", 2, kind="A100")])
+    with pytest.raises(InputError, match="unknown; give --gpu"):
+        imported(listed, smi(), node="a")
+
+
+def test_a_link_to_a_node_with_no_region_says_so():
+    nodes = [{"name": "a", "gpu": "L4", "gpus": 1}]
+    with pytest.raises(InputError, match="a has no region"):
+        imported(smi(), iperf(), into={"nodes": nodes}, node="l", region="paris", link=("a", "l"))

@@ -21,6 +21,9 @@ def merge_lists(draft: Draft, node: str, lists: Sequence[GpuList]) -> list[Card]
         problem = f"nvidia-smi listed only GPUs {some(first.indexes)}"
         draft.notes.warn(node, "gpu", f"{problem}, which the spec numbers from 0")
     for found in lists:
+        if len(found.unnumbered_times) > 1:
+            problem = "each row of a CSV with timestamps and no index is taken as a GPU"
+            draft.notes.warn(node, "gpu", f"{problem}; if nvidia-smi looped, give the output of {QUERY}")
         if not found.has_header:
             _check_guesses(draft, node, found)
     return cards

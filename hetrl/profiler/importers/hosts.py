@@ -1,16 +1,19 @@
 """What Ray says of nodes, besides their GPUs."""
 
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 
+from hetrl.nodes.matching import region_of
 from hetrl.profiler.importers.draft import Draft
 from hetrl.profiler.importers.finding import some
-from hetrl.profiler.importers.formats.ray_nodes import RayNode
+from hetrl.profiler.importers.formats.ray_nodes import COMMAND, RayNode
 from hetrl.profiler.importers.formats.ray_totals import RayTotals
 from hetrl.spec.wording import counted
 
 _CLUSTER = "the cluster"
 _MEMORY = "host_memory_gib"
 _VERL_CPUS_PER_GPU = 3
+_RAY_LIST_LIMIT = 100
 
 
 def use_ray_node(draft: Draft, name: str, node: RayNode) -> None:
@@ -44,6 +47,26 @@ def note_absent(draft: Draft, nodes: Sequence[RayNode], named: Container[str]) -
     if others := [name for name in draft.machines if name not in named]:
         problem = f"the spec keeps {some(others)}, though Ray has no living node by such a name"
         draft.notes.warn(_CLUSTER, "nodes", f"{problem}; remove any that is gone, or is now there twice")
+    # Only `ray.nodes()`, which has no limit, gives host names.
+    if _RAY_LIST_LIMIT in Counter(node.path for node in nodes if not node.host).values():
+        problem = f"Ray's list has {_RAY_LIST_LIMIT} nodes, which is where it stops unless told otherwise"
+        draft.notes.warn(_CLUSTER, "nodes", f"{problem}; give the output of {COMMAND}")
+
+
+def use_regions(draft: Draft, nodes: Mapping[str, RayNode], uses_labels: bool) -> None:
+    """Those of their labels, for the nodes that have none. A spec cannot hold regions that no link joins."""
+    labels = {name: region_of(node.labels) for name, node in nodes.items() if node.gpus}
+    regions = {name: label for name, label in labels.items() if label and not draft.node(name).get("region")}
+    if nodes:
+        draft.notes.forget(_CLUSTER, "regions")
+    if uses_labels:
+        for name, region in regions.items():
+            draft.set_node(name, "region", region)
+    elif regions:
+        problem = f"Ray's labels ({some(sorted({*regions.values()}))}) are not used"
+        reason = "since no known links would join all the nodes, so plans take them to be close"
+        remedy = "import the list again with iperf3's runs between the regions, or write regions and links"
+        draft.notes.warn(_CLUSTER, "regions", f"{problem}, {reason}; {remedy}")
 
 
 def use_totals(draft: Draft, totals: RayTotals) -> None:

@@ -38,7 +38,7 @@ class Identifier:
             if self._may_be(card, name):
                 return name
         if card.name and card.memory_mib:
-            return self._stand_in(card, card.memory_mib)
+            return _only_match(card, card.memory_mib) or self._stand_in(card, card.memory_mib)
         raise source.refusal(_what_is_missing(card))
 
     def is_same(self, one: str, other: str) -> bool:
@@ -94,6 +94,14 @@ def _siblings(card: Card) -> list[Gpu]:
     return alike or family
 
 
+def _only_match(card: Card, memory_mib: float) -> str | None:
+    """The one card of its family that has its memory, and any socket that its name gives."""
+    traits = parse_spelling(card.name).traits
+    alike = (gpu.name for gpu in _siblings(card) if has_memory(gpu, memory_mib))
+    names = [name for name in alike if traits <= parse_spelling(name).traits]
+    return names[0] if len(names) == 1 else None
+
+
 def has_memory(gpu: Gpu, memory_mib: float) -> bool:
     """Roughly, since ECC takes a sixteenth of some cards."""
     return math.isclose(gpu.memory_gib * 1024, memory_mib, rel_tol=0.1)
@@ -110,7 +118,7 @@ def _what_is_missing(card: Card) -> str:
     if family := _siblings(card):
         choices = either(gpu.name for gpu in family)
         problem = f"{show(card.name)} leaves the GPU's memory or socket unknown"
-        return f"{problem}; add the output of {QUERY}, or give --gpu with {choices}"
+        return f"{problem}; give --gpu with {choices}, or add each node's output of {QUERY}"
     if _family(card.name) in _SAYS_NOTHING:
         problem = "The GPU model is missing"
     else:

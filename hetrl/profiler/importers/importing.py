@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from hetrl.errors import InputError
@@ -30,7 +31,10 @@ _F = TypeVar("_F", bound=Finding)
 def import_files(paths: Sequence[str], subject: Subject, earlier: Cluster | None = None) -> Cluster:
     """The cluster that the files describe, or `earlier` with what they add. Their order does not matter."""
     findings = [found for path in dict.fromkeys(paths) for found in read_findings(path)]
-    return _Import(findings, subject, earlier).run()
+    draft = _Import(findings, subject, earlier).run(uses_labels=True)
+    with suppress(InputError):  # no links may join the regions of Ray's labels; any other fault comes again
+        return draft.finish()
+    return _Import(findings, subject, earlier).run(uses_labels=False).finish()
 
 
 class _Import:
@@ -41,7 +45,7 @@ class _Import:
         self._network = Network(self._draft, self._roster, subject.link)
         self._seen: defaultdict[str, Sightings] = defaultdict(Sightings)
 
-    def run(self) -> Cluster:
+    def run(self, uses_labels: bool) -> Draft:
         listed = self._place_ray_nodes() or self._place_lone_node()
         wirings = self._place_machines()
         tests = [
@@ -50,6 +54,7 @@ class _Import:
         self._take_inventories()
         self._check_use()
         self._set_regions()
+        hosts.use_regions(self._draft, listed, uses_labels)
         for name, node in listed.items():
             hosts.use_ray_node(self._draft, name, node)
         for name, wiring in wirings:
@@ -59,7 +64,7 @@ class _Import:
         self._network.use_transfers(self._all(Transfer))
         for totals in self._all(RayTotals):
             hosts.use_totals(self._draft, totals)
-        return self._draft.finish()
+        return self._draft
 
     def _all(self, kind: type[_F]) -> list[_F]:
         return [found for found in self._findings if isinstance(found, kind)]

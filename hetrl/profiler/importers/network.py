@@ -99,7 +99,13 @@ class Network:
         )
         if one != other and one and other:
             return [_link(one, other)]
-        if None in nodes or nodes[0] == nodes[1] or one != other:
+        if one != other:
+            bare = nodes[0] if other else nodes[1]
+            remedy = f"give it one with --node {bare} --region NAME"
+            raise InputError(
+                f"{bare} has no region, and the other end is in {one or other}; {remedy}", "--link"
+            )
+        if None in nodes or nodes[0] == nodes[1]:
             raise InputError("needs two regions, or two nodes; for one node's NIC, give --node", "--link")
         return [Target(node) for node in nodes if node]
 

@@ -16,7 +16,7 @@ from hetrl.spec.limits import MAX_GPUS
 from hetrl.spec.wording import counted
 from hetrl.spec.yaml_reader import read_yaml
 
-COMMAND = "`ray list nodes --format json`"
+COMMAND = "`ray list nodes --format json --limit 10000`"
 NODE_KEYS = "NodeID|NodeManagerAddress|node_ip|resources_total"
 
 _YAML_LIST = re.compile(r"^- +\w+:.*(?:\n(?:- | ).*|\n(?=\n))*", re.MULTILINE)

@@ -22,6 +22,8 @@ from hetrl.spec.wording import show
 
 _LONGEST_ROW = 2**16
 _IDENTIFIERS = ("index", "pci.bus_id", "uuid", "pci.bus")
+_TIMESTAMP = re.compile(r"\d{4}/\d\d/\d\d (\d\d):(\d\d):(\d\d(?:\.\d+)?)")
+_LOOP_SECONDS = 0.9  # -l waits a second or more
 
 _Row = dict[str, str]
 
@@ -40,6 +42,13 @@ class GpuList(Finding):
     @property
     def indexes(self) -> list[str]:
         return [row.get("index", str(place)) for place, row in enumerate(self.rows)]
+
+    @property
+    def unnumbered_times(self) -> list[float]:
+        """Each row's second of the day, where nothing tells a GPU that comes again from another."""
+        rows = () if _identifier(self.rows[0]) else self.rows
+        stamps = filter(None, (_TIMESTAMP.fullmatch(cell) for row in rows for cell in row.values()))
+        return [3600 * int(stamp[1]) + 60 * int(stamp[2]) + float(stamp[3]) for stamp in stamps]
 
     @property
     def summary(self) -> str:
@@ -66,6 +75,7 @@ def parse(printout: Printout) -> Iterator[GpuList]:
         for rows in _listings([dict(zip(columns, row, strict=True)) for row in cells]):
             found = GpuList(printout.path, printout.host or _host(rows[0]), _ordered(rows), bool(header))
             _refuse_mig(found)
+            _refuse_loop(found)
             yield found
 
 
@@ -108,7 +118,7 @@ def _is_row(cells: list[str], header: list[str]) -> bool:
 
 def _listings(rows: list[_Row]) -> Iterator[list[_Row]]:
     """A GPU comes again where nvidia-smi looped, or where the outputs of several machines were joined."""
-    key = next((field for field in _IDENTIFIERS if not is_absent(rows[0].get(field, "N/A"))), None)
+    key = _identifier(rows[0])
     hosts = defaultdict(list)
     for row in rows:
         hosts[_host(row)].append(row)
@@ -120,6 +130,10 @@ def _listings(rows: list[_Row]) -> Iterator[list[_Row]]:
                 listing = {}
             listing[identity] = row
         yield list(listing.values())
+
+
+def _identifier(row: _Row) -> str | None:
+    return next((field for field in _IDENTIFIERS if not is_absent(row.get(field, "N/A"))), None)
 
 
 def _ordered(rows: list[_Row]) -> tuple[_Row, ...]:
@@ -151,3 +165,9 @@ def _refuse_mig(found: GpuList) -> None:
         if row.get("mig.mode.current", "").lower() == "enabled" or " MIG " in card.name:
             remedy = f"turn it off with `nvidia-smi -i {index} -mig 0`, and save the output again"
             raise found.refusal(f"MIG is enabled on GPU {index}, so it is not one usable device; {remedy}")
+
+
+def _refuse_loop(found: GpuList) -> None:
+    if (times := found.unnumbered_times) and max(times) - min(times) >= _LOOP_SECONDS:
+        problem = "Its timestamps show a loop, and no index or UUID tells the GPUs apart"
+        raise found.refusal(f"{problem}; give the output of {QUERY}")
