@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
+from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY
 from hetrl.verl.placement import VARIABLE
 
 _OVERRIDE = re.compile(r"\s*(?P<sign>~|\+{0,2})\s*(?P<key>[\w$][\w$./@-]*)\s*(?:=(?P<value>.*))?", re.DOTALL)
-_LOGGER = "trainer.logger"
+_UNPLANNED = (keys.LOGGER, keys.VALIDATE_FIRST, keys.EPOCHS)  # no prediction depends on them
 _PINNING = "would undo the pinning"
 _KEPT = {
     f"{VARIABLES_KEY}.{VARIABLE}": f"{_PINNING}; set each variable by itself, as in +{VARIABLES_KEY}.NAME=1",
@@ -30,7 +31,7 @@ def extended(planned: Sequence[str], further: Sequence[str]) -> list[str]:
 
 def departures(planned: Sequence[str], further: Sequence[str]) -> Iterator[str]:
     """A warning for each of `further` that changes what was planned."""
-    ours = list(map(_read, planned))
+    ours = [one for one in map(_read, planned) if one["key"] not in _UNPLANNED]
     for theirs in map(_read, further):
         changed = (one for one in ours if _covers(theirs["key"], one["key"]))
         if first := next((one for one in changed if theirs["sign"] == "~" or _differ(one, theirs)), None):
@@ -60,6 +61,6 @@ def _differ(one: re.Match[str], other: re.Match[str]) -> bool:
 
 def _console_logger(overrides: Sequence[str]) -> list[str]:
     """The measured phases come from it. verl's default has it."""
-    values = [found["value"] or "" for found in map(_read, overrides) if found["key"] == _LOGGER]
+    values = [found["value"] or "" for found in map(_read, overrides) if found["key"] == keys.LOGGER]
     loggers = re.findall(r"(?!null\b)\b\w+", values[-1]) if values else ["console"]
-    return [] if "console" in loggers else [f"++{_LOGGER}=[{','.join(['console', *loggers])}]"]
+    return [] if "console" in loggers else [f"++{keys.LOGGER}=[{','.join(['console', *loggers])}]"]

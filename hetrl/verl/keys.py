@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hetrl.verl.hook import VARIABLES_KEY
 from hetrl.verl.launch import ModelRole
 from hetrl.verl.placement import PoolName
 
@@ -19,6 +20,11 @@ MODE = "trainer.v1.trainer_mode"
 SYNC_STEP = "trainer.v1.separate_async.parameter_sync_step"
 BACKEND = f"{ROLLOUT}.checkpoint_engine.backend"
 HYBRID = "actor_rollout_ref.hybrid_engine"
+LOGGER = "trainer.logger"
+VALIDATE_FIRST = "trainer.val_before_train"
+EPOCHS = "trainer.total_epochs"
+LOG_LEVEL_VARIABLE = "VERL_LOGGING_LEVEL"
+LOG_LEVEL = f"{VARIABLES_KEY}.{LOG_LEVEL_VARIABLE}"
 
 TENSOR = "tensor_model_parallel_size"
 PIPELINE = "pipeline_model_parallel_size"
@@ -82,7 +88,7 @@ TRAINING = {
     "data": ("data.train_files", "data.val_files"),
     "prompt_key": ("data.prompt_key",),
     "shuffle": ("data.shuffle",),
-    "steps": ("trainer.total_training_steps",),
+    "steps": ("trainer.total_training_steps", EPOCHS),  # verl also stops when its epochs run out
     "checkpoint_every": ("trainer.save_freq",),
     "seed": ("data.seed", f"{ROLLOUT}.seed"),
     "temperature": (f"{ROLLOUT}.temperature",),

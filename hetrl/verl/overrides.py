@@ -14,7 +14,7 @@ from hetrl.verl.legal import around, divisors
 from hetrl.verl.quoting import quoted, spelt
 from hetrl.verl.role_overrides import DTYPES, Overrides, role_overrides
 
-__all__ = ["foreign_workload", "quoted", "to_overrides"]
+__all__ = ["context_warnings", "foreign_workload", "quoted", "to_overrides"]
 
 _PREFILL_TOKENS = 8192  # verl's default; longer prompts are prefilled in chunks
 
@@ -23,7 +23,19 @@ def to_overrides(launch: Launch) -> list[str]:
     """The launch must break no rule, and its workload must not be foreign."""
     settings = _problem(launch) | _pools(launch) | _mode(launch) | _rollout(launch) | _reward(launch)
     settings |= role_overrides(launch) | _training(launch.workload)
-    return [f"{key}={spelt(value)}" for key, value in settings.items()]
+    settings[keys.VALIDATE_FIRST] = False  # or it generates for the whole training set before step 1
+    # verl's default loggers include wandb, which needs an account.
+    return [*(f"{key}={spelt(value)}" for key, value in settings.items()), f"{keys.LOGGER}=[console]"]
+
+
+def context_warnings(workload: Workload) -> Iterator[str]:
+    model, longest = workload.models["rollout"], workload.prompt.max + workload.response.max
+    if model.context and longest > model.context:
+        yield (
+            f"A prompt and its response may have {longest} tokens, and {model.name} has a context of "
+            f"{model.context}, so verl will not start; lower their caps, or extend the model's context with "
+            f"+{keys.MODEL}.override_config.max_position_embeddings={longest}."
+        )
 
 
 def foreign_workload(workload: Workload) -> Iterator[InputError]:
@@ -92,6 +104,8 @@ def _mode(launch: Launch) -> Overrides:
             keys.SYNC_STEP: launch.workload.updates_per_step,
             keys.HYBRID: False,
             keys.BACKEND: "nccl",
+            # Without a hybrid engine verl calls logger.info(..., flush=True), a TypeError at its usual level.
+            f"+{keys.LOG_LEVEL}": "WARN",
         }
     return settings
 

@@ -56,3 +56,10 @@ def test_what_would_undo_the_pinning_or_is_no_override_is_refused(override):
 )
 def test_the_console_stays_among_the_loggers(given, last):
     assert extended(PLANNED, [given])[-1] == last
+
+
+def test_loggers_and_validation_are_the_users_to_change():
+    planned = ["trainer.logger=[console]", "trainer.val_before_train=False"]
+    further = ["trainer.logger=[wandb]", "trainer.val_before_train=True"]
+    assert list(departures(planned, further)) == []
+    assert extended(planned, further)[-1] == "++trainer.logger=[console,wandb]"

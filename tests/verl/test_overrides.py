@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from hetrl.verl.launch import Batching, Pool, Role
-from hetrl.verl.overrides import foreign_workload, quoted, to_overrides
+from hetrl.verl.overrides import context_warnings, foreign_workload, quoted, to_overrides
 from hetrl.verl.reading import read_launch
 from tests.cases import TINY
 from tests.verl.launches import ONE, launch, random_launch
@@ -54,7 +54,31 @@ def test_a_rollout_pool_runs_one_step_ahead():
         "trainer.v1.sampler.max_off_policy_threshold=2",
         "actor_rollout_ref.actor.ppo_mini_batch_size=32",
         "actor_rollout_ref.hybrid_engine=False",
+        "+ray_kwargs.ray_init.runtime_env.env_vars.VERL_LOGGING_LEVEL=WARN",
     } <= set(overrides)
+
+
+def test_verls_defaults_do_not_hold_a_run_up_or_cut_it_short():
+    overrides = set(to_overrides(launch(training={"steps": 500})))
+    assert {
+        "trainer.val_before_train=False",
+        "trainer.logger=[console]",
+        "trainer.total_epochs=500",
+    } <= overrides
+
+
+@pytest.mark.parametrize(
+    ("actor", "warns"),
+    [
+        ("Qwen3-8B", True),
+        ("Qwen/Qwen3-30B-A3B-Instruct-2507", False),
+        (TINY | {"max_position_embeddings": 2048}, True),
+        (TINY | {"max_position_embeddings": 65536}, False),
+        (TINY | {"max_position_embeddings": "long"}, False),
+    ],
+)
+def test_lengths_over_a_known_context_are_warned_of(actor, warns):
+    assert len(list(context_warnings(launch(actor=actor, response_tokens=50_000).workload))) == warns
 
 
 def test_the_critics_micro_batch_goes_where_the_v1_trainer_reads_it():

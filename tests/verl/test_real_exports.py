@@ -92,7 +92,9 @@ def test_verl_takes_the_export_and_asks_for_the_pools_of_its_placement(case, exp
 
     config = tree(outcomes[case]["config"])
     variables = vars(config.ray_kwargs.ray_init.runtime_env.env_vars)
-    assert variables == exports[case].env
+    separate = config.trainer.v1.trainer_mode == "separate_async"
+    assert variables == exports[case].env | ({"VERL_LOGGING_LEVEL": "WARN"} if separate else {})
+    assert (config.trainer.logger, config.trainer.val_before_train) == (["console"], False)
     placement, reward = decode(variables["HETRL_PLACEMENT"]), config.reward.reward_model
     pools = {"trainer": config.trainer} | ({"reward": reward} if reward.enable_resource_pool else {})
     for name, pool in pools.items():
