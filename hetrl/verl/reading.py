@@ -13,6 +13,7 @@ from hetrl.verl.launch import Launch
 from hetrl.verl.rules import broken_rules
 from hetrl.verl.text.arguments import read_arguments
 from hetrl.verl.text.caveats import check_keys, surprises, unmodelled
+from hetrl.verl.text.context import check_context
 from hetrl.verl.text.notes import Notes
 from hetrl.verl.text.problem import read_workload
 from hetrl.verl.text.roles import read_roles
@@ -72,11 +73,12 @@ def _launch(
     _check_model_key(settings)
     schedule = read_schedule(settings)
     workload = read_workload(settings, schedule, folder, mean_prompt, mean_response)
-    reward = read_reward(settings, schedule) if "reward" in workload.models else None
+    models = workload.models
+    reward = read_reward(settings, schedule, models["reward"]) if "reward" in models else None
     pools = {name: pool for name, pool in schedule.pools.items() if reward or name != "reward"}
-    launch = Launch(
-        workload, pools, read_roles(settings, schedule, workload), read_rollout(settings, schedule), reward
-    )
+    roles = read_roles(settings, schedule, workload)
+    launch = Launch(workload, pools, roles, read_rollout(settings, schedule, models["rollout"]), reward)
+    check_context(settings, workload)
     settings.notes.broken += broken_interleaving(settings, launch, schedule.mini_batch)
     settings.notes.broken += broken_rules(
         launch, schedule.mini_batch, streams=schedule.trainer != "one_step_off"

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from random import Random
@@ -19,6 +20,7 @@ PPO = f"{FIXED} algorithm.adv_estimator=gae critic.model.path=Qwen3-4B "
 PPO += "critic.ppo_micro_batch_size_per_gpu=8"
 PIPELINE = f"{FIXED} model_engine=megatron A.actor.megatron.pipeline_model_parallel_size=4"
 SEPARATE = f"{DYNAMIC} trainer.v1.trainer_mode=separate_async A.hybrid_engine=False"
+SEPARATE += " +ray_kwargs.ray_init.runtime_env.env_vars.VERL_LOGGING_LEVEL=WARN"
 POOL = "A.rollout.nnodes=1 A.rollout.checkpoint_engine.backend=nccl"
 SPLIT = "+A.actor.megatron.override_transformer_config"
 VERL = "python3 -m verl.trainer.main_ppo"
@@ -55,6 +57,10 @@ def read(tmp_path):
         return read_launch(str(path), *means)
 
     return read
+
+
+def is_sentence(note):
+    return re.fullmatch(r"[A-Z].*\.|(verl |\w+\.\w).*", note)
 
 
 def sample_rows():
@@ -104,6 +110,7 @@ def test_a_cluster_script(read):
     assert reading.launch.workload.actor == "Qwen/Qwen2.5-7B"
     assert reading.launch.roles["actor"].training == Batching(tokens=24576)
     assert (reading.settings["env.VERL_USE_EXTERNAL_MODULES"], reading.settings["env.DEBUG"]) == ("mine", "1")
+    assert all(map(is_sentence, reading.warnings + reading.assumptions))
     assert any("shape of Qwen/Qwen2.5-7B" in each for each in reading.assumptions)
     assert reading.broken == []
 
@@ -159,7 +166,16 @@ def test_files_from_windows(read, encoding):
         ),
         (f"{FIXED} reward.reward_model.enable=True", "model_path is not set"),
         (f"{FIXED} trainer.n_gpu_per_node=4", "did you mean trainer.n_gpus_per_node?"),
-        (f"{PIPELINE} A.actor.megatron.pipeline_model_parallel_size=8", "36 layers; use 6 or 9, or add"),
+        (f"{PIPELINE} A.actor.megatron.pipeline_model_parallel_size=8", "36 layers; use 4, or add"),
+        (f"{FIXED} A.rollout.max_model_len=50000", "use at most 40960"),
+        (
+            f"{FIXED} reward.reward_model={{enable:True,model_path:Qwen3-0.6B}} "
+            "reward.reward_model.rollout.max_model_len=50000",
+            "context of Qwen3-0.6B",
+        ),
+        (f"{FIXED} algorithm.adv_estimator=grop", "did you mean grpo?"),
+        (f"{VERL} {FIXED} A.actor.megatron.param_offload=True", "without model_engine=megatron"),
+        (f"{PIPELINE} A.actor.fsdp_config.param_offload=True", "remove FSDP's keys"),
         (f"{PIPELINE} {SPLIT}.num_layers_in_first_pipeline_stage=8", "leave 28 of 36 layers"),
         (f"{PIPELINE} {SPLIT}.pipeline_model_parallel_layout='Et*18|t*18L'", "has 2 stages"),
         (f"{PIPELINE} A.actor.megatron.virtual_pipeline_model_parallel_size=2", "use 1 or 3"),
@@ -183,7 +199,10 @@ def test_what_stops_a_launch(read, text, phrase):
         (f"{FIXED} A.actor.fsdp_config.grad_offload=True", "no use for"),
         (f"{FIXED} custom_reward_function.path=r.py", "as reward.custom_reward_function.path"),
         (FIXED.replace("A.rollout.name=vllm", ""), "needs actor_rollout_ref.rollout.name"),
-        (f"{FIXED} A.model.lora_rank=32", "less memory than predicted"),
+        (f"{FIXED} A.model.lora_rank=32", "the time is that of full training"),
+        (f"{SEPARATE} {POOL}".replace("=WARN", "=INFO"), "VERL_LOGGING_LEVEL=WARN"),
+        (f"{FIXED} data.max_response_length=50000", "stops at the 40960"),
+        (f"python -m mine.main_ppo {FIXED} algorithm.adv_estimator=mine", "unless your code registers it"),
         (f"{FIXED} A.rollout.enforce_eager=True", "longer than predicted"),
         (f"{FIXED} A.rollout.max_model_len=600", "cuts sequences short"),
         (f"{SEPARATE} {POOL} A.rollout.n_gpus_per_node=3", "leave 1 of"),
@@ -196,6 +215,7 @@ def test_what_only_needs_a_warning(read, text, phrase):
     reading = read(text)
     [warning] = reading.warnings
     assert phrase in warning
+    assert all(map(is_sentence, [warning, *reading.assumptions]))
     assert reading.broken == []
 
 
@@ -264,6 +284,44 @@ def test_a_config_name_chooses_megatron(read):
     assert read(
         f"{VERL} --config-path=config --config-name='ppo_megatron_trainer.yaml' {FIXED}"
     ).launch.megatron
+
+
+def test_the_engine_is_guessed_only_for_a_bare_list(read):
+    text = f"{FIXED} A.actor.megatron.param_offload=True"
+    assert read(text).launch.megatron
+    assert not read(f"{VERL} {text}").launch.megatron
+
+
+@pytest.mark.parametrize(
+    "more", ["+A.model.override_config.max_position_embeddings=65536", "A.model.path=/elsewhere/Qwen3-8B"]
+)
+def test_a_context_that_may_be_longer_is_not_checked(read, more):
+    reading = read(f"{FIXED} data.max_response_length=49000 A.rollout.max_model_len=50000 {more}")
+    assert reading.broken + reading.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "size", "words"), [(8, 8, "one replica of TP 8"), (64, 32, "2 replicas of TP 32")]
+)
+def test_an_expert_parallel_engine_holds_one_copy(read, gpus, size, words):
+    sizes = f"tensor_model_parallel_size=1 data_parallel_size={gpus} expert_parallel_size={gpus}"
+    engine = " ".join(f"A.rollout.{each}" for each in sizes.split())
+    reading = read(f"{DYNAMIC} A.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes={gpus // 8} {engine}")
+    assert (reading.launch.rollout, reading.broken) == (Server(size, 0.5, 256 * size), [])
+    assert any(words in each for each in reading.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("more", "adapted"),
+    [
+        ("A.model.lora_rank=8", ["actor"]),
+        ("critic.model.lora.rank=8", ["critic"]),
+        ("A.model.lora_rank=0", []),
+    ],
+)
+def test_lora_marks_the_role_that_it_trains(read, more, adapted):
+    roles = read(f"{PPO} A.actor.use_kl_loss=True {more}").launch.roles
+    assert [name for name, role in roles.items() if role.lora] == adapted
 
 
 def test_a_fully_async_step_is_between_two_weight_syncs(read):

@@ -100,8 +100,8 @@ def _from_script(text: str, notes: Notes) -> Arguments:
         return Arguments([word for command in loose for word in command.words], loose[0].env)
     if loose:
         notes.warnings.append(
-            f"the overrides from line {loose[0].line} never reach verl, as its command ends before them; "
-            "look for a missing \\ or a comment above that line"
+            f"The overrides from line {loose[0].line} never reach verl, as its command ends before them; "
+            "look for a missing \\ or a comment above that line."
         )
     return _after_entry(_chosen(launches, notes), launches[0].env)
 
@@ -123,11 +123,13 @@ def _note_script(script: Script, notes: Notes) -> None:
     if names := list(script.expander.defaulted):
         some = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         notes.assumptions.append(
-            f"the script gets no arguments or variables, so its defaults hold for {some}"
+            f"The script gets no arguments or variables, so its defaults hold for {some}."
         )
     for words, _, line, _ in script.commands:
         if words[0] in ("source", ".") and words[1:] and not re.search("activate|conda|bashrc", words[1]):
-            notes.assumptions.append(f"{show(readable(words[1]))}, which line {line} reads, sets no sizes")
+            notes.assumptions.append(
+                f"The file {show(readable(words[1]))}, which line {line} reads, sets no sizes."
+            )
 
 
 def _chosen(launches: list[Command], notes: Notes) -> list[str]:

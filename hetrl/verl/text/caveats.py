@@ -15,7 +15,6 @@ _SLOWER, _FASTER = "steps will take longer than predicted", "steps may be faster
 _SMALLER, _LARGER = "it needs less memory than predicted", "it needs more memory than predicted"
 _EITHER = "the prediction may be off either way"
 _MOST_LISTED = 8
-_OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?(ppo|dapo)(_megatron)?_trainer(\.yaml)?")
 
 
 def _above(limit: int) -> Callable[[object], bool]:
@@ -32,7 +31,7 @@ def _other_than(*values: object) -> Callable[[object], bool]:
 
 # The end of a key, the values that matter, what they turn on, and how that moves the prediction.
 _UNMODELLED: tuple[tuple[str, Callable[[object], bool], str, str], ...] = (
-    (r"lora[._]rank", _above(0), "LoRA", f"{_SMALLER}, and {_FASTER}"),
+    (r"lora[._]rank", _above(0), "LoRA's speed", f"the time is that of full training, so {_FASTER}"),
     (r"ppo_epochs", _above(1), "more than one epoch", "updates will take that many times as long"),
     (r"use_remove_padding", _among(False), "padding", f"{_LARGER}, and {_SLOWER}"),
     (r"enable_activation_offload", bool, "activation offload", f"{_SMALLER}, and {_SLOWER}"),
@@ -73,21 +72,21 @@ def unmodelled(settings: Settings, launch: Launch) -> Iterator[str]:
     for ending, matters, feature, effect in _UNMODELLED:
         pattern = re.compile(rf"(?:{ending})\Z")
         if key := next((key for key, value in known.items() if pattern.search(key) and matters(value)), None):
-            yield f"HetRL does not model {feature} ({key}={show(known[key])}): {effect}"
+            yield f"HetRL does not model {feature} ({key}={show(known[key])}): {effect}."
 
 
 def surprises(settings: Settings, launch: Launch) -> Iterator[str]:
     """Settings that do not do what they seem to."""
     checkpointing = f"{keys.MODEL}.enable_gradient_checkpointing"
     if launch.megatron and settings.peek(checkpointing) and not launch.roles["actor"].recompute:
-        yield f"Megatron ignores {checkpointing}; it needs {keys.TRANSFORMER}.recompute_granularity=full"
+        yield f"Megatron ignores {checkpointing}; it needs {keys.TRANSFORMER}.recompute_granularity=full."
     key, longest = f"{keys.ROLLOUT}.max_model_len", launch.workload.prompt.max + launch.workload.response.max
     if isinstance(context := settings.peek(key), int) and context < longest:
         yield f"{key}={context} cuts sequences short of their {longest} tokens: {_FASTER}"
     if settings.peek(f"{keys.ROLLOUT}.mode") == "sync":
         yield f"verl {VERSION} no longer takes {keys.ROLLOUT}.mode=sync; remove it to run on that version"
-    if (config := settings.options.get("name")) and not _OWN_CONFIGS.fullmatch(config):
-        yield f"the config {show(config)} was not read; what it sets is taken to be verl's default"
+    if config := settings.unread_config:
+        yield f"The config {show(config)} was not read; what it sets is taken to be verl's default."
 
 
 def check_keys(settings: Settings) -> None:

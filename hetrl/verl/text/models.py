@@ -24,7 +24,7 @@ def read_model(settings: Settings, key: str, folder: Path) -> ModelSource | None
     exact = not isinstance(value, Unknown) and (find_config(path, folder) or find_model(path))
     if not exact and (name := _namesake(path)):
         settings.notes.assumptions.append(
-            f"{show(path)} is not here, and is taken to have the shape of {name}"
+            f"The model {show(path)} is not here, and is taken to have the shape of {name}."
         )
         return name
     if isinstance(value, Unknown):

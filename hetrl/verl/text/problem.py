@@ -11,6 +11,7 @@ from hetrl.spec.training import Training
 from hetrl.spec.wording import within
 from hetrl.spec.workload import ModelSource, Workload
 from hetrl.verl import keys
+from hetrl.verl.text.choices import is_megatron, read_estimator
 from hetrl.verl.text.models import read_model
 from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
@@ -28,7 +29,7 @@ def read_workload(
     half = any(settings.text(f"{keys.ACTOR}.{key}") in ("fp16", "float16") for key in _PRECISIONS)
     workload = _models(settings, folder) | {
         "mode": schedule.mode,
-        "engine": "verl-megatron" if _is_megatron(settings) else "verl-fsdp",
+        "engine": "verl-megatron" if is_megatron(settings) else "verl-fsdp",
         "prompts_per_step": schedule.prompts,
         "responses_per_prompt": settings.whole(f"{keys.ROLLOUT}.n", 1, high=MAX_RESPONSES),
         "updates_per_step": schedule.updates,
@@ -41,18 +42,6 @@ def read_workload(
     return load_workload(workload | ({"training": training} if training else {}), allow_files=False)
 
 
-def _is_megatron(settings: Settings) -> bool:
-    said = settings.text("model_engine") or settings.text(f"{keys.ACTOR}.strategy")
-    if "megatron" in said or "megatron" in settings.options.get("name", ""):
-        return True
-    if said or not any(".megatron." in key for key in settings.given):
-        return False
-    settings.notes.assumptions.append(
-        "the engine is Megatron, as its keys are set; verl needs model_engine=megatron"
-    )
-    return True
-
-
 def _models(settings: Settings, folder: Path) -> dict[str, object]:
     actor = read_model(settings, f"{keys.MODEL}.path", folder)
     if actor is None:
@@ -60,7 +49,7 @@ def _models(settings: Settings, folder: Path) -> dict[str, object]:
     models: dict[str, object] = {"actor": actor, "algorithm": "grpo"}
     if not (settings.flag(f"{keys.ACTOR}.use_kl_loss") | settings.flag("algorithm.use_kl_in_reward")):
         models["reference"] = "none"
-    if settings.flag("critic.enable", settings.text("algorithm.adv_estimator", "gae") == "gae"):
+    if settings.flag("critic.enable", read_estimator(settings) == "gae"):
         models |= {"algorithm": "ppo", **_critic(settings, folder, actor)}
     if settings.flag(f"{keys.REWARD}.enable"):
         if reward := read_model(settings, f"{keys.REWARD}.model_path", folder):
@@ -87,7 +76,7 @@ def _lengths(settings: Settings, kind: str, mean: float | None) -> dict[str, flo
     cap = settings.whole(key, 512)
     if mean is None:
         settings.notes.assumptions.append(
-            f"every {kind} has all {cap} tokens of its cap; give --mean-{kind} if not"
+            f"Every {kind} has all {cap} tokens of its cap; give --mean-{kind} if not."
         )
         return {"mean": cap, "max": cap}
     if mean > cap:

@@ -1,5 +1,7 @@
 """The actor, the reference and the critic of a launch."""
 
+from math import gcd
+
 from hetrl.spec.limits import MAX_TOKENS
 from hetrl.spec.workload import Workload
 from hetrl.verl import keys
@@ -16,6 +18,7 @@ def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> di
     megatron, models = workload.engine == "verl-megatron", workload.models
     present = {"actor": "actor_train", "reference": "reference", "critic": "critic_train"}
     fused = settings.flag(f"{keys.MODEL}.use_fused_kernels")
+    gpus = schedule.pools["trainer"].gpus
     roles: dict[ModelRole, Role] = {}
     for name, names in keys.ROLES.items():
         if present[name] not in models:
@@ -23,14 +26,21 @@ def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> di
         usual = roles["actor"] if name == "reference" else _PLAIN
         layers = models["critic_train" if name == "critic" else "actor_train"].layers
         if megatron:
-            engine, role = names.megatron, _megatron(settings, names, usual, layers)
+            engine, role = names.megatron, _megatron(settings, names, usual, layers, gpus)
         else:
-            engine, role = names.fsdp, _fsdp(settings, names, schedule.pools["trainer"].gpus)
+            engine, role = names.fsdp, _fsdp(settings, names, gpus)
         scoring, training = read_batching(settings, schedule, name, engine, role.replica_gpus)
         roles[name] = role._replace(
-            scoring=scoring, training=training, fused_logits=fused and name != "critic"
+            scoring=scoring,
+            training=training,
+            fused_logits=fused and name != "critic",
+            lora=bool(names.training) and _has_adapters(settings, names.model),
         )
     return roles
+
+
+def _has_adapters(settings: Settings, model: str) -> bool:
+    return any(settings.whole(f"{model}.{key}", 0, low=-MAX_TOKENS) > 0 for key in ("lora_rank", "lora.rank"))
 
 
 def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:
@@ -63,17 +73,20 @@ def _ulysses(settings: Settings, names: keys.RoleKeys) -> int:
     return size
 
 
-def _megatron(settings: Settings, names: keys.RoleKeys, usual: Role, layers: int) -> Role:
+def _megatron(settings: Settings, names: keys.RoleKeys, usual: Role, layers: int, gpus: int) -> Role:
     """What is not given is as in `usual`."""
     section, table = names.megatron, f"{names.megatron}.{keys.TRANSFORMER}"
     stages = settings.size(f"{section}.{keys.PIPELINE}", usual.pipeline)
     follows = not names.training and not any(key.startswith(table) for key in settings.given)
+    tensor = settings.size(f"{section}.{keys.TENSOR}", usual.tensor)
+    sequence = settings.size(f"{section}.{keys.CONTEXT}", usual.sequence)
+    room = gpus // gcd(gpus, tensor * sequence)
     role = _PLAIN._replace(
-        tensor=settings.size(f"{section}.{keys.TENSOR}", usual.tensor),
+        tensor=tensor,
         layers=usual.layers
         if follows and stages == usual.pipeline
-        else read_layers(settings, section, stages, layers),
-        sequence=settings.size(f"{section}.{keys.CONTEXT}", usual.sequence),
+        else read_layers(settings, section, stages, layers, room),
+        sequence=sequence,
         expert=settings.size(f"{section}.{keys.EXPERT}", usual.expert),
         expert_tensor=settings.size(f"{section}.{keys.EXPERT_TENSOR}", usual.expert_tensor or 0) or None,
         offloads_weights=settings.flag(f"{section}.param_offload", usual.offloads_weights),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hetrl.spec.fields import read_choice
 from hetrl.spec.limits import MAX_PROMPTS
 from hetrl.spec.wording import either, within
-from hetrl.verl import keys
+from hetrl.verl import VERSION, keys
 from hetrl.verl.launch import Pool
 from hetrl.verl.legal import around, divisors, multiples
 from hetrl.verl.placement import PoolName
@@ -13,6 +13,7 @@ from hetrl.verl.text.settings import Settings
 
 _V1 = ("sync", "colocate_async", "separate_async")
 _EXPERIMENTAL = ("one_step_off", "fully_async")
+_QUIET_LEVELS = ("WARN", "WARNING", "ERROR", "CRITICAL", "FATAL")
 
 
 class Schedule(NamedTuple):
@@ -60,7 +61,7 @@ def _trainer(settings: Settings) -> str:
         return named
     for section, trainer in (("async_training.", "fully_async"), ("rollout.", "one_step_off")):
         if not settings.entry and any(key.startswith(section) for key in settings.given):
-            settings.notes.assumptions.append(f"the {section}* keys are for verl's {trainer}_policy trainer")
+            settings.notes.assumptions.append(f"The {section}* keys are for verl's {trainer}_policy trainer.")
             return trainer
     if not settings.flag("trainer.use_v1", True) or (settings.entry and "main_ppo" not in settings.entry):
         return "legacy"
@@ -77,7 +78,9 @@ def _prompts(settings: Settings, trainer: str, mini_batch: int) -> int:
             settings.notes.broken.append(
                 f"{key}={value}, but the fully_async trainer streams prompts; use {needed}"
             )
-    settings.notes.assumptions.append("a step of the fully_async trainer is from one weight sync to the next")
+    settings.notes.assumptions.append(
+        "A step of the fully_async trainer is from one weight sync to the next."
+    )
     updates = settings.size("async_training.require_batches")
     return mini_batch * updates * settings.size("async_training.trigger_parameter_sync_step", 4)
 
@@ -131,6 +134,11 @@ def _check_separate(settings: Settings, schedule: Schedule) -> None:
         notes.broken.append(f"{keys.BACKEND}=naive cannot reach a separate rollout pool; use nccl")
     if settings.flag(keys.HYBRID, True):
         notes.warnings.append(
-            f"without {keys.HYBRID}=False the training GPUs hold rollout engines too, so they need more "
-            "memory than predicted"
+            f"Without {keys.HYBRID}=False the training GPUs hold rollout engines too, so they need more "
+            "memory than predicted."
+        )
+    elif (settings.peek(keys.LOG_LEVEL) or settings.env.get(keys.LOG_LEVEL_VARIABLE)) not in _QUIET_LEVELS:
+        notes.warnings.append(
+            f"verl {VERSION} fails in a log call once the models have loaded, with {keys.HYBRID}=False; "
+            f"add +{keys.LOG_LEVEL}=WARN"
         )

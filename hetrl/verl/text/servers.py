@@ -1,5 +1,7 @@
 """The inference engines of a launch, and the rules on what a `Server` does not hold."""
 
+from hetrl.spec.model import Model
+from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.wording import counted
 from hetrl.verl import VERSION, keys
 from hetrl.verl.launch import Pool, Server
@@ -8,18 +10,39 @@ from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
 
 
-def read_rollout(settings: Settings, schedule: Schedule) -> Server:
-    pools = schedule.pools
+def read_rollout(settings: Settings, schedule: Schedule, model: Model) -> Server:
+    pool = schedule.pools.get("rollout", schedule.pools["trainer"])
     server = _server(settings, keys.ROLLOUT, 256, sleeps=schedule.trainer != "one_step_off")
-    _check(settings, keys.ROLLOUT, server.tensor, pools.get("rollout", pools["trainer"]), "rollout" in pools)
-    return server
+    _check(settings, keys.ROLLOUT, server.tensor, pool, "rollout" in schedule.pools)
+    return _with_experts_split(settings, keys.ROLLOUT, server, model, pool)
 
 
-def read_reward(settings: Settings, schedule: Schedule) -> Server:
-    section, pools = f"{keys.REWARD}.rollout", schedule.pools
+def read_reward(settings: Settings, schedule: Schedule, model: Model) -> Server:
+    section, pool = f"{keys.REWARD}.rollout", schedule.pools.get("reward", schedule.pools["trainer"])
     server = _server(settings, section, 1024, sleeps=True)
-    _check(settings, section, server.tensor, pools.get("reward", pools["trainer"]), standalone=False)
-    return server
+    _check(settings, section, server.tensor, pool, standalone=False)
+    return _with_experts_split(settings, section, server, model, pool)
+
+
+def _with_experts_split(settings: Settings, section: str, server: Server, model: Model, pool: Pool) -> Server:
+    """The data-parallel ranks of such an engine share one copy of the experts, as a replica's GPUs do."""
+    data, expert = (settings.size(f"{section}.{kind}_parallel_size") for kind in ("data", "expert"))
+    if not model.experts or expert != server.tensor * data or expert > pool.gpus:
+        return server
+    sizes = (server.tensor * ranks for ranks in divisors(data))
+    size = max((size for size in sizes if _is_legal(size, model, pool)), default=server.tensor)
+    if size == server.tensor:
+        return server
+    replicas = "one replica" if size == expert else f"{expert // size} replicas"
+    settings.notes.assumptions.append(
+        f"An engine with {section}.expert_parallel_size={expert} is taken as {replicas} of TP {size}."
+    )
+    return server._replace(tensor=size, max_sequences=server.max_sequences * size // server.tensor)
+
+
+def _is_legal(size: int, model: Model, pool: Pool) -> bool:
+    fills = pool.gpus % size == 0 and (size % pool.group_size == 0 or pool.group_size % size == 0)
+    return fills and legal_tensor_parallel(model, size)
 
 
 def _server(settings: Settings, section: str, sequences: int, sleeps: bool) -> Server:
@@ -62,7 +85,7 @@ def _check(settings: Settings, section: str, tensor: int, pool: Pool, standalone
         )
     elif standalone and idle and engine < pool.gpus:
         settings.notes.warnings.append(
-            f"engines of {engine} GPUs leave {idle} of the rollout pool's {pool.gpus} idle"
+            f"Engines of {engine} GPUs leave {idle} of the rollout pool's {pool.gpus} idle."
         )
 
 

@@ -1,5 +1,6 @@
 """A launch's overrides by key, read with a type and a default."""
 
+import re
 from collections.abc import Iterator
 
 from hetrl.errors import InputError
@@ -15,6 +16,7 @@ from hetrl.verl.text.values import Alias, Unknown, read_value
 
 _OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 _OPTIONS |= {"--config-dir": "path", "-cd": "path"}
+_OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?(ppo|dapo)(_megatron)?_trainer(\.yaml)?")
 
 
 class Settings:
@@ -23,6 +25,7 @@ class Settings:
     def __init__(self, arguments: Arguments, notes: Notes) -> None:
         self.notes = notes
         self.entry = readable(arguments.entry)
+        self.env = arguments.env
         self.given: dict[str, object] = {}
         self.added: set[str] = set()  # with a +, which lets Hydra take any key
         self.asked: set[str] = set()
@@ -41,7 +44,7 @@ class Settings:
         if not found or (found[3] is None and found[1] != "~"):
             if is_known(word):
                 raise InputError(f"{show(word)} is not an override; write key=value")
-            self.notes.assumptions.append(f"no sizes are in an argument that depends on {reason_of(word)}")
+            self.notes.assumptions.append(f"No sizes are in an argument that depends on {reason_of(word)}.")
             return
         for typed, value in _leaves(found[2], read_value(found[3] or "")):
             key = respelt(typed)
@@ -57,6 +60,12 @@ class Settings:
     def dated(self) -> bool:
         """Whether the launch was written for an earlier verl."""
         return bool(self.old) or f"{keys.ROLLOUT}.name" not in self.given
+
+    @property
+    def unread_config(self) -> str:
+        """The name of Hydra's config, unless it is one of verl's own."""
+        name = self.options.get("name", "")
+        return "" if _OWN_CONFIGS.fullmatch(name) else name
 
     def peek(self, key: str) -> object:
         """The value, which may be `Unknown`. None if it is null or not given."""

@@ -18,8 +18,8 @@ _REPEAT = re.compile(r"(?:\(([^()]*)\)|([^()*\d]))\*(\d{1,4})")
 _LONGEST_LAYOUT = 100_000
 
 
-def read_layers(settings: Settings, section: str, stages: int, layers: int) -> tuple[int, ...]:
-    """`section` is the `megatron` section that holds the split."""
+def read_layers(settings: Settings, section: str, stages: int, layers: int, room: int) -> tuple[int, ...]:
+    """`section` is the `megatron` section that holds the split. The GPUs allow the divisors of `room`."""
     table = f"{section}.{keys.TRANSFORMER}"
     if given := settings.get(f"{table}.{keys.LAYOUT}"):
         return _from_layout(settings, f"{table}.{keys.LAYOUT}", given, stages, layers)
@@ -33,12 +33,12 @@ def read_layers(settings: Settings, section: str, stages: int, layers: int) -> t
     if slots % stages:
         uneven = (
             f", or add +{table}.{keys.LAYOUT}=\"'{layout(_even(layers, stages))}'\""
-            if stages < layers
+            if stages < layers and room % stages == 0
             else ""
         )
         settings.notes.broken.append(
             f"{section}.{keys.PIPELINE}={stages} does not divide the model's {slots} layers; "
-            f"use {around(stages, divisors(slots))}{uneven}"
+            f"use {around(stages, divisors(gcd(slots, room)))}{uneven}"
         )
         return _even(layers, stages)
     each = slots // stages
