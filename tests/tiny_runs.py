@@ -56,7 +56,8 @@ def save_model(folder, kind, seed=0, scores=False):
     model = (AutoModelForTokenClassification if scores else AutoModelForCausalLM).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data = ("norm" in name) + 0.15 * torch.randn(parameter.shape, generator=generator)
+        # Under 1, fp32 is twice as fine, and the smallest changes to a norm are a few thousand of its steps.
+        parameter.data = 0.7 * ("norm" in name) + 0.15 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(folder)
     character_tokenizer(SIZES["vocab_size"]).save_pretrained(folder)
     return str(folder)

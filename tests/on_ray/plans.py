@@ -3,7 +3,7 @@
 from tests.cases import task
 from tests.tiny_runs import replica, save_model, save_task, typed_plan
 
-STEPS, UPDATES, RATE = 2, 2, 0.3
+STEPS, UPDATES, RATE = 2, 2, 0.7
 LEARNING = {
     "temperature": 0.8,
     "kl_coefficient": 0.05,
