@@ -69,7 +69,7 @@ def check(
     warnings = [
         *figures.warnings,
         *_other_overflows(phases, step),
-        *remedies(evaluator, launch, placement, step),
+        *remedies(evaluator, launch, placement, step, reading.settings),
     ]
     notes = {
         "warnings": (*warnings, *_understated(launch), *reading.warnings),

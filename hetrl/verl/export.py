@@ -9,7 +9,7 @@ from hetrl.spec.plan import Plan
 from hetrl.verl import VERSION
 from hetrl.verl.expressing import express
 from hetrl.verl.hook import pinning_overrides, pinning_variables
-from hetrl.verl.overrides import to_overrides
+from hetrl.verl.overrides import context_warnings, to_overrides
 from hetrl.verl.placement import Placement
 
 ENTRY = "verl.trainer.main_ppo"
@@ -34,7 +34,12 @@ class Export(NamedTuple):
 def export(plan: Plan) -> Export:
     """Raises `InputError` if verl cannot run the plan as it is."""
     launch, placement, evaluator, tasks = express(plan)
-    warnings = list(estimate(evaluator, read_step(evaluator, tasks)).warnings)
+    warnings = [
+        *estimate(evaluator, read_step(evaluator, tasks)).warnings,
+        *context_warnings(launch.workload),
+    ]
+    if "data" not in (plan.workload.training or {}):
+        warnings.append("There is no training.data; add data.train_files and data.val_files.")
     if plan.workload.engine == "torch":
         warnings.append(
             f"The plan is for the torch engine; with `engine: {launch.workload.engine}` its times differ."

@@ -1,6 +1,7 @@
 """Exports under verl's own Hydra config, its `validate_config`, and the rules that it checks only later."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -58,7 +59,10 @@ def planned(case):
         "prompt_tokens": {"mean": 200, "max": 512},
         "response_tokens": {"mean": 800, "max": 2048},
     }
-    plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
+    with mock.patch(
+        "hetrl.planner.best_seconds", return_value=None
+    ):  # a second search, which no export shows
+        plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
     return with_fixed_micro_batches(plan) if job == "fixed" else plan
 
 

@@ -24,7 +24,7 @@ JOBS += [
     job(mode="async", reward="Qwen/Qwen3-0.6B", old_logprobs="rollout"),
     job(reward="Qwen/Qwen3-0.6B", reference="none", precision="fp16"),
     job(actor="Qwen/Qwen3-30B-A3B", engine="verl-megatron"),
-    job(actor="Qwen/Qwen3-8B", engine="verl-fsdp", response_tokens={"mean": 9000, "max": 100_000}),
+    job(actor="meta-llama/Llama-3.1-8B", engine="verl-fsdp", response_tokens={"mean": 9000, "max": 100_000}),
 ]
 
 
