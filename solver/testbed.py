@@ -61,7 +61,7 @@ def main() -> int:
         "--short", action="store_true", help="one shape and one plan; it skips where it cannot run"
     )
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--steps", type=int, default=5, help="to time for each plan, after one to warm up")
+    parser.add_argument("--steps", type=int, default=4, help="to time for each plan, after one to warm up")
     parser.add_argument("--plot", type=Path, help="draw the step times in this file")
     parser.add_argument("--keep", type=Path, help="a new folder for the specs, plans and runs")
     parser.add_argument("--inside", nargs=2, type=Path, help=argparse.SUPPRESS)

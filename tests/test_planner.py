@@ -113,9 +113,10 @@ def contains(opened, stored):
     return opened == stored
 
 
-def test_a_stored_version_1_plan_opens_whole():
-    stored = json.loads((FIXTURES / "plan-v1.json").read_text())
-    opened = hetrl.evaluate(FIXTURES / "plan-v1.json").to_dict()
+@pytest.mark.parametrize("name", ["plan-v1.json", "plan-verl-v1.json", "plan-profiled-v1.json"])
+def test_a_stored_version_1_plan_opens_whole(name):
+    stored = json.loads((FIXTURES / name).read_text())
+    opened = hetrl.evaluate(FIXTURES / name).to_dict()
     assert opened["estimate"].keys() >= stored.pop("estimate").keys()
     assert contains(opened, stored)
 

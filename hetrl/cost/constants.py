@@ -27,9 +27,15 @@ UNCHECKED_ERROR = 0.15
 # A call to a stage of the torch engine, in layers' launches. transformers' mask and positions take one
 # (0.15 to 0.2 ms, beside 0.17 to 0.21 for a layer); the engine's own inputs and messages are assumed to.
 STAGE_LAUNCHES = 2.0
-# In place of fitted constants, where CPUs stand in for GPUs. On a core of an AMD EPYC, a product of 1 to 32
-# rows takes as long as 10 to 25 more would, and the torch engine moves a small layer in a few milliseconds.
-ON_CPU = {"matmul_tile_rows": 16.0, "weight_move_layer_seconds": 0.004}
+# Where CPUs stand in for GPUs. These were fitted to the times of tasks in earlier runs of solver/testbed.py,
+# on an AMD EPYC: attention for one token is slow there, and gloo's messages take the core that computes.
+ON_CPU = {
+    "matmul_tile_rows": 24,
+    "memory_efficiency": 0.6,
+    "cache_efficiency": 0.2,
+    "weight_move_layer_seconds": 0.004,
+}
+STAGE_LAUNCHES_ON_CPU = 6.0
 
 # verl's default `update_weights_bucket_megabytes`.
 VERL_BUCKET_BYTES = 2 * GIB

@@ -38,16 +38,15 @@ def decode_stage_seconds(work: Work, shape: Shape, seats: Seats, batch: float) -
         layer = both(flops * times.flop, read / width * times.byte)
         cache_seconds = times.slowdown * cached * work.kv_bytes(width) / seat.pace.cache_rate
         layer += both(attending * times.flop, cache_seconds) + batch * (times.elementwise + times.exchange)
-        layer += (
-            times.slowdown * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
-        )
+        on_host = times.slowdown / seat.pace.host_speed
+        layer += on_host * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
         if not software.cuda_graphs:
             layer = both(layer, times.launch)
         if shape.weights_on_cpu:
             layer += read / width / seat.pace.host_rate
         seconds.append(layers * layer + software.stage_launches * times.launch)
     seconds[-1] += both(batch * times.head, times.head_read)
-    seconds[-1] += times.slowdown * batch * constants[f"sampling_seconds.{software.generator}"]
+    seconds[-1] += on_host * batch * constants[f"sampling_seconds.{software.generator}"]
     return seconds
 
 

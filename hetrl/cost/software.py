@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hetrl.cost.constants import STAGE_LAUNCHES
+from hetrl.cost.constants import STAGE_LAUNCHES, STAGE_LAUNCHES_ON_CPU
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Engine
 
@@ -54,6 +54,5 @@ def software_on(cluster: Cluster, engine: Engine) -> Software:
         return ENGINES[engine]
     gpus = {gpu for machine in cluster.machines for gpu in machine.gpus}
     timed, on_cpu = any(gpu.layer_ms for gpu in gpus), all(gpu.cpu for gpu in gpus)
-    return ENGINES[engine]._replace(
-        cuda_graphs=not timed, stage_launches=timed * STAGE_LAUNCHES, on_cpu=on_cpu
-    )
+    launches = STAGE_LAUNCHES_ON_CPU if on_cpu else STAGE_LAUNCHES
+    return ENGINES[engine]._replace(cuda_graphs=not timed, stage_launches=timed * launches, on_cpu=on_cpu)

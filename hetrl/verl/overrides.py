@@ -46,11 +46,16 @@ def foreign_workload(workload: Workload) -> Iterator[InputError]:
             f"{updates} does not divide the {prompts} prompts of a step, and verl updates on whole prompts"
         )
         yield InputError(f"{problem}; use {around(updates, divisors(prompts))}", "updates_per_step")
-    if workload.reference not in (None, "none") and _path(workload.reference) != _path(workload.actor):
-        problem = f"is {show(_path(workload.reference))}, but verl's reference is the actor's own model"
+    if workload.reference not in (None, "none") and _origin(workload.reference) != _origin(workload.actor):
+        problem = f"is {show(_origin(workload.reference))}, but verl's reference is the actor's own model"
         yield InputError(f"{problem}; leave it out, or use `none`", "reference")
     if workload.precision not in DTYPES:
         yield InputError(f"verl does not train in {workload.precision}; use bf16 or fp16", "precision")
+
+
+def _origin(source: ModelSource) -> str:
+    """With no look at the disk, since the workload may be a request to the service."""
+    return _path(source) if isinstance(source, str) else source.get("_name_or_path") or load_model(source).name
 
 
 def _path(source: ModelSource) -> str:

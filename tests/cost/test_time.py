@@ -5,8 +5,10 @@ from pytest import approx
 
 from hetrl import InputError
 from hetrl.cost import constants
+from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.fitted import FITTED
-from tests.cases import TINY, cluster, link, replica, task
+from hetrl.spec.load import load_cluster, load_workload
+from tests.cases import TINY, cluster, link, replica, task, workload
 from tests.cost.figures import (
     FAST,
     KV_BYTES,
@@ -222,3 +224,19 @@ def test_an_offloaded_trainer_copies_its_state_in_and_out():
     assert training(True) - training(False) == approx(
         2 * 14 * PARAMETERS / (25e9 * constants.HOST_COPY_EFFICIENCY)
     )
+
+
+def test_a_profiled_host_that_is_twice_as_slow_takes_twice_as_long_to_decode():
+    def decoding(layer_ms):
+        nodes = cluster(("a", 1), layer_ms=layer_ms, **FAST)
+        return seconds(nodes, "rollout", task(replica(256, "a:0", micro_batch=256)))
+
+    assert decoding(4) == approx(2 * decoding(2), rel=0.01)
+    assert decoding(2) > 256 * 8 * 2e-3  # with no CUDA graphs, every layer of every token is launched
+
+
+@pytest.mark.parametrize(("kind", "figure"), [({}, "tflops"), ({"cpu": True}, "fp32_tflops")])
+def test_a_measured_rate_is_what_is_sustained_and_a_cpu_has_only_fp32(kind, figure):
+    nodes = cluster(("a", 1), **kind, **FAST | {figure: 0.01, "measured": [figure]})
+    evaluator = Evaluator(load_cluster(nodes), load_workload(workload()))
+    assert evaluator.topology.sites[0].device.flops == approx(1e10)
