@@ -55,11 +55,9 @@ def check(
         raise NoFitError(
             f"this launch will not start\n  it is in bf16, which none of these GPUs has; {remedy}"
         )
+    evaluator = Evaluator(cluster, launch.workload)
     with within(source=path):
-        evaluator, placement = (
-            Evaluator(cluster, launch.workload),
-            placement or _pinned(reading.settings),
-        )
+        placement = placement or _pinned(reading.settings)
     assumed = [_UNPINNED] * (not placement and len(evaluator.topology.machines) > 1)
     placement = _started(evaluator, reading, placement)
     tasks = tasks_of(evaluator, arrange(evaluator, launch, ranks_of(evaluator.topology, placement)))

@@ -55,7 +55,9 @@ def foreign_workload(workload: Workload) -> Iterator[InputError]:
 
 def _origin(source: ModelSource) -> str:
     """With no look at the disk, since the workload may be a request to the service."""
-    return _path(source) if isinstance(source, str) else source.get("_name_or_path") or load_model(source).name
+    return (
+        _path(source) if isinstance(source, str) else source.get("_name_or_path") or load_model(source).name
+    )
 
 
 def _path(source: ModelSource) -> str:

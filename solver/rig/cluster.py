@@ -38,6 +38,8 @@ class LiveCluster:
 @contextmanager
 def built(shape: Shape, folder: Path, cgroup: Path) -> Iterator[LiveCluster]:
     """Only inside `run_isolated`. The quotas are off until `throttle`."""
+    if os.getpid() != 1:
+        raise RuntimeError("this would take over the machine's own network")
     variables = environment() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     variables |= {"OMP_NUM_THREADS": "1"}
     # A throttled node may be slow to answer, so Ray keeps its own patience.
@@ -111,8 +113,7 @@ def _shape(device: str, mbps: int, prefix: str = "") -> None:
 
 
 def _clear() -> None:
-    """Makes room for the next shape."""
-    assert os.getpid() == 1, "this process has adopted every orphan, and only the testbed's own are in sight"
+    """Makes room for the next shape. As the first process of its namespace, this has adopted every orphan."""
     for process in (left := psutil.Process().children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             process.kill()
