@@ -26,7 +26,7 @@ def placement(tasks: Mapping[Task, TaskPlan], devices: Mapping[str, Device]) -> 
     for task, plan in tasks.items():
         used = [devices[name] for replica in plan.replicas for stage in replica.stages for name in stage.gpus]
         counts = Counter((d.machine.region if several_regions else "", labels[d.gpu.name]) for d in used)
-        table.add_row(line(task), line(f"{len(used):,}"), line(_degrees(plan)), _Where(counts))
+        table.add_row(line(task), line(f"{len(used):,}"), line(degrees(plan)), _Where(counts))
     return table
 
 
@@ -37,7 +37,7 @@ def _short_names(names: set[str]) -> dict[str, str]:
     return {name: label if uses[label] == 1 else name for name, label in short.items()}
 
 
-def _degrees(plan: TaskPlan) -> str:
+def degrees(plan: TaskPlan) -> str:
     sequence = plan.sequence_parallel or 1
     depths = _span(len(replica.stages) for replica in plan.replicas)
     widths = _span(len(stage.gpus) // sequence for replica in plan.replicas for stage in replica.stages)

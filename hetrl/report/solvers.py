@@ -8,23 +8,35 @@ from rich.table import Column
 from hetrl.report.text import TIMES, figure, grid, headings, line, paragraph, seconds
 from hetrl.spec.comparison import Comparison, Difference, Result
 
+HEADINGS = "Solver", "Step", "Tokens/s", "Price", "Over uniform", "Proven gap", "Search"
+
 
 def solvers_view(comparison: Comparison) -> Group:
-    table = grid(Column(), *(Column(justify="right") for _ in range(6)))
-    table.add_row(*headings("Solver", "Step", "Tokens/s", "Price", "Over uniform", "Proven gap", "Search"))
-    best = min(comparison.results, key=lambda result: result.step_seconds or float("inf"))
+    table = grid(Column(), *(Column(justify="right") for _ in HEADINGS[1:]))
+    table.add_row(*headings(*HEADINGS))
+    best = fastest(comparison)
     for result in comparison.results:
-        table.add_row(*(line(cell, "bold" if result is best else "") for cell in _cells(result)))
-    notes = [f"{result.solver}: {result.note}." for result in comparison.results if result.note]
-    notes.append(
-        f"Steps, tokens and prices are predictions; the best is likely within {best.likely_error:.0%}."
-    )
+        table.add_row(*(line(cell, "bold" if result is best else "") for cell in cells(result)))
+    sentences = list(notes(comparison))
     if comparison.difference:
-        notes += ["", *_verdict(comparison.difference)]
-    return Group(table, "", *map(paragraph, notes))
+        changes = (f"- {change}" for change in comparison.difference.changes)
+        sentences += ["", *verdict(comparison.difference), *changes]
+    return Group(table, "", *map(paragraph, sentences))
 
 
-def _verdict(difference: Difference) -> Iterator[str]:
+def fastest(comparison: Comparison) -> Result | None:
+    planned = (result for result in comparison.results if result.step_seconds)
+    return min(planned, key=lambda result: result.step_seconds or 0, default=None)
+
+
+def notes(comparison: Comparison) -> Iterator[str]:
+    yield from (f"{result.solver}: {result.note}." for result in comparison.results if result.note)
+    best = fastest(comparison)
+    error = f"; the best is likely within {best.likely_error:.0%}" if best and best.likely_error else ""
+    yield f"Steps, tokens and prices are predictions{error}."
+
+
+def verdict(difference: Difference) -> Iterator[str]:
     name = "The optimal plan" if difference.optimal else "The ilp's plan"
     if difference.changes:
         change = f"{abs(difference.saving):.1%} {'shorter' if difference.saving >= 0 else 'longer'}"
@@ -34,10 +46,9 @@ def _verdict(difference: Difference) -> Iterator[str]:
         yield f"{name} is the same as hybrid's."
     if not difference.optimal:
         yield f"It is not proven optimal: a step may be up to {difference.most_saving:.1%} under hybrid's."
-    yield from (f"- {change}" for change in difference.changes)
 
 
-def _cells(result: Result) -> list[str]:
+def cells(result: Result) -> list[str]:
     def shown(value: float | None, form: Callable[[float], str]) -> str:
         return "-" if value is None else form(value)
 

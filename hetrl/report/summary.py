@@ -21,10 +21,16 @@ _STOPS = {
 
 
 def summary(plan: Plan, estimate: Estimate) -> Group:
-    rows = [_job(plan, used=len(estimate.peak_memory_gib)), _step(estimate, plan.search), _rates(estimate)]
+    rows = [
+        job_line(plan, used=len(estimate.peak_memory_gib)),
+        _step(estimate, plan.search),
+        _rates(estimate),
+    ]
     if plan.search:
-        rows += [_alternative(estimate.step_seconds, *entry) for entry in plan.search.alternatives.items()]
-        rows += [_search(plan.search)] * (plan.search.solver != CHECK)
+        rows += [
+            alternative_line(estimate.step_seconds, *entry) for entry in plan.search.alternatives.items()
+        ]
+        rows += [search_line(plan.search)] * (plan.search.solver != CHECK)
     return Group(*rows)
 
 
@@ -35,7 +41,7 @@ def progress_line(progress: "Progress", elapsed: float) -> Text:
     return text
 
 
-def _job(plan: Plan, used: int) -> Text:
+def job_line(plan: Plan, used: int) -> Text:
     workload, cluster = plan.workload, plan.cluster
     model = clipped(workload.models["rollout"].name.rpartition("/")[2], 24)
     total = sum(len(machine.gpus) for machine in cluster.machines)
@@ -66,7 +72,7 @@ def _gain(step: float, uniform: float | None) -> Text:
     return Text.assemble(ratio, f" as fast as uniform placement ({seconds(uniform)})")
 
 
-def _alternative(step: float, engine: str, best: float | None) -> Text:
+def alternative_line(step: float, engine: str, best: float | None) -> Text:
     name = (
         "An unrestricted plan, on the torch engine,"
         if engine == "torch"
@@ -93,7 +99,7 @@ def _rates(estimate: Estimate) -> Text:
     return line(" · ".join(rates))
 
 
-def _search(search: Search) -> Text:
+def search_line(search: Search) -> Text:
     effort = f"{counted(search.evaluations, 'evaluation')} in {search.seconds:,.1f} s"
     stop = _STOPS.get(search.stopped or "", search.stopped)
     ending = "optimal" if search.status == "optimal" else stop

@@ -1,0 +1,47 @@
+"""A plan's report as one file, and its views as fragments for a page that links the two style sheets."""
+
+from hetrl.cost.evaluator import Evaluator
+from hetrl.cost.reading import read_step
+from hetrl.report.html.headline import headline
+from hetrl.report.html.links import links
+from hetrl.report.html.memory import memory
+from hetrl.report.html.nodes import regions
+from hetrl.report.html.rendering import render
+from hetrl.report.html.solvers import baselines, solvers
+from hetrl.report.html.tasks import tasks
+from hetrl.report.html.timeline import timeline
+from hetrl.spec.comparison import Comparison
+from hetrl.spec.plan import Plan
+
+
+def report(plan: Plan, comparison: Comparison | None = None) -> str:
+    """Of an evaluated plan. It has no script, and fetches nothing."""
+    return render("templates/document.html", **_views(plan), solvers=comparison and solvers(comparison))
+
+
+def plan_view(plan: Plan) -> str:
+    """Of an evaluated plan: one element of class `report`, whose headings start at h2."""
+    return render("templates/plan.html", **_views(plan), solvers=None)
+
+
+def comparison_view(comparison: Comparison) -> str:
+    """One element of class `report`, whose headings start at h2."""
+    return render("templates/comparison.html", solvers=solvers(comparison), baselines=())
+
+
+def _views(plan: Plan) -> dict[str, object]:
+    if (estimate := plan.estimate) is None:
+        raise ValueError("only an evaluated plan has a view")
+    # An estimate keeps only totals, so their parts are worked out again.
+    evaluator = Evaluator(plan.cluster, plan.workload)
+    step, topology = read_step(evaluator, plan.tasks), evaluator.topology
+    return {
+        "estimate": estimate,
+        "headline": headline(plan, estimate),
+        "timeline": timeline(estimate, step),
+        "tasks": tasks(plan),
+        "regions": regions(plan),
+        "memory": memory(estimate, topology, step),
+        "links": links(topology, step),
+        "baselines": baselines(plan.search, estimate),
+    }

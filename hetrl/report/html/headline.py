@@ -1,0 +1,89 @@
+"""The answer: the job, its predicted step, and how far to trust it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hetrl.report.devices import devices_of
+from hetrl.report.summary import alternative_line, job_line, search_line
+from hetrl.report.text import TIMES, figure, seconds
+from hetrl.spec.plan import CHECK, Estimate, Plan, Search
+from hetrl.spec.wording import counted
+from hetrl.spec.workload import Workload
+
+_FITS = {"yes": ("Fits", "good"), "marginal": ("Barely fits", "warn"), "no": ("Does not fit", "bad")}
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    note: str
+    tone: str = ""
+
+
+class Headline(NamedTuple):
+    job: str
+    batch: str
+    tiles: list[Tile]
+    search: list[str]
+    moved: tuple[str, ...]
+
+
+def headline(plan: Plan, estimate: Estimate) -> Headline:
+    tiles = [*_predictions(estimate), _fit(plan, estimate)]
+    search = plan.search if plan.search and plan.search.solver != CHECK else None
+    if search:
+        tiles += [*_gain(estimate, search), *_gap(search)]
+    return Headline(
+        job_line(plan, used=len(estimate.peak_memory_gib)).plain,
+        _batch(plan.workload),
+        tiles,
+        list(_search(estimate, search)) if search else [],
+        search.moved if search else (),
+    )
+
+
+def _batch(workload: Workload) -> str:
+    size = f"{counted(workload.prompts_per_step, 'prompt')} {TIMES} "
+    size += counted(workload.responses_per_prompt, "response")
+    lengths = f"{workload.prompt.mean:,.0f} prompt and {workload.response.mean:,.0f} response tokens"
+    return f"{size} a step · {lengths} on average · {workload.precision}"
+
+
+def _predictions(estimate: Estimate) -> Iterator[Tile]:
+    error = f"likely within ±{estimate.likely_error:.0%}; " if estimate.likely_error else ""
+    yield Tile("Predicted step", seconds(estimate.step_seconds), f"{error}not a measurement", "lead")
+    hourly = 3600 / estimate.step_seconds
+    yield Tile("Tokens a second", figure(estimate.tokens_per_second), f"{figure(hourly)} steps an hour")
+    if (price := estimate.price_per_step) is not None:
+        yield Tile("Price a step", figure(price), f"{figure(price * hourly)} an hour, for the nodes used")
+
+
+def _fit(plan: Plan, estimate: Estimate) -> Tile:
+    devices = devices_of(plan.cluster)
+    share = max(used / devices[name].gpu.memory_gib for name, used in estimate.peak_memory_gib.items())
+    words, tone = _FITS[estimate.fits]
+    return Tile("Memory", words, f"the fullest GPU peaks at {share:,.0%}", tone)
+
+
+def _gain(estimate: Estimate, search: Search) -> Iterator[Tile]:
+    if search.solver == "uniform" or "uniform" not in search.baselines:
+        return
+    if (uniform := search.baselines["uniform"]) is None:
+        yield Tile("Over uniform", "No rival", "uniform placement has no plan that fits")
+    else:
+        gain = f"{uniform / estimate.step_seconds:,.2f}{TIMES}"
+        yield Tile("Over uniform", gain, f"as fast as uniform placement ({seconds(uniform)})")
+
+
+def _gap(search: Search) -> Iterator[Tile]:
+    if search.gap is None:
+        return
+    what = "price" if search.objective == "cost" else "step"
+    note = f"optimal in {what}" if search.status == "optimal" else f"at most, to the best possible {what}"
+    yield Tile("Proven gap", f"{search.gap:.{1 if search.gap < 0.1 else 0}%}", note)
+
+
+def _search(estimate: Estimate, search: Search) -> Iterator[str]:
+    yield search_line(search).plain
+    for engine, best in search.alternatives.items():
+        yield alternative_line(estimate.step_seconds, engine, best).plain

@@ -1,0 +1,77 @@
+"""When each task and each transfer runs within one step."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hetrl.cost.evaluator import Step
+from hetrl.cost.residency import offload_seconds
+from hetrl.cost.schedule import Span
+from hetrl.cost.traffic import deliveries
+from hetrl.report.text import seconds
+from hetrl.spec.plan import OTHER, Estimate
+from hetrl.spec.workload import Task
+
+_MOST_TICKS = 6
+_ROUNDING = 1e-9
+
+
+class Lane(NamedTuple):
+    name: str
+    paint: str  # a task, `weights` or `other`
+    is_transfer: bool
+    span: Span
+    bars: list[tuple[float, float]]  # the start and the length of each, as shares of the step
+    note: str
+
+
+class Timeline(NamedTuple):
+    lanes: list[Lane]
+    ticks: list[tuple[str, float]]
+    asynchronous: bool
+
+
+def timeline(estimate: Estimate, step: Step) -> Timeline:
+    period = estimate.step_seconds
+    lanes = [
+        Lane(name, paint, is_transfer, span, wrapped(span, period), note)
+        for name, paint, is_transfer, span, note in _entries(estimate, step)
+    ]
+    return Timeline(lanes, _ticks(period), step.asynchronous)
+
+
+def wrapped(span: Span, period: float) -> list[tuple[float, float]]:
+    """What runs past the end of the period goes on from its start."""
+    start, length = span.start / period % 1, min(span.seconds / period, 1)
+    over = start + length - 1
+    return [(start, length - over), (0, over)] if over > _ROUNDING else [(start, length)]
+
+
+def _entries(estimate: Estimate, step: Step) -> Iterator[tuple[str, str, bool, Span, str]]:
+    sent = deliveries(step)
+    for task, own in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
+        yield task, task, False, Span(own.start_seconds, own.seconds), "; ".join(_parts(step, task))
+        if task in sent:
+            yield "sequences" if task == "rollout" else "scores", task, True, sent[task], ""
+    for transfer in estimate.transfers:
+        paint = OTHER if transfer.name == OTHER else "weights"
+        note = "outside the tasks, such as a driver's work" if paint == OTHER else ""
+        yield transfer.name, paint, paint != OTHER, Span(transfer.start_seconds, transfer.seconds), note
+
+
+def _parts(step: Step, task: Task) -> Iterator[str]:
+    layout = step.layouts[task]
+    if step.asynchronous and task == "rollout":
+        yield "makes the next step's batch"
+    if sync := layout.sync.fixed_seconds + (0 if layout.sync.loads is None else layout.sync.loads.max()):
+        yield f"gradient syncs {seconds(sync)}"
+    if task in step.offloaded and (copying := offload_seconds(task, layout)):
+        yield f"copies to and from the host {seconds(copying)}"
+
+
+def _ticks(period: float) -> list[tuple[str, float]]:
+    """Round times, without one so near the end that its label would not fit."""
+    unit = 10.0 ** math.floor(math.log10(period / _MOST_TICKS))
+    gap = next(unit * times for times in (1, 2, 5, 10) if unit * times * _MOST_TICKS >= period)
+    times = (index * gap for index in range(_MOST_TICKS))
+    return [(f"{time:,.10g} s", time / period) for time in times if time < 0.92 * period]
