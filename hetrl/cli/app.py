@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from hetrl.cli import apply, calibrate, check, compare, console, evaluate, export, plan, profile, serve, show
+from hetrl.cli import (
+    apply,
+    calibrate,
+    check,
+    compare,
+    console,
+    evaluate,
+    export,
+    plan,
+    profile,
+    report,
+    serve,
+    show,
+)
 from hetrl.errors import HetRLError, NoFitError, RunError
 
 _BAD_INPUT = 2
@@ -22,6 +35,7 @@ app = typer.Typer(
 app.command()(plan.plan)
 app.command()(evaluate.evaluate)
 app.command()(compare.compare)
+app.command()(report.report)
 app.command(context_settings=calibrate.SETTINGS)(profile.profile)
 app.command()(apply.apply)
 app.command(context_settings=calibrate.SETTINGS)(calibrate.calibrate)

@@ -1,9 +1,19 @@
-"""What a step sends between its tasks, and how long that and the tasks' own traffic keep each link busy."""
+"""What a step sends between its tasks, and how long that and the tasks' own traffic keep each link busy.
 
-from hetrl.cost.evaluator import Step
+`transfers.py` gives the time of a transfer, which is that of its slowest link. Here is each link's part.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from hetrl.cost.evaluator import WEIGHT_USERS, Step
+from hetrl.cost.layout import Layout
+from hetrl.cost.routes import Route
 from hetrl.cost.schedule import Span, inputs
-from hetrl.cost.topology import Floats
-from hetrl.cost.transfers import batch_seconds
+from hetrl.cost.spread import ROUNDING, by_region, layer_bytes, segments
+from hetrl.cost.topology import Floats, Topology, total
+from hetrl.cost.transfers import _BATCH_BYTES, batch_seconds
 from hetrl.spec.workload import Task
 
 
@@ -11,16 +21,86 @@ def deliveries(step: Step) -> dict[Task, Span]:
     """For each task whose output leaves its node: from its end until the furthest reader has it."""
     spans = {}
     for source, layout in step.layouts.items():
-        times = [batch_seconds(layout, step.layouts[reader]) for reader in _readers(step, source)]
+        times = [batch_seconds(layout, reader) for reader in _readers(step, source)]
         if any(times):
             spans[source] = Span(step.spans[source].end, max(times))
     return spans
 
 
 def link_loads(step: Step) -> dict[str, Floats]:
-    """Seconds on each of the topology's links, by task."""
-    return {task: layout.loads for task, layout in step.layouts.items() if layout.loads is not None}
+    """Seconds on each of the topology's links: by task, then for `batches` and for new `weights`."""
+    layouts = step.layouts
+    loads: dict[str, Floats | None] = {task: layout.loads for task, layout in layouts.items()}
+    loads["batches"] = total([_batch_loads(layouts[task], _readers(step, task)) for task in deliveries(step)])
+    loads["weights"] = total(
+        [
+            _weight_loads(
+                layouts[trainer], [layouts[user] for user in WEIGHT_USERS[trainer] if user in layouts]
+            )
+            for trainer, move in step.weight_moves.items()
+            if move.seconds
+        ]
+    )
+    return {cause: load for cause, load in loads.items() if load is not None and load.any()}
 
 
-def _readers(step: Step, source: Task) -> list[Task]:
-    return [task for task in step.layouts if source in inputs(task, step.layouts, asynchronous=False)]
+def _readers(step: Step, source: Task) -> list[Layout]:
+    tasks = step.layouts
+    return [layout for task, layout in tasks.items() if source in inputs(task, tasks, asynchronous=False)]
+
+
+def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
+    """Each node sends once what its replicas made, and each node that reads gets all the rest."""
+    topology, work = source.topology, source.work
+    made, reads = np.zeros((2, len(topology.machines)))
+    for share in source.shares:
+        np.add.at(made, topology.node_of[share.block.gpus[:, -1]], share.each)
+    made *= _BATCH_BYTES[work.kind] * work.sequences * work.tokens / made.sum()
+    for block in (block for reader in readers for block in reader.blocks):
+        reads[topology.node_of[block.gpus]] = 1
+    loads = _nic_loads(topology, made * (reads.sum() > reads), (made.sum() - made) * reads)
+    regions = {region for reader in readers for region in reader.regions}
+    for origin, size in enumerate(by_region(topology, made).tolist()):
+        _cross(topology, loads, (topology.routes[origin][region] for region in regions), size)
+    return loads
+
+
+def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
+    """Once into each region and node that lacks a layer. Its holders send it in proportion to their NICs."""
+    topology, sizes, key = trainer.topology, layer_bytes(trainer.work), trainer.holdings.slice_key
+    missing = np.sum([user.holdings.weights * (user.holdings.slice_key != key) for user in users], axis=0)
+    held = np.minimum(trainer.copies, 1)
+    short = np.bincount(topology.node_of, missing, len(held))[:, None] > 0
+    wanted = np.minimum(np.sum([user.copies for user in users], axis=0), 1) * short
+    lacking, rates = wanted * (1 - held), topology.nic_rate[:, None] * (held > 0)
+    loads = _nic_loads(topology, rates / rates.sum(axis=0) @ (sizes * lacking.max(axis=0)), lacking @ sizes)
+
+    holds, wants = np.minimum(by_region(topology, held), 1), np.minimum(by_region(topology, wanted), 1)
+    for column, size in segments(np.concatenate([holds, wants]), sizes):
+        _cross(topology, loads, _tree(topology, column[: len(holds)], column[len(holds) :]), size)
+    return loads
+
+
+def _tree(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> Iterator[Route]:
+    """The hops of the widest tree from the regions that hold a layer to those that want it."""
+    reached = [region for region, part in enumerate(holds) if part >= 1 - ROUNDING]
+    waiting = [region for region, part in enumerate(wants) if part and region not in reached]
+    if waiting and not reached:  # the layer is sharded across regions, which must all take part
+        first, *others = (region for region, part in enumerate(holds) if part)
+        reached, waiting = [first], sorted({*waiting, *others} - {first})
+    while waiting:
+        rates = topology.route_rate[np.ix_(reached, waiting)]
+        sender, receiver = divmod(int(rates.argmax()), len(waiting))
+        reached.append(waiting.pop(receiver))
+        yield topology.routes[reached[sender]][reached[-1]]
+
+
+def _nic_loads(topology: Topology, sent: Floats, received: Floats) -> Floats:
+    between_regions = np.zeros(2 * len(topology.cluster.links))
+    return np.concatenate([sent / topology.nic_rate, received / topology.nic_rate, between_regions])
+
+
+def _cross(topology: Topology, loads: Floats, routes: Iterable[Route], size: float) -> None:
+    """Adds `size` bytes once to each link of `routes`, however many of them it is on."""
+    for link, rate in {hop for route in routes for hop in route.shared}:
+        loads[2 * len(topology.machines) + link] += size / rate

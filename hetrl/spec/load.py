@@ -1,4 +1,4 @@
-"""Loads clusters, workloads and plans. Whatever is wrong with one becomes a single `InputError`."""
+"""Loads clusters, workloads, plans and comparisons. Whatever is wrong with one becomes one `InputError`."""
 
 from collections.abc import Mapping
 from os import PathLike, fspath
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from hetrl.errors import InputError
 from hetrl.spec.base import Spec
 from hetrl.spec.cluster import Cluster
+from hetrl.spec.comparison import Comparison
 from hetrl.spec.document import parse_document
 from hetrl.spec.limits import PLAN_SIZE, SPEC_SIZE, Size
 from hetrl.spec.plan import Plan
@@ -25,6 +26,7 @@ _TELLTALE_KEYS: dict[type[Spec], set[str]] = {
     Cluster: {"nodes"},
     Workload: {"algorithm", "actor"},
     Plan: {"cluster", "tasks"},
+    Comparison: {"results"},
 }
 
 
@@ -45,6 +47,11 @@ def load_workload(source: Source | Workload, *, allow_files: bool = True) -> Wor
 def load_plan(source: Source | Plan, *, allow_files: bool = True) -> Plan:
     """A plan from a path or a mapping, with `allow_files` as for `load_workload`."""
     return _load(Plan, source, PLAN_SIZE, allow_files=allow_files)
+
+
+def load_comparison(source: Source | Comparison) -> Comparison:
+    """What `hetrl compare --json` printed, from a path or a mapping."""
+    return _load(Comparison, source, SPEC_SIZE, allow_files=True)
 
 
 def load_training(workload: Workload) -> Training:
@@ -94,9 +101,9 @@ def _check_kind(data: object, kind: type[Spec]) -> None:
         for other, keys in _TELLTALE_KEYS.items():
             if not keys.isdisjoint(data):
                 remedy = (
-                    "give the right file"
-                    if Plan in (kind, other)
-                    else "the cluster comes first, then the workload"
+                    "the cluster comes first, then the workload"
+                    if {kind, other} == {Cluster, Workload}
+                    else "give the right file"
                 )
                 raise InputError(f"this is a {_noun(other)}, not a {_noun(kind)}; {remedy}")
 
