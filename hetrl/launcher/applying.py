@@ -29,7 +29,7 @@ def runnable(path: str) -> Plan:
     """With every choice made."""
     plan = planner.evaluate(path)
     if plan.workload.engine == "torch":
-        require_extra("to run a plan", "jinja2", "psutil", "pyarrow", "ray", "torch", "transformers")
+        require_extra("to run a plan", "psutil", "pyarrow", "ray", "torch", "transformers")
         for problem in (*foreign_models(plan.workload), *foreign_choices(plan.tasks)):
             raise InputError(problem, source=path)
     with within("workload", source=path):
