@@ -9,12 +9,14 @@ import numpy as np
 
 from hetrl.cost.evaluator import WEIGHT_USERS, Step
 from hetrl.cost.layout import Layout
-from hetrl.cost.routes import Route
 from hetrl.cost.schedule import Span, inputs
 from hetrl.cost.spread import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.topology import Floats, Topology, total
 from hetrl.cost.transfers import _BATCH_BYTES, batch_seconds
 from hetrl.spec.workload import Task
+
+_Hop = tuple[int, int]
+"""From one region to another."""
 
 
 def deliveries(step: Step) -> dict[Task, Span]:
@@ -58,11 +60,12 @@ def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
     made *= _BATCH_BYTES[work.kind] * work.sequences * work.tokens / made.sum()
     for block in (block for reader in readers for block in reader.blocks):
         reads[topology.node_of[block.gpus]] = 1
-    loads = _nic_loads(topology, made * (reads.sum() > reads), (made.sum() - made) * reads)
     regions = {region for reader in readers for region in reader.regions}
-    for origin, size in enumerate(by_region(topology, made).tolist()):
-        _cross(topology, loads, (topology.routes[origin][region] for region in regions), size)
-    return loads
+    crossings = (
+        ([(origin, region) for region in regions], size)
+        for origin, size in enumerate(by_region(topology, made).tolist())
+    )
+    return _loads(topology, made * (reads.sum() > reads), (made.sum() - made) * reads, crossings)
 
 
 def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
@@ -73,15 +76,17 @@ def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
     short = np.bincount(topology.node_of, missing, len(held))[:, None] > 0
     wanted = np.minimum(np.sum([user.copies for user in users], axis=0), 1) * short
     lacking, rates = wanted * (1 - held), topology.nic_rate[:, None] * (held > 0)
-    loads = _nic_loads(topology, rates / rates.sum(axis=0) @ (sizes * lacking.max(axis=0)), lacking @ sizes)
+    sent = rates / rates.sum(axis=0) @ (sizes * lacking.max(axis=0))
 
     holds, wants = np.minimum(by_region(topology, held), 1), np.minimum(by_region(topology, wanted), 1)
-    for column, size in segments(np.concatenate([holds, wants]), sizes):
-        _cross(topology, loads, _tree(topology, column[: len(holds)], column[len(holds) :]), size)
-    return loads
+    crossings = (
+        (list(_tree(topology, column[: len(holds)], column[len(holds) :])), size)
+        for column, size in segments(np.concatenate([holds, wants]), sizes)
+    )
+    return _loads(topology, sent, lacking @ sizes, crossings)
 
 
-def _tree(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> Iterator[Route]:
+def _tree(topology: Topology, holds: Sequence[float], wants: Sequence[float]) -> Iterator[_Hop]:
     """The hops of the widest tree from the regions that hold a layer to those that want it."""
     reached = [region for region, part in enumerate(holds) if part >= 1 - ROUNDING]
     waiting = [region for region, part in enumerate(wants) if part and region not in reached]
@@ -92,15 +97,21 @@ def _tree(topology: Topology, holds: Sequence[float], wants: Sequence[float]) ->
         rates = topology.route_rate[np.ix_(reached, waiting)]
         sender, receiver = divmod(int(rates.argmax()), len(waiting))
         reached.append(waiting.pop(receiver))
-        yield topology.routes[reached[sender]][reached[-1]]
+        yield reached[sender], reached[-1]
 
 
-def _nic_loads(topology: Topology, sent: Floats, received: Floats) -> Floats:
-    between_regions = np.zeros(2 * len(topology.cluster.links))
-    return np.concatenate([sent / topology.nic_rate, received / topology.nic_rate, between_regions])
+def _loads(
+    topology: Topology, sent: Floats, received: Floats, crossings: Iterable[tuple[Sequence[_Hop], float]]
+) -> Floats:
+    """Of each node's bytes, and of bytes that cross a link once however many of their hops it is on.
 
-
-def _cross(topology: Topology, loads: Floats, routes: Iterable[Route], size: float) -> None:
-    """Adds `size` bytes once to each link of `routes`, however many of them it is on."""
-    for link, rate in {hop for route in routes for hop in route.shared}:
-        loads[2 * len(topology.machines) + link] += size / rate
+    As in `Topology.loads`, a link that each node has to itself slows the NIC behind it.
+    """
+    shared, inwards = np.zeros(2 * len(topology.cluster.links)), np.zeros(len(topology.regions))
+    for hops, size in crossings:
+        for link, rate in {link for a, b in hops for link in topology.routes[a][b].shared}:
+            shared[link] += size / rate
+        for a, b in hops:
+            inwards[b] += size / topology.routes[a][b].node_rate
+    receiving = np.maximum(received / topology.nic_rate, inwards[topology.region_of] * (received > 0))
+    return np.concatenate([sent / topology.nic_rate, receiving, shared])

@@ -17,7 +17,8 @@ def solvers_view(comparison: Comparison) -> Group:
     best = fastest(comparison)
     for result in comparison.results:
         table.add_row(*(line(cell, "bold" if result is best else "") for cell in cells(result)))
-    sentences = list(notes(comparison))
+    sentences = [f"{result.solver}: {result.note}." for result in comparison.results if result.note]
+    sentences.append(caveat(best))
     if comparison.difference:
         changes = (f"- {change}" for change in comparison.difference.changes)
         sentences += ["", *verdict(comparison.difference), *changes]
@@ -29,11 +30,9 @@ def fastest(comparison: Comparison) -> Result | None:
     return min(planned, key=lambda result: result.step_seconds or 0, default=None)
 
 
-def notes(comparison: Comparison) -> Iterator[str]:
-    yield from (f"{result.solver}: {result.note}." for result in comparison.results if result.note)
-    best = fastest(comparison)
+def caveat(best: Result | None) -> str:
     error = f"; the best is likely within {best.likely_error:.0%}" if best and best.likely_error else ""
-    yield f"Steps, tokens and prices are predictions{error}."
+    return f"Steps, tokens and prices are predictions{error}."
 
 
 def verdict(difference: Difference) -> Iterator[str]:

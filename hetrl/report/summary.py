@@ -1,5 +1,6 @@
 """The answer in a few lines: the job, its step time, and how the search went."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rich.console import Group
@@ -41,12 +42,12 @@ def progress_line(progress: "Progress", elapsed: float) -> Text:
     return text
 
 
-def job_line(plan: Plan, used: int) -> Text:
+def job_line(plan: Plan, used: int, clip: Callable[[str, int], str] = clipped) -> Text:
     workload, cluster = plan.workload, plan.cluster
-    model = clipped(workload.models["rollout"].name.rpartition("/")[2], 24)
+    model = clip(workload.models["rollout"].name.rpartition("/")[2], 24)
     total = sum(len(machine.gpus) for machine in cluster.machines)
     gpus = counted(total, "GPU") if used == total else f"{used:,} of {total:,} GPUs"
-    place = f"{clipped(cluster.name, 20)}, " if cluster.name else ""
+    place = f"{clip(cluster.name, 20)}, " if cluster.name else ""
     engine = "" if workload.engine == "torch" else f", {workload.engine}"
     return line(f"{model} · {workload.algorithm.upper()}, {workload.mode}{engine} · {place}{gpus}", "bold")
 

@@ -9,11 +9,12 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 ASCII_GLYPHS = str.maketrans(f"{TIMES}·…■─•", "x-~#.*")  # one for one, so that columns stay in line
 LABEL_WIDTH = len("actor_logprob")
 GAP = 2
+_JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"  # Persian and emoji are spelled with them
 
 
 def printable(text: str) -> str:
     """Without the characters that a terminal would obey, such as escapes."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+    return "".join(c if c.isprintable() or c in _JOINERS else " " if c.isspace() else "?" for c in text)
 
 
 def line(text: str, style: str = "") -> Text:

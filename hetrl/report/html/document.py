@@ -16,20 +16,20 @@ from hetrl.spec.plan import Plan
 
 def report(plan: Plan, comparison: Comparison | None = None) -> str:
     """Of an evaluated plan. It has no script, and fetches nothing."""
-    return render("templates/document.html", **_views(plan), solvers=comparison and solvers(comparison))
+    return render("templates/document.html", **_views(plan, comparison))
 
 
 def plan_view(plan: Plan) -> str:
     """Of an evaluated plan: one element of class `report`, whose headings start at h2."""
-    return render("templates/plan.html", **_views(plan), solvers=None)
+    return render("templates/plan.html", **_views(plan, None))
 
 
 def comparison_view(comparison: Comparison) -> str:
     """One element of class `report`, whose headings start at h2."""
-    return render("templates/comparison.html", solvers=solvers(comparison), baselines=())
+    return render("templates/comparison.html", solvers=solvers(comparison))
 
 
-def _views(plan: Plan) -> dict[str, object]:
+def _views(plan: Plan, comparison: Comparison | None) -> dict[str, object]:
     if (estimate := plan.estimate) is None:
         raise ValueError("only an evaluated plan has a view")
     # An estimate keeps only totals, so their parts are worked out again.
@@ -37,11 +37,11 @@ def _views(plan: Plan) -> dict[str, object]:
     step, topology = read_step(evaluator, plan.tasks), evaluator.topology
     return {
         "estimate": estimate,
-        "headline": headline(plan, estimate),
+        "headline": headline(plan, estimate, step.fullness),
         "timeline": timeline(estimate, step),
         "tasks": tasks(plan),
         "regions": regions(plan),
         "memory": memory(estimate, topology, step),
         "links": links(topology, step),
-        "baselines": baselines(plan.search, estimate),
+        "solvers": solvers(comparison) if comparison else baselines(plan.search, estimate),
     }

@@ -1,5 +1,6 @@
 """The answer: the job, its predicted step, and how far to trust it."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,13 +29,13 @@ class Headline(NamedTuple):
     moved: tuple[str, ...]
 
 
-def headline(plan: Plan, estimate: Estimate) -> Headline:
-    tiles = [*_predictions(estimate), _fit(plan, estimate)]
+def headline(plan: Plan, estimate: Estimate, fullness: float) -> Headline:
+    tiles = [*_predictions(estimate), _fit(plan, estimate, fullness)]
     search = plan.search if plan.search and plan.search.solver != CHECK else None
     if search:
         tiles += [*_gain(estimate, search), *_gap(search)]
     return Headline(
-        job_line(plan, used=len(estimate.peak_memory_gib)).plain,
+        job_line(plan, used=len(estimate.peak_memory_gib), clip=lambda name, _: name).plain,
         _batch(plan.workload),
         tiles,
         list(_search(estimate, search)) if search else [],
@@ -50,18 +51,20 @@ def _batch(workload: Workload) -> str:
 
 
 def _predictions(estimate: Estimate) -> Iterator[Tile]:
-    error = f"likely within ±{estimate.likely_error:.0%}; " if estimate.likely_error else ""
-    yield Tile("Predicted step", seconds(estimate.step_seconds), f"{error}not a measurement", "lead")
+    error = f"likely within ±{estimate.likely_error:.0%}" if estimate.likely_error else ""
+    yield Tile("Predicted step", seconds(estimate.step_seconds), error, "lead")
     hourly = 3600 / estimate.step_seconds
     yield Tile("Tokens a second", figure(estimate.tokens_per_second), f"{figure(hourly)} steps an hour")
     if (price := estimate.price_per_step) is not None:
         yield Tile("Price a step", figure(price), f"{figure(price * hourly)} an hour, for the nodes used")
 
 
-def _fit(plan: Plan, estimate: Estimate) -> Tile:
+def _fit(plan: Plan, estimate: Estimate, fullness: float) -> Tile:
     devices = devices_of(plan.cluster)
     share = max(used / devices[name].gpu.memory_gib for name, used in estimate.peak_memory_gib.items())
     words, tone = _FITS[estimate.fits]
+    if estimate.fits != "yes" and fullness > share and not math.isclose(fullness, share, rel_tol=1e-4):
+        return Tile("Memory", words, f"the fullest host peaks at {fullness:,.0%}", tone)
     return Tile("Memory", words, f"the fullest GPU peaks at {share:,.0%}", tone)
 
 

@@ -1,9 +1,10 @@
 """Solvers side by side: those that a plan's own search ran, or a whole comparison."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hetrl.report.solvers import HEADINGS, cells, fastest, notes, verdict
+from hetrl.report.solvers import HEADINGS, caveat, cells, fastest, verdict
 from hetrl.report.text import TIMES, seconds
 from hetrl.spec.comparison import Comparison
 from hetrl.spec.plan import Estimate, Search
@@ -14,12 +15,13 @@ class Row(NamedTuple):
     step_seconds: float | None
     cells: Sequence[str]
     mark: str  # why it stands out, if it does
+    note: str = ""
 
 
 class Ranking(NamedTuple):
+    about: str
     headings: Sequence[str]
     rows: list[Row]
-    notes: Sequence[str] = ()
     verdict: Sequence[str] = ()
     changes: Sequence[str] = ()
 
@@ -31,15 +33,13 @@ class Ranking(NamedTuple):
 def solvers(comparison: Comparison) -> Ranking:
     best, difference = fastest(comparison), comparison.difference
     rows = [
-        Row(result.solver, result.step_seconds, cells(result)[1:], "fastest" if result is best else "")
-        for result in comparison.results
+        Row(each.solver, each.step_seconds, cells(each)[1:], "fastest" if each is best else "", each.note)
+        for each in sorted(comparison.results, key=lambda each: each.step_seconds or math.inf)
     ]
-    ranking = Ranking(HEADINGS[1:], rows, list(notes(comparison)))
-    return (
-        ranking._replace(verdict=list(verdict(difference)), changes=difference.changes)
-        if difference
-        else ranking
-    )
+    ranking = Ranking(caveat(best), HEADINGS[1:], rows)
+    if not difference:
+        return ranking
+    return ranking._replace(verdict=list(verdict(difference)), changes=difference.changes)
 
 
 def baselines(search: Search | None, estimate: Estimate) -> Ranking | None:
@@ -50,7 +50,7 @@ def baselines(search: Search | None, estimate: Estimate) -> Ranking | None:
         return None
     own = estimate.step_seconds
     rows = [Row(search.solver, own, (seconds(own), ""), "this plan")]
-    for name, step in sorted(others.items(), key=lambda entry: entry[1] or float("inf")):
+    for name, step in sorted(others.items(), key=lambda entry: entry[1] or math.inf):
         figures = ("-", "-") if step is None else (seconds(step), f"{step / own:,.2f}{TIMES}")
         rows.append(Row(name, step, figures, ""))
-    return Ranking(("Step", "Of this plan's"), rows)
+    return Ranking("The baselines that this plan's search began with.", ("Step", "Over this plan's"), rows)

@@ -62,8 +62,9 @@ def _row(name: Task, task: TaskPlan, devices: Mapping[str, Device]) -> TaskRow:
 
 
 def _choices(task: TaskPlan) -> Iterator[str]:
-    yield "on the host when idle" if task.offload else "resident"
     flags = {
+        "on the host when idle": task.offload,
+        "resident": not (task.offload or task.weights_on_cpu),
         "optimizer on the CPU": task.optimizer_on_cpu,
         "weights streamed from the host": task.weights_on_cpu,
         f"experts split {task.expert_parallel} ways": (task.expert_parallel or 1) > 1,

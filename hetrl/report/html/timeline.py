@@ -22,7 +22,7 @@ class Lane(NamedTuple):
     is_transfer: bool
     span: Span
     bars: list[tuple[float, float]]  # the start and the length of each, as shares of the step
-    note: str
+    notes: list[str]
 
 
 class Timeline(NamedTuple):
@@ -34,8 +34,8 @@ class Timeline(NamedTuple):
 def timeline(estimate: Estimate, step: Step) -> Timeline:
     period = estimate.step_seconds
     lanes = [
-        Lane(name, paint, is_transfer, span, wrapped(span, period), note)
-        for name, paint, is_transfer, span, note in _entries(estimate, step)
+        Lane(name, paint, is_transfer, span, wrapped(span, period), notes)
+        for name, paint, is_transfer, span, notes in _entries(estimate, step)
     ]
     return Timeline(lanes, _ticks(period), step.asynchronous)
 
@@ -47,16 +47,16 @@ def wrapped(span: Span, period: float) -> list[tuple[float, float]]:
     return [(start, length - over), (0, over)] if over > _ROUNDING else [(start, length)]
 
 
-def _entries(estimate: Estimate, step: Step) -> Iterator[tuple[str, str, bool, Span, str]]:
+def _entries(estimate: Estimate, step: Step) -> Iterator[tuple[str, str, bool, Span, list[str]]]:
     sent = deliveries(step)
     for task, own in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
-        yield task, task, False, Span(own.start_seconds, own.seconds), "; ".join(_parts(step, task))
+        yield task, task, False, Span(own.start_seconds, own.seconds), list(_parts(step, task))
         if task in sent:
-            yield "sequences" if task == "rollout" else "scores", task, True, sent[task], ""
+            yield "its sequences" if task == "rollout" else "its scores", task, True, sent[task], []
     for transfer in estimate.transfers:
         paint = OTHER if transfer.name == OTHER else "weights"
-        note = "outside the tasks, such as a driver's work" if paint == OTHER else ""
-        yield transfer.name, paint, paint != OTHER, Span(transfer.start_seconds, transfer.seconds), note
+        notes = ["such as a driver's work"] if paint == OTHER else []
+        yield transfer.name, paint, paint != OTHER, Span(transfer.start_seconds, transfer.seconds), notes
 
 
 def _parts(step: Step, task: Task) -> Iterator[str]:
@@ -64,9 +64,9 @@ def _parts(step: Step, task: Task) -> Iterator[str]:
     if step.asynchronous and task == "rollout":
         yield "makes the next step's batch"
     if sync := layout.sync.fixed_seconds + (0 if layout.sync.loads is None else layout.sync.loads.max()):
-        yield f"gradient syncs {seconds(sync)}"
+        yield f"with {seconds(sync)} of gradient syncs"
     if task in step.offloaded and (copying := offload_seconds(task, layout)):
-        yield f"copies to and from the host {seconds(copying)}"
+        yield f"with {seconds(copying)} of host copies"
 
 
 def _ticks(period: float) -> list[tuple[str, float]]:
