@@ -15,7 +15,7 @@ from hetrl.errors import RunError
 from hetrl.launcher.connection import LOOPBACK_ONLY
 from hetrl.nodes.matching import LiveNode
 
-# These rest on Ray's internals, which is why its version is pinned. `local_main.py` has one more.
+# These rest on Ray's internals, which is why its version is pinned. `local_main.py` has more.
 QUIET = LOOPBACK_ONLY | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled:"}
 _LEAN = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # On one machine no packet is late, so a node that does not answer a few times is dead.

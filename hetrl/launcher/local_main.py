@@ -5,9 +5,12 @@ import os
 import signal
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -18,10 +21,11 @@ _COMMON: dict[str, Any] = {
     "min_worker_port": 0,
     "max_worker_port": 0,
     "node_manager_port": 0,
-    "dashboard_agent_listen_port": 0,
 }
 _LOOPBACK = "127.0.0.1"  # with any other address, Ray listens on every interface
 _NODES: list[object] = []  # they hold the pipes by which their processes know that this one lives
+# A raylet must have a dashboard agent, and ends when that does. This one only ends with its raylet.
+_IDLE_AGENT = "import os, time\nwhile os.getppid() == int(os.environ['RAY_RAYLET_PID']): time.sleep(0.2)"
 
 
 def make_home(folder: Path) -> None:
@@ -38,8 +42,40 @@ def start_node(folder: str, address: str, head: str | None = None, **settings: A
 
     settings |= {"gcs_address": head} if head else {"num_cpus": 0, "num_gpus": 0, "no_monitor": True}
     parameters = RayParams(**_COMMON, **settings, node_ip_address=address, temp_dir=folder)
-    _NODES.append(node := Node(parameters, head=not head, shutdown_at_exit=False))
+    with _no_dashboard():
+        _NODES.append(node := Node(parameters, head=not head, shutdown_at_exit=False))
     return str(node.gcs_address)
+
+
+@contextmanager
+def _no_dashboard() -> Iterator[None]:
+    """Asked for none, Ray still starts its process, and an agent on each node.
+
+    They take half of the start-up. With `ray[default]` they also serve metrics, with no token, and jobs.
+    """
+    from ray._private import ray_constants, services
+    from ray._private.node import Node
+
+    core = import_module("ray._raylet")  # whose stubs lack these names
+    start_raylet, python = Node.start_raylet, services._build_python_executable_command_memory_profileable
+    ports = core.METRICS_AGENT_PORT_NAME, core.METRICS_EXPORT_PORT_NAME, core.DASHBOARD_AGENT_LISTEN_PORT_NAME
+
+    def start_with_no_ports(node: Node, *arguments: Any) -> None:
+        for port in ports:  # the raylet waits for these, which are what the agent of a plain `ray` gives
+            core.persist_port(node.get_session_dir_path(), node.node_id, port, -1)
+        start_raylet(node, *arguments)
+
+    def command(component: str, *arguments: Any) -> list[str]:
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return [sys.executable, "-IS", "-c", _IDLE_AGENT] if is_agent else python(component, *arguments)
+
+    with (
+        mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(Node, "start_raylet", start_with_no_ports),
+        mock.patch.object(services, python.__name__, command),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # which imports them all to find out
+    ):
+        yield
 
 
 def _end_descendants() -> None:

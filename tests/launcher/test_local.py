@@ -4,13 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
 
 import hetrl
 from hetrl.catalog.example import WORKLOAD
-from hetrl.launcher.local import QUIET, environment
+from hetrl.launcher.local import QUIET, environment, local_ray
+from hetrl.nodes.matching import LiveNode
 
 # What Ray's head does as it starts, with every way out replaced by a record of the attempt.
 START = """
@@ -40,6 +43,28 @@ def test_the_settings_stop_each_of_rays_ways_out(tmp_path, mode):
         [sys.executable, "-c", START, tmp_path, mode], env=variables, capture_output=True, check=True
     )
     assert json.loads(done.stdout) == [mode == "default"] * 4
+
+
+def test_it_has_no_dashboard_and_only_rays_core_listens_on_the_loopback():
+    """With `ray[default]`, which the tests have, Ray would serve metrics and jobs from every node."""
+    with local_ray([LiveNode("a", "", "", {}, 1, 1, 1)]) as started:
+        processes = psutil.Process(started.pid).children(recursive=True)
+        listening = {
+            (process.name(), socket.laddr.ip.removeprefix("::ffff:"))
+            for process in processes
+            for socket in process.net_connections()
+            if not socket.raddr
+        }
+        assert listening == {(name, "127.0.0.1") for name in ("gcs_server", "raylet", "ray::RuntimeEnvAgent")}
+        idle = [process for process in processes if process.name() not in dict(listening)]
+        assert [process.parent().name() for process in idle] == ["raylet", "raylet"]
+
+        idle[0].parent().kill()
+        deadline = time.monotonic() + 300
+        with suppress(psutil.NoSuchProcess):
+            while idle[0].status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, "an agent has outlived its raylet"
+                time.sleep(0.05)
 
 
 def test_the_example_trains_calibrates_and_leaves_no_process(tmp_path):
