@@ -28,9 +28,9 @@ lint: $(DEVELOPMENT)
 	$(BIN)/lint-imports
 
 openapi: $(RUNTIME)
-	$(BIN)/python -c "from hetrl.api.app import Service; \
+	$(BIN)/python -c "from hetrl.api.app import description; \
 	from hetrl.spec.output import format_json, write_whole; \
-	write_whole('api/openapi.json', format_json(Service().openapi()) + '\n')"
+	write_whole('api/openapi.json', format_json(description()) + '\n')"
 
 $(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
 	$(call install,.)

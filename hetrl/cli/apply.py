@@ -40,6 +40,7 @@ def apply(
         str | None, typer.Option(metavar="PATH", help="For verl: the Python that has it. Default: this one.")
     ] = None,
     as_json: AsJson = False,
+    tells_records: Annotated[bool, typer.Option("--tell-records", hidden=True)] = False,  # for the service
 ) -> None:
     """Train as a plan says, on a Ray cluster.
 
@@ -82,6 +83,6 @@ def apply(
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
     # Ray and reward functions print.
-    with terminable(), redirect_stdout(sys.stderr), Follower(loaded) as follower:
+    with terminable(), redirect_stdout(sys.stderr), Follower(loaded, tells_records) as follower:
         applying.apply(loaded, plan, target, folder, total, follower)
     follower.conclude(folder, as_json)

@@ -13,7 +13,7 @@ from hetrl.launcher.placement import Claim
 from hetrl.report.run import placement_view, reward_line, step_line, times, times_view
 from hetrl.report.text import paragraph
 from hetrl.solver.earlier import gpu_names
-from hetrl.spec.metrics import StepRecord, read_metrics
+from hetrl.spec.metrics import STEP_MARK, StepRecord, read_metrics
 from hetrl.spec.plan import Plan
 
 _RECENT = 100
@@ -22,8 +22,9 @@ _RECENT = 100
 class Follower:
     """Where a person is watching, the times stand under the lines that scroll."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, tells_records: bool = False) -> None:
         self._plan, self._records, self._placement = plan, list[StepRecord](), list[dict[str, Any]]()
+        self._tells_records = tells_records
         watched = bool(sys.stderr and sys.stderr.isatty())
         self._live = (
             Live(console=Console(stderr=True), auto_refresh=False, transient=True) if watched else None
@@ -50,6 +51,8 @@ class Follower:
     def stepped(self, record: StepRecord, steps: int) -> None:
         self._records = [*self._records[1 - _RECENT :], record]
         self.tell(step_line(record, steps))
+        if self._tells_records:
+            console.tell(STEP_MARK + record.model_dump_json())
         if self._live:
             self._live.start()
             self._live.update(Group("", times_view(self._plan, self._records)), refresh=True)

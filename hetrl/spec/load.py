@@ -56,10 +56,20 @@ def load_comparison(source: Source | Comparison) -> Comparison:
 
 def load_training(workload: Workload) -> Training:
     with within("training"):
-        try:
-            return Training.model_validate(workload.training or {})
-        except ValidationError as error:
-            raise _explain(error) from None
+        return validated(Training, workload.training or {})
+
+
+def load_spec(kind: type[_S], path: str | PathLike[str]) -> _S:
+    """Of a kind that this module does not know."""
+    return _load(kind, path, SPEC_SIZE, allow_files=True)
+
+
+def validated(kind: type[_S], data: object, folder: Path | None = None) -> _S:
+    """Files are looked for only with a `folder`."""
+    try:
+        return kind.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        raise _explain(error) from None
 
 
 def source_name(source: object, kind: type[Spec]) -> str:
@@ -79,10 +89,7 @@ def _load(kind: type[_S], source: object, limit: Size, *, allow_files: bool) -> 
             data = json_tree(source, limit.values)
     with within(source=name):
         _check_kind(data, kind)
-        try:
-            return kind.model_validate(data, context={"folder": folder if allow_files else None})
-        except ValidationError as error:
-            raise _explain(error) from None
+        return validated(kind, data, folder if allow_files else None)
 
 
 def _read(path: str, kind: type[Spec], limit: Size) -> bytes:
@@ -94,10 +101,11 @@ def _read(path: str, kind: type[Spec], limit: Size) -> bytes:
 
 
 def _check_kind(data: object, kind: type[Spec]) -> None:
+    telltale = _TELLTALE_KEYS.get(kind) or set(kind.model_fields) - {"format_version"}
     if not isinstance(data, dict):
         found = "is empty" if data is None else f"holds {show(data)}"
-        raise InputError(f"{found}, but a {_noun(kind)} has keys such as `{min(_TELLTALE_KEYS[kind])}:`")
-    if _TELLTALE_KEYS[kind].isdisjoint(data):
+        raise InputError(f"{found}, but a {_noun(kind)} has keys such as `{min(telltale)}:`")
+    if telltale.isdisjoint(data):
         for other, keys in _TELLTALE_KEYS.items():
             if not keys.isdisjoint(data):
                 remedy = (

@@ -1,0 +1,107 @@
+"""A client's plan as one that a cluster may run: each name in it is looked up in the configuration.
+
+Planning carries `training` along unread, so a plan may hold paths for its owner's own `hetrl apply`. Here is
+the one place where a plan's text could come to be a file, a download or code.
+"""
+
+import io
+import re
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from hetrl.api.config import Config
+from hetrl.api.requests import parse_plan
+from hetrl.catalog.models import find_model
+from hetrl.errors import InputError
+from hetrl.spec.abilities import foreign_choices, foreign_models
+from hetrl.spec.load import load_training
+from hetrl.spec.model_source import load_model
+from hetrl.spec.wording import either, field_path, show, within
+from hetrl.spec.workload import ModelSource, Workload
+
+PLAN_NAME = "plan.json"
+
+_Entry = TypeVar("_Entry")
+_NO_MODEL = (None, "none", "function")
+# transformers builds a model of random weights from its keys, and some of them load code: `auto_map`,
+# `attn_implementation`. So text stands only under these, and is one plain word.
+_WORD_KEYS = re.compile(
+    r"model_type|architectures|hidden_act|(torch_)?dtype|transformers_version|(mlp_)?layer_types|(rope_)?type"
+)
+_WORD = re.compile(r"\w[\w.+-]*", re.ASCII)
+
+
+class Admitted(NamedTuple):
+    package: bytes  # a zip that holds the plan
+    steps: int | None
+    on_verl: bool
+
+
+def admit(stored: bytes, config: Config) -> Admitted:
+    plan = parse_plan(stored)
+    workload, on_verl = plan.workload, plan.workload.engine != "torch"
+    for problem in () if on_verl else (*foreign_models(workload), *foreign_choices(plan.tasks)):
+        raise InputError(problem, source="plan")
+    with within("workload", source="plan"):
+        steps, update = load_training(workload).steps, dict[str, Any](training=_training(workload, config))
+        for role in ("actor", "reference", "critic", "reward"):
+            if (source := getattr(workload, role)) not in _NO_MODEL:
+                with within(role):
+                    update[role] = _model(source, config, needs_weights=on_verl)
+    package = io.BytesIO()
+    with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(
+            PLAN_NAME, plan.model_copy(update={"workload": workload.model_copy(update=update)}).to_json()
+        )
+    return Admitted(package.getvalue(), steps, on_verl)
+
+
+def configured(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry:
+    if name not in entries:
+        remedy = (
+            f"use {either(map(show, entries))}" if entries else "it has none until its --config gives some"
+        )
+        raise InputError(f"{show(name)} is not among the service's {section}; {remedy}")
+    return entries[name]
+
+
+def _training(workload: Workload, config: Config) -> dict[str, Any]:
+    given = load_training(workload).model_dump(exclude_unset=True, exclude_none=True)
+    for key, section in (("data", "datasets"), ("reward_function", "reward_functions")):
+        if key in given:
+            with within(f"training.{key}"):
+                given[key] = configured(given[key], section, getattr(config, section))
+    if workload.engine != "torch" and "data" not in given:
+        raise InputError("missing, and verl has no built-in task; name one of the datasets", "training.data")
+    return given
+
+
+def _model(source: ModelSource, config: Config, needs_weights: bool) -> ModelSource:
+    """A run reads a model that has weights from where they are, and its keys serve only the estimate."""
+    if isinstance(source, str):
+        entry, location = find_model(source), configured(source, "models", config.models)
+        assert entry
+        return source if location == source else {**entry.config, "name": source, "_name_or_path": location}
+    name = load_model(source).name
+    if "_name_or_path" in source or name in config.models or needs_weights:
+        return source | {"name": name, "_name_or_path": configured(name, "models", config.models)}
+    for key, value in source.items():
+        if key != "name":
+            _check_plain(value, key)
+    return source
+
+
+def _check_plain(value: object, *path: str) -> None:
+    key = path[-1]
+    if key.startswith("_") or (isinstance(value, str) and not _is_harmless(key, value)):
+        raise InputError("could name a file or code, so a run may not have it; remove it", field_path(*path))
+    for name, entry in value.items() if isinstance(value, dict) else ():
+        _check_plain(entry, *path, name)
+    for entry in value if isinstance(value, list) else ():
+        _check_plain(entry, *path)
+
+
+def _is_harmless(key: str, text: str) -> bool:
+    is_figure = re.fullmatch(r"[\d.e+-]*\d|true|false", text, re.IGNORECASE)  # typed in quotes
+    return bool(is_figure or (_WORD_KEYS.fullmatch(key) and _WORD.fullmatch(text)))
