@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from hetrl.api.guard import Guard
 from hetrl.api.metrics import Metrics
 from hetrl.api.observer import Observer
+from hetrl.api.page import routes as page
 from hetrl.api.parts import Parts, running
 from hetrl.api.problems import RefusalError, refusal_for
 from hetrl.api.routes import operations, plans, runs, searches
@@ -21,7 +22,7 @@ from hetrl.api.store.database import Database
 from hetrl.errors import HetRLError, InputError
 from hetrl.spec.wording import show
 
-_ROUTERS = (searches.router, plans.router, runs.router, operations.router)
+_ROUTERS = (searches.router, plans.router, runs.router, operations.router, page.router)
 
 
 class _Routes(FastAPI):

@@ -1,0 +1,103 @@
+// A plan's or a comparison's job, from the request to its end, with its progress and a way to cancel it.
+
+import { announce, mount, setText } from "./dom.js";
+import { counted, seconds } from "./format.js";
+import { ask, cancel, explaining, pause, Refusal, start } from "./service.js";
+
+const QUICKEST_POLL_SECONDS = 0.1;
+const SLOWEST_POLL_SECONDS = 1;
+
+/** The body of a request. The specs are JSON text already. */
+export function searchRequest({ cluster, workload }, choices) {
+  return `{"cluster":${cluster},"workload":${workload},${JSON.stringify(choices).slice(1)}`;
+}
+
+export class Search {
+  #parts;
+  #view;
+
+  /** `view` has the `path` to post to, a `verb`, the `button` that starts it, the `address` of the page with
+   * or without a job, `onResult`, `signal`, and perhaps `onMistake`, which says whether it showed a refusal. */
+  constructor(parent, view) {
+    this.#parts = mount("search", parent);
+    this.#view = view;
+  }
+
+  /** `request` takes a signal, and gives the body, or null if there is none to send. */
+  begin(request) {
+    return this.#run(async (signal) => {
+      const body = await request(signal);
+      return body && start(this.#view.path, body, signal);
+    });
+  }
+
+  resume(id) {
+    return this.#run(() => ask(`v1/jobs/${id}`, this.#view.signal));
+  }
+
+  async #run(findJob) {
+    const { progress, problem, cancelled, cancel: cancelButton } = this.#parts;
+    const { button, signal, address, onResult, onMistake } = this.#view;
+    if (!progress.hidden) return;
+    const cancelling = new AbortController();
+    cancelButton.onclick = (event) => {
+      if (event.detail > 1) return; // a double click that began the search, before this scrolled under it
+      setText(this.#parts.state, "Cancelling");
+      cancelling.abort();
+    };
+    this.#show(null);
+    [progress.hidden, cancelled.hidden, button.ariaDisabled] = [false, true, "true"];
+    progress.scrollIntoView({ block: "nearest" });
+    let job = null;
+    await explaining(problem, async () => {
+      try {
+        const either = AbortSignal.any([signal, cancelling.signal]);
+        if (!(job = await findJob(either))) return;
+        if (!signal.aborted) history.replaceState(null, "", address(job.id));
+        job = await this.#follow(job, either, cancelling.signal);
+        signal.throwIfAborted();
+        if (job.state === "failed") throw new Refusal(job.problem);
+        if (job.state === "succeeded") await onResult(job);
+      } catch (error) {
+        if (!(error instanceof Refusal && (await onMistake?.(error)))) throw error;
+      }
+    });
+    if (signal.aborted) return;
+    if (job?.state !== "succeeded") history.replaceState(null, "", address(null));
+    if (progress.contains(document.activeElement)) button.focus();
+    [progress.hidden, button.ariaDisabled] = [true, null];
+    cancelled.hidden = job ? job.state !== "cancelled" : !cancelling.signal.aborted;
+    if (!cancelled.hidden) announce(cancelled.textContent);
+    if (problem.textContent) problem.scrollIntoView({ block: "nearest" });
+  }
+
+  /** Leaving the view only stops the following: the job goes on, and a plan still comes to be stored. */
+  async #follow(job, signal, cancelled) {
+    const path = `v1/jobs/${job.id}`;
+    try {
+      for (let wait = QUICKEST_POLL_SECONDS; !job.finished_at; wait *= 1.3) {
+        signal.throwIfAborted();
+        this.#show(job);
+        await pause(Math.min(wait, SLOWEST_POLL_SECONDS), signal);
+        job = await ask(path, signal);
+      }
+      return job;
+    } catch (error) {
+      if (!cancelled.aborted) throw error;
+      return cancel(path);
+    }
+  }
+
+  #show(job) {
+    const state = { queued: "Waiting for a free worker", running: this.#view.verb }[job?.state] ?? "Starting";
+    const { phase, evaluations, step_seconds: best } = job?.progress ?? {};
+    const figures = [
+      phase,
+      evaluations && counted(evaluations, "evaluation"),
+      best && `best predicted step so far ${seconds(best)}`,
+    ];
+    setText(this.#parts.state, state);
+    setText(this.#parts.figures, job?.problem?.detail ?? figures.filter(Boolean).join(" · "));
+    announce(state);
+  }
+}
