@@ -8,6 +8,7 @@ from fastapi import Depends, Request
 
 from hetrl.api.bodies import Bodies
 from hetrl.api.config import Config
+from hetrl.api.drawings import Drawings
 from hetrl.api.jobs import Jobs
 from hetrl.api.metrics import Metrics
 from hetrl.api.runs.tracker import Tracker
@@ -23,6 +24,7 @@ class Parts(NamedTuple):
     database: Database
     bodies: Bodies
     checkers: Checkers
+    drawings: Drawings
     jobs: Jobs
     tracker: Tracker
     metrics: Metrics
@@ -42,7 +44,8 @@ async def running(settings: Settings, database: Database, metrics: Metrics) -> A
             stack.push_async_callback(close)
         jobs.resume()
         tracker.resume()
-        yield Parts(settings.config, database, Bodies(), checkers, jobs, tracker, metrics)
+        drawings = Drawings(database, checkers)
+        yield Parts(settings.config, database, Bodies(), checkers, drawings, jobs, tracker, metrics)
 
 
 async def _parts(request: Request) -> Parts:

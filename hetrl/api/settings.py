@@ -1,5 +1,6 @@
 """How the service is set up."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -34,9 +35,10 @@ def read_token(path: str | None) -> str | None:
     else:
         try:
             with Path(path).open("rb") as file:
-                source, text = path, file.read(4096).decode("utf-8-sig", "replace")
+                data = file.read(8192)
         except (OSError, ValueError) as error:
             raise unreadable(path, error, "a file that holds the token") from None
+        source, text = path, data.decode(json.detect_encoding(data), "replace")
     if text is not None and not _TOKEN.fullmatch(text := text.strip()):
         problem = (
             "a token is 16 to 1,024 ASCII characters with no space; make one with `openssl rand -hex 32`"

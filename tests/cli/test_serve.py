@@ -1,3 +1,4 @@
+import errno
 import json
 import re
 import signal
@@ -22,16 +23,41 @@ def test_it_plans_on_a_loopback_port_until_ctrl_c(spawn):
         reply = client.getresponse()
         assert (reply.status, json.load(reply)["status"]) == (413, 413)
     server.send_signal(signal.SIGINT)
-    assert server.communicate() == (b"", b"")
-    assert server.returncode == 0
+    output, log = server.communicate()
+    assert (server.returncode, output, json.loads(log.splitlines()[-1])["message"]) == (0, b"", "stopped")
+    assert Path("hetrl-data/hetrl.db").exists()
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "planner.invalid"])
-def test_a_host_beyond_loopback_is_refused(hetrl, monkeypatch, host):
+def test_a_host_beyond_loopback_is_refused_without_a_token(hetrl, monkeypatch, host):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listened"))
     result = hetrl(f"serve --host {host}")
     assert result.code == 2
-    assert f"--host: '{host}' is not a loopback address" in result.err
+    assert f"--host: '{host}' is not a loopback address, so it needs a token" in result.err
+
+
+def test_with_a_token_it_listens_where_it_is_told(hetrl, monkeypatch):
+    def refuse(address, **_):
+        raise OSError(errno.EADDRNOTAVAIL, f"asked for {address[0]}")
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    Path("token").write_text("0123456789abcdef\n")
+    assert "(asked for 0.0.0.0)" in hetrl("serve --host 0.0.0.0 --token-file token").err
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--data-dir cluster.json", "cannot hold the service's data"),
+        ("--config cluster.json", "this is a cluster"),
+        ("--config nothing.yaml", "cannot be read"),
+        ("--token-file nothing", "cannot be read"),
+        ("--workers 0", "--workers"),
+    ],
+)
+def test_a_mistake_in_an_option_is_exit_code_2(hetrl, option, words):
+    result = hetrl(f"serve --port 0 {option}")
+    assert (result.code, words in result.err) == (2, True), result.err
 
 
 def test_a_port_in_use_is_refused(hetrl):

@@ -35,7 +35,7 @@ async def delete_plan(id: str, parts: Wired) -> Response:
 @router.get("/v1/plans/{id}/report", **operation({200: "text/html"}, 404, 429))
 async def get_report(id: str, parts: Wired) -> Response:
     """One HTML file that works offline, as `hetrl report` writes."""
-    return HTMLResponse(await parts.checkers.call(work.draw, plans.get(parts.database.reader, id)))
+    return HTMLResponse(await parts.drawings.get(work.draw, id))
 
 
 @router.post("/v1/evaluations", **operation({200: "Plan"}, takes="Plan"))

@@ -1,0 +1,190 @@
+import shlex
+
+import pytest
+
+from hetrl.api import limits
+from hetrl.api.config import Config
+from hetrl.api.runs.transcript import read_transcript
+from hetrl.spec.load import load_plan
+from hetrl.spec.metrics import STEP_MARK
+from tests.api.serving import TRAINABLE, in_process, problem, reaching, until
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory, config):
+    with in_process(tmp_path_factory.mktemp("data"), config=config) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def plan(client):
+    return client.post("/v1/plans", json=TRAINABLE).json()
+
+
+@pytest.fixture
+def ray(mock_ray):
+    yield mock_ray
+    mock_ray.failing = ()
+    for job in mock_ray.jobs.values():
+        job["status"] = "STOPPED"
+
+
+def accepted(client, plan, **more):
+    reply = client.post("/v1/runs", json={"plan_id": plan["id"], **more})
+    assert (reply.status_code, reply.json()["state"]) == (202, "pending")
+    return reply.headers["location"], reply.json()["ray_job_id"]
+
+
+def submitted(client, plan, ray, **more):
+    path, job_id = accepted(client, plan, **more)
+    until(lambda: job_id in ray.jobs)
+    ray.step(job_id, 1)
+    reaching(client, path, "running")
+    return path, job_id
+
+
+def test_a_run_applies_its_plan_and_is_followed_to_its_end(client, plan, ray):
+    path, job_id = submitted(client, plan, ray, steps=3, ray_cluster="lab")
+    run, command = client.get(path).json(), shlex.split(ray.jobs[job_id]["entrypoint"])
+    assert command[:5] == ["python", "-m", "hetrl", "apply", "plan.json"]
+    assert command[command.index("-o") + 1] == run["folder"] == f"/shared/it's runs/{run['id']}"
+    assert command[-2:] == ["--steps", "3"]
+    assert load_plan(ray.plan_of(job_id)) == load_plan(plan)
+    assert ray.tokens == {"Bearer the-token-of-the-ray-cluster"}
+
+    ray.step(job_id, 2)
+    ray.step(job_id, 3, reward=0.75)
+    ray.jobs[job_id] |= {
+        "logs": ray.jobs[job_id]["logs"] + "the-token-of-the-ray-cluster",
+        "status": "SUCCEEDED",
+    }
+    run = reaching(client, path, "succeeded")
+    assert [(step["step"], step["reward"]) for step in run["steps"]] == [(1, 0.5), (2, 0.5), (3, 0.75)]
+    assert run["logs"] == "Step 1  reward 0.500\nStep 2  reward 0.500\nStep 3  reward 0.750\n[secret]"
+    assert client.get(f"{path}?after_step=2").json()["steps"] == run["steps"][2:]
+    assert client.get("/v1/runs?limit=1").json()["items"][0].items() < run.items()
+    assert client.delete(path).json() == run
+
+
+def test_steps_after_a_checkpoint_are_taken_back_when_a_run_returns_to_it(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    for step, reward in ((2, 0.1), (3, 0.1), (2, 0.9)):
+        ray.step(job_id, step, reward)
+    until(lambda: [step["reward"] for step in client.get(path).json()["steps"]] == [0.5, 0.9])
+    assert client.get(path).json().items() >= {"steps_done": 2, "steps_wanted": 60}.items()
+
+
+def test_only_the_end_of_a_long_log_is_kept(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    ray.jobs[job_id] |= {"logs": "a line\n" * 50_000 + "the end\n", "status": "SUCCEEDED"}
+    logs = reaching(client, path, "succeeded")["logs"]
+    assert (len(logs), logs[-8:]) == (limits.LOG_CHARACTERS, "the end\n")
+
+
+@pytest.mark.parametrize(
+    ("logs", "detail"),
+    [
+        ("Error: too few GPUs\n  fast has 0\nbye\n", "too few GPUs\n  fast has 0"),
+        ("", "It ended with code 127"),
+    ],
+)
+def test_a_failed_run_says_why(client, plan, ray, logs, detail):
+    path, job_id = submitted(client, plan, ray)
+    ending = {"status": "FAILED", "message": "It ended with code 127, last available logs: ..."}
+    ray.jobs[job_id] |= ending | {"logs": ray.jobs[job_id]["logs"] + logs}
+    assert reaching(client, path, "failed")["detail"] == detail
+
+
+def test_a_run_that_ray_has_forgotten_fails_and_is_not_started_again(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    del ray.jobs[job_id]
+    assert "no longer knows" in reaching(client, path, "failed")["detail"]
+    assert job_id not in ray.jobs
+
+
+def test_while_ray_is_away_a_run_waits_and_so_does_its_cancelling(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    ray.failing = ("GET", "POST")
+    assert "out of order" in until(lambda: client.get(path).json()["detail"])
+    assert problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 503)["type"] == "urn:hetrl:no-ray"
+    assert client.delete(path).json()["state"] == "cancelling"
+    ray.failing = ()
+    assert reaching(client, path, "cancelled")["detail"] is None
+    assert ray.jobs[job_id]["status"] == "STOPPED"
+
+
+def test_a_run_that_ray_never_took_can_be_cancelled(client, plan, ray):
+    ray.failing = ("POST",)
+    path, job_id = accepted(client, plan)
+    until(lambda: client.get(path).json()["detail"])
+    client.delete(path)
+    reaching(client, path, "cancelled")
+    assert job_id not in ray.jobs
+
+
+def test_a_restart_takes_up_each_run_where_it_was(tmp_path, config, ray):
+    with in_process(tmp_path, config=config) as client:
+        plan = client.post("/v1/plans", json=TRAINABLE).json()
+        ending, ended_job = submitted(client, plan, ray)
+        ray.failing = ("POST",)
+        unsent, unsent_job = accepted(client, plan)
+    ray.failing = ()
+    ray.step(ended_job, 2)
+    ray.jobs[ended_job]["status"] = "SUCCEEDED"
+    with in_process(tmp_path, config=Config()) as client:
+        until(
+            lambda: "no longer in the service's configuration" in (client.get(ending).json()["detail"] or "")
+        )
+        assert "--config" in problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 422)["detail"]
+    with in_process(tmp_path, config=config) as client:
+        assert [step["step"] for step in reaching(client, ending, "succeeded")["steps"]] == [1, 2]
+        until(lambda: unsent_job in ray.jobs and not client.get(unsent).json()["detail"])
+
+
+def test_retries_with_one_key_make_one_run(client, plan, ray):
+    request, key = {"plan_id": plan["id"], "steps": 2}, {"Idempotency-Key": "once"}
+    first = client.post("/v1/runs", json=request, headers=key)
+    ray.failing = ("GET",)
+    assert client.post("/v1/runs", json=request, headers=key).json()["id"] == first.json()["id"]
+    reply = client.post("/v1/runs", json=request | {"steps": 3}, headers=key)
+    assert problem(reply, 422)["field"] == "Idempotency-Key"
+
+
+def test_unfinished_runs_are_limited(client, plan, ray, monkeypatch):
+    submitted(client, plan, ray)
+    monkeypatch.setattr(limits, "ACTIVE_RUNS", 1)
+    problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 429)
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"plan_id": "none"}, "plan_id"),
+        ({"plan_id": None}, "plan_id"),
+        ({"steps": 0}, "steps"),
+        ({"steps": "1; true"}, "steps"),
+        ({"ray_cluster": "other"}, "ray_cluster"),
+        ({"entrypoint": "true"}, "entrypoint"),
+    ],
+)
+def test_a_mistake_names_its_field(client, plan, change, field):
+    assert problem(client.post("/v1/runs", json={"plan_id": plan["id"]} | change), 422)["field"] == field
+
+
+def test_a_request_cannot_give_a_ray_address(client, plan, ray):
+    reply = client.post("/v1/runs", json={"plan_id": plan["id"], "ray_cluster": ray.address})
+    assert "use 'lab'" in problem(reply, 422)["detail"]
+
+
+def test_verls_steps_are_read_from_its_own_lines():
+    line = "(pid=7) step:4 - critic/score/mean:np.float64(0.25) - timing_s/gen:7.5 - timing_s/step:9.0\n"
+    [step], logs = read_transcript(f"timing is everything\n{line}")
+    assert step.model_dump() == {"step": 4, "step_seconds": 9, "reward": 0.25, "task_seconds": {"gen": 7.5}}
+    assert logs.endswith(line)
+
+
+@pytest.mark.parametrize(
+    "record", ["", "[]", '{"step": 1}', '{"step": 1, "step_seconds": NaN, "task_seconds": {}}']
+)
+def test_what_only_looks_like_a_step_is_not_one(record):
+    assert read_transcript(f"\ud800\n{STEP_MARK}{record}\n").steps == []

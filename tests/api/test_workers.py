@@ -1,0 +1,62 @@
+import asyncio
+import os
+import time
+
+import pytest
+
+from hetrl.api import limits
+from hetrl.api.problems import RefusalError
+from hetrl.api.workers.pool import Checkers
+from hetrl.api.workers.worker import Worker
+from hetrl.errors import InputError
+from hetrl.spec.fields import read_whole
+
+
+def on_a_worker(story, secrets=()):
+    async def run():
+        worker = Worker(0, secrets)
+        try:
+            await story(lambda *call: worker.call(*call, seconds=120))
+        finally:
+            await worker.end()
+
+    asyncio.run(run())
+
+
+def test_a_worker_outlasts_errors_and_output_and_has_no_secrets(monkeypatch):
+    monkeypatch.setenv("SOME_NAME", "a-secret\n")
+
+    async def story(call):
+        pid = await call(os.getpid)
+        with pytest.raises(InputError, match="too large"):
+            await call(read_whole, 3, 1, 2)
+        with pytest.raises(RuntimeError, match="ValueError"):
+            await call(int, "x")
+        await call(os.write, 1, b"stray output")
+        assert await call(os.getenv, "SOME_NAME") is None
+        assert await call(os.getpid) == pid != os.getpid()
+
+    on_a_worker(story, secrets=["a-secret"])
+
+
+def test_a_worker_that_has_died_or_grown_is_replaced():
+    async def story(call):
+        with pytest.raises(RefusalError, match="exit code 7"):
+            await call(os._exit, 7)
+        pid = await call(os.getpid)
+        await call(eval, "len(b'x' * (__import__('resource').getrusage(0).ru_maxrss * 1024 + 2**29))")
+        assert await call(os.getpid) != pid
+
+    on_a_worker(story)
+
+
+def test_checks_are_limited_in_time_and_number(monkeypatch):
+    monkeypatch.setattr(limits, "WAITING_CHECKS", 1)
+    monkeypatch.setattr(limits, "CHECK_SECONDS", 0.1)
+
+    async def story():
+        checkers = Checkers([])
+        calls = [checkers.call(time.sleep, 600) for _ in range(limits.CHECKERS + 2)]
+        return [refusal.status for refusal in await asyncio.gather(*calls, return_exceptions=True)]
+
+    assert asyncio.run(story()) == [422] * (limits.CHECKERS + 1) + [429]
