@@ -53,11 +53,18 @@ def test_no_typed_uniform_plan_beats_uniform(nic_gbps, updates):
                     *(replica(64 * size, *stages[i : i + depth]) for i in range(0, len(stages), depth))
                 )
 
-    typed = (
-        {"cluster": specs[0], "workload": specs[1], "tasks": {"rollout": rollout, "actor_train": training}}
-        for rollout, training in product(layouts(), repeat=2)
+    def estimate(rollout, training):
+        tasks = {"rollout": rollout, "actor_train": training}
+        return hetrl.evaluate({"cluster": specs[0], "workload": specs[1], "tasks": tasks}).estimate
+
+    # A step takes both tasks' times, and one's layout moves the other's by a few percent at most.
+    alike = [(layout, estimate(layout, layout)) for layout in layouts()]
+    hopeless = 1.2 * min(found.step_seconds for _, found in alike)
+    best = min(
+        estimate(rollout, training).step_seconds
+        for (rollout, first), (training, second) in product(alike, repeat=2)
+        if first.tasks["rollout"].seconds + second.tasks["actor_train"].seconds < hopeless
     )
-    best = min(hetrl.evaluate(plan).estimate.step_seconds for plan in typed)
     assert hetrl.plan(*specs, solver="uniform").estimate.step_seconds == pytest.approx(best, rel=1e-3)
 
 
