@@ -1,8 +1,10 @@
 """Workers are slow to start, so those on nodes a, b and c serve many tests. Commands get x and y."""
 
+import gc
 from contextlib import contextmanager
 
 import pytest
+import ray
 
 from hetrl.engine.job import Job
 from hetrl.launcher.connection import connected
@@ -30,6 +32,8 @@ def ray_cluster():
 def seats(ray_cluster, tmp_path_factory):
     with reserved([Claim(name, find_node(name, live_nodes()), [0, 1]) for name in "abc"]) as taken:
         assert Workers(taken, list(taken), tmp_path_factory.getbasetemp()).prepare([]) == "cpu"
+        # Or `probes.close` would go through all that they have imported.
+        ray.get([seat.actor.__ray_call__.remote(lambda _: gc.freeze()) for seat in taken.values()])
         yield taken
 
 

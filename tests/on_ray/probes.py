@@ -1,4 +1,7 @@
-"""Looks inside running workers. The functions that take a worker run in its process."""
+"""Looks inside running workers. The functions that take a worker run in its process.
+
+They give NumPy's arrays, since to pickle a tensor takes many times as long.
+"""
 
 import gc
 from typing import NamedTuple
@@ -29,12 +32,16 @@ class Running(NamedTuple):
         model = task.partition("_")[0].replace("rollout", "actor")
         found = {w.name: torch.full(w.shape, torch.nan) for w in self.job.problem.origins[model].weights}
         for slices in slices_by_rank:
-            for name, (box, values) in slices.items():
-                place = found[name][index_of(box)]
+            for name, (box, array) in slices.items():
+                place, values = found[name][index_of(box)], torch.tensor(array)
                 assert ((place == values) | place.isnan()).all(), f"copies of {name} differ"
                 place.copy_(values)
         assert not any(tensor.isnan().any() for tensor in found.values())
         return found
+
+
+def _array(tensor):
+    return tensor.detach().float().numpy().copy()
 
 
 def close(worker):
@@ -52,7 +59,7 @@ def last_batch(worker):
 
 def weights(worker, task):
     slices = worker.parts[task].weights() if task in worker.parts else {}
-    return {name: (box, tensor.float().clone()) for name, (box, tensor) in slices.items()}
+    return {name: (box, _array(tensor)) for name, (box, tensor) in slices.items()}
 
 
 def record_gradients(worker):
@@ -62,7 +69,7 @@ def record_gradients(worker):
 
         def note(*_, task=task, own=trainer.optimizer):
             pairs = zip(own._cells, own._masters, strict=True)
-            worker.gradients[task].append({c.name: (c.box, master.grad.clone()) for c, master in pairs})
+            worker.gradients[task].append({c.name: (c.box, _array(master.grad)) for c, master in pairs})
 
         trainer.optimizer.torch.register_step_pre_hook(note)
 

@@ -185,8 +185,9 @@ def check(running, tolerance=1e-4):
             expected, rel=tolerance, abs=tolerance / 10
         )
         history.append(figures)
+        trained = {name: running.weights(f"{name}_train") for name in first}
         for user in job.roles.keys() & {"rollout", "actor_logprob", "critic_value"}:
-            trainer = running.weights("critic_train" if user == "critic_value" else "actor_train")
+            trainer = trained["critic" if user == "critic_value" else "actor"]
             assert all(torch.equal(tensor, trainer[name]) for name, tensor in running.weights(user).items())
 
     for name, before in first.items():
@@ -195,7 +196,7 @@ def check(running, tolerance=1e-4):
             assert_close(fused(running.whole(f"{name}_train", found)), expected, tolerance)
         changes = [
             {key: after[key] - before[key] for key in after}
-            for after in (fused(running.weights(f"{name}_train")), snapshot(loop.models[name]))
+            for after in (fused(trained[name]), snapshot(loop.models[name]))
         ]
         assert_close(*changes, tolerance)
     return history
