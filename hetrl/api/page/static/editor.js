@@ -5,6 +5,7 @@ import { capital } from "./format.js";
 import { ask, Refusal } from "./service.js";
 
 const TYPING_MILLISECONDS = 350;
+const HINTS = { cluster: "YAML or JSON", workload: "YAML or JSON; models by catalog name or inline keys" };
 
 export class Editor {
   #kind;
@@ -17,8 +18,9 @@ export class Editor {
   constructor(parent, kind, signal, onInput) {
     this.#kind = kind;
     this.#signal = signal;
-    const { input, label, verdict, sheet } = (this.#parts = mount("editor", parent));
+    const { input, label, hint, verdict, sheet } = (this.#parts = mount("editor", parent));
     label.textContent = capital(kind);
+    hint.textContent = HINTS[kind];
     label.htmlFor = input.id = kind;
     verdict.id = `${kind}-verdict`;
     input.setAttribute("aria-describedby", verdict.id);

@@ -85,7 +85,7 @@ function showSteps(parts, steps, predicted) {
   const median = (recent[(recent.length - 1) >> 1] + recent[recent.length >> 1]) / 2;
   parts.measured.textContent = steps.length ? seconds(median) : NONE;
   parts.measuredNote.textContent = steps.length ? `median of the last ${counted(recent.length, "step")}` : "";
-  const ratio = steps.length ? `the measured step is ${figure(median / predicted)}× this` : "by the cost model";
+  const ratio = steps.length ? `measured is ${figure(median / predicted)}× this` : "by the cost model";
   parts.predictedNote.textContent = predicted ? ratio : "its plan was deleted";
 
   const level = predicted && { value: predicted, label: `predicted ${seconds(predicted)}` };
