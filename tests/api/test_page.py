@@ -20,16 +20,11 @@ QUIET = [
     "--disable-sync",
 ]
 PATIENCE_MILLISECONDS = 120_000  # only so that a fault does not hang the tests
+# The page's pauses between polls and tries are most of a test's time.
+HURRY = "{ const wait = setTimeout; setTimeout = (work, delay) => wait(work, delay / 5); }"
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH to drive the page")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE_MILLISECONDS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +54,36 @@ def refusals():
     return []
 
 
+@pytest.fixture(scope="module")
+def tab(service):
+    """The tests share one, since Chromium takes a second or more to open another."""
+    expect.set_options(timeout=PATIENCE_MILLISECONDS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        tab = browser.new_page(base_url=service.url, reduced_motion="reduce")
+        tab.set_default_timeout(PATIENCE_MILLISECONDS)
+        tab.add_init_script(HURRY)
+        yield tab
+
+
 @pytest.fixture
-def page(browser, service, refusals):
+def page(tab, refusals):
     """It fails any test that logs an error, or asks another site than the one that it is on."""
     faults, addresses = [], []
-    with browser.new_context(base_url=service.url) as context:
-        context.set_default_timeout(PATIENCE_MILLISECONDS)
-        page = context.new_page()
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(repr(error)))
-        page.on("request", lambda request: addresses.append(request.url.removeprefix("blob:")))
-        yield page
-        origin = page.evaluate("location.origin")
+    listeners = {
+        "console": lambda message: message.type == "error" and faults.append(message.text),
+        "pageerror": lambda error: faults.append(repr(error)),
+        "request": lambda request: addresses.append(request.url.removeprefix("blob:")),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1000, "height": 700})
+    yield tab
+    origin = tab.evaluate("localStorage.clear(), sessionStorage.clear(), location.origin")
+    tab.goto("about:blank")
+    tab.unroute_all()
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
     assert [fault for fault in faults if not any(known in fault for known in refusals)] == []
     assert [address for address in addresses if not address.startswith(f"{origin}/")] == []
 
