@@ -105,7 +105,7 @@ async def reads(folder: Path) -> bool:
         await asyncio.gather(watch(), *(client(random.Random(seed)) for seed in range(CLIENTS)))
     milliseconds["all reads"] = [each for times in milliseconds.values() for each in times]
     print(
-        f"{CLIENTS} clients for {READ_SECONDS} s. Every worker was busy in {sum(busy)} of {len(busy)} samples."
+        f"{CLIENTS} clients for {READ_SECONDS} s. No worker was idle in {sum(busy)} of {len(busy)} samples."
     )
     for kind, times in milliseconds.items():
         median, p99, most = np.percentile(times, [50, 99, 100])
