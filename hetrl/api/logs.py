@@ -2,14 +2,13 @@
 
 import json
 import logging
-import os
-import queue
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 # A task copies it from the request that starts it, so a job's lines carry that request's id.
@@ -17,6 +16,7 @@ REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _LOGGER = logging.getLogger("hetrl")
 _WAITING_LINES = 10_000
+_PAUSE_SECONDS = 0.05  # to wake the writer for each line took a fifth of a busy server's time
 
 
 def log(message: str, level: int = logging.INFO, error: BaseException | None = None, **fields: Any) -> None:
@@ -40,7 +40,8 @@ class _Lines(logging.Handler):
     def __init__(self, secrets: Sequence[str]) -> None:
         super().__init__()
         self._secrets = [json.dumps(secret)[1:-1] for secret in secrets]
-        self._lines: queue.Queue[str | None] = queue.Queue(_WAITING_LINES)
+        self._lines: deque[str] = deque()
+        self._ending = Event()
         self._writer = Thread(target=self._write, daemon=True)
         self._writer.start()
 
@@ -54,18 +55,20 @@ class _Lines(logging.Handler):
             "error": record.exc_info and logging.Formatter().formatException(record.exc_info),
         }
         line = json.dumps({key: value for key, value in entry.items() if value is not None})
-        with suppress(queue.Full):
-            self._lines.put_nowait(redacted(line, self._secrets))
+        if len(self._lines) < _WAITING_LINES:
+            self._lines.append(redacted(line, self._secrets) + "\n")
 
     def drain(self) -> None:
-        with suppress(queue.Full):
-            self._lines.put_nowait(None)
+        self._ending.set()
         self._writer.join(1)
 
     def _write(self) -> None:
-        while line := self._lines.get():
-            with suppress(OSError):
-                os.write(2, f"{line}\n".encode())
+        ending = False
+        while not ending:
+            ending = self._ending.wait(_PAUSE_SECONDS)
+            if text := "".join(self._lines.popleft() for _ in range(len(self._lines))):
+                with suppress(OSError), open(2, "wb", closefd=False) as errors:
+                    errors.write(text.encode())
 
 
 @contextmanager

@@ -122,7 +122,7 @@ def _pays(evaluator: Evaluator, budget: Budget) -> bool:
 
 
 def _start(request: Request, results: IO[bytes]) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that Ctrl-C reaches this process alone."""
+    """In a process group of its own, so that Ctrl-C reaches this process alone."""
     with tempfile.TemporaryFile() as given:
         pickle.dump(request, given)
         given.seek(0)
@@ -132,7 +132,7 @@ def _start(request: Request, results: IO[bytes]) -> subprocess.Popen[bytes]:
             stdout=results,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,
+            process_group=0,
         )
 
 

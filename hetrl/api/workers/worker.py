@@ -93,7 +93,9 @@ class Worker:
             stdin=PIPE,
             stdout=PIPE,
             env=inherited | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # so that Ctrl-C reaches the server alone
+            # Ctrl-C then reaches the server alone. So would a new session, but Linux shares the cores
+            # evenly between sessions, whatever their niceness.
+            process_group=0,
         )
 
 
