@@ -64,7 +64,8 @@ class Database:
 
     def page(self, table: Literal["plans", "runs"], limit: int, cursor: str) -> str:
         """Newest first, as JSON. A cursor is a position, so a page costs the same wherever it is."""
-        query = f"SELECT position, summary FROM {table} WHERE position < ? ORDER BY position DESC LIMIT ?"
+        source = f"{table} INDEXED BY listed_{table}"
+        query = f"SELECT position, summary FROM {source} WHERE position < ? ORDER BY position DESC LIMIT ?"
         rows = self.reader.execute(query, [int(cursor or 2**63 - 1), limit + 1]).fetchall()
         following = f'"{rows[limit - 1][0]}"' if len(rows) > limit else "null"
         return f'{{"items":[{",".join(summary for _, summary in rows[:limit])}],"next_cursor":{following}}}'

@@ -3,6 +3,7 @@
 APPLICATION_ID = 0x4865524C  # "HeRL", so that another program's database is not taken for ours
 
 # In each table the large columns come last, so that reading the others does not touch their pages.
+# They still leave about one row to a page, so listings read the `listed_` indexes instead.
 MIGRATIONS = [
     """
     CREATE TABLE plans (
@@ -11,6 +12,7 @@ MIGRATIONS = [
         summary TEXT NOT NULL,
         document BLOB NOT NULL
     );
+    CREATE INDEX listed_plans ON plans (position, summary);
     CREATE TABLE jobs (
         position INTEGER PRIMARY KEY,
         id TEXT NOT NULL UNIQUE,
@@ -36,6 +38,7 @@ MIGRATIONS = [
         package BLOB
     );
     CREATE INDEX unfinished_runs ON runs (position) WHERE NOT finished;
+    CREATE INDEX listed_runs ON runs (position, summary);
     CREATE TABLE run_steps (
         run_id TEXT NOT NULL,
         step INTEGER NOT NULL,
