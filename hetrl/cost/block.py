@@ -1,11 +1,12 @@
 """Replicas of one shape on given GPUs: the unit that is costed once and then counted."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.memory import host_bytes, stage_memory, stage_parameters, sync_bucket
 from hetrl.cost.passes import micro_batches, pass_counts, pass_seconds
 from hetrl.cost.rollout import rollout_seconds
@@ -14,7 +15,7 @@ from hetrl.cost.topology import Floats, Ints, Topology, total
 from hetrl.cost.work import Work
 
 
-@lru_cache(maxsize=32768)
+@remembered(32768)
 def replica_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
     """One replica's time for its share, with its links to itself."""
     seconds = rollout_seconds if work.kind == "rollout" else pass_seconds

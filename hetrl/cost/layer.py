@@ -1,8 +1,8 @@
 """The time of one layer, and of the output head, on one stage."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.shape import Seat
 from hetrl.cost.work import Work
 
@@ -22,7 +22,7 @@ class LayerTimes(NamedTuple):
     head_read: float  # per pass
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def layer_times(
     work: Work, seat: Seat, width: int, sequence_parallel: int, expert_parallel: int
 ) -> LayerTimes:

@@ -1,8 +1,8 @@
 """The bytes that one GPU of each stage holds."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.constants import VERL_BUCKET_BYTES
 from hetrl.cost.shape import Division, Shape
 from hetrl.cost.work import Work
@@ -38,7 +38,7 @@ def stage_parameters(work: Work, shape: Shape) -> list[Parameters]:
     return _parameters(work, shape.widths, shape.layers, shape.division)
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def _parameters(
     work: Work, widths: tuple[int, ...], layers: tuple[int, ...], division: Division
 ) -> list[Parameters]:
@@ -77,7 +77,7 @@ def stage_memory(work: Work, shape: Shape) -> list[Memory]:
     ]
 
 
-@lru_cache(maxsize=32768)
+@remembered(32768)
 def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go: int) -> Memory:
     """`to_go` counts the stages from this one to the end."""
     tensor_parallel = width // shape.sequence_parallel

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.device import Device
 from hetrl.cost.topology import Floats, Ints, Topology
 from hetrl.spec.plan import Sharding
@@ -81,7 +81,7 @@ class Seat:
     shard: Channel  # round the replicas that it runs in lockstep with
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def seat(devices: tuple[Device, ...], tensor: Channel, hop: Channel, shard: Channel) -> Seat:
     return Seat(devices, Device._make(map(min, zip(*devices, strict=True))), tensor, hop, shard)
 
@@ -99,7 +99,7 @@ class Columns(NamedTuple):
     in_next_stage: Ints
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def columns(widths: tuple[int, ...]) -> Columns:
     sizes = np.array(widths)
     starts = np.array([0, *accumulate(widths[:-1])])

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, Self
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.correction import Correction
 from hetrl.cost.fitted import Constants
 from hetrl.cost.software import COMPILED, Software, Trainer
@@ -181,7 +182,7 @@ class Work:
         return self.value_bytes * self.model.kv_values_per_layer / ways
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def with_memory_choices(work: Work, **choices: Any) -> Work:
     given = {name: choice for name, choice in choices.items() if choice}
     return replace(work, **given) if given else work

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.work import Work
 from hetrl.solver.candidate import Degrees
 from hetrl.spec.plan_checks import legal_tensor_parallel
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def legal_widths(work: Work, most: int) -> list[int]:
     return [
         width
@@ -18,7 +18,7 @@ def legal_widths(work: Work, most: int) -> list[int]:
     ]
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def degrees_for(work: Work, gpus: int) -> tuple[Degrees, ...]:
     """Every way to use exactly `gpus` GPUs in replicas that each get a sequence."""
     return tuple(

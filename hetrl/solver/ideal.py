@@ -1,10 +1,10 @@
 """Times with no overhead, bubble or memory limit. They bound real times from below."""
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 from hetrl.cost.block import replica_seconds
+from hetrl.cost.caching import remembered
 from hetrl.cost.shape import Channel, Shape, seat
 from hetrl.cost.topology import Site
 from hetrl.cost.work import Work
@@ -19,7 +19,7 @@ class Ideal(NamedTuple):
     head: float
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def ideal(work: Work, site: Site, width: int) -> Ideal:
     bus = Channel(site.bus_rate, 0.0)
     seats = (seat((site.device,), bus, bus, bus),)

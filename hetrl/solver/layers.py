@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from functools import lru_cache
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.memory import stage_memory
 from hetrl.cost.passes import stage_seconds
 from hetrl.cost.rollout import decode_stage_seconds
@@ -29,7 +29,7 @@ def stage_fullness(work: Work, shape: Shape, seats: Seats) -> list[float]:
     return fullness
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def balanced_layers(work: Work, shape: Shape, seats: Seats, room: float) -> tuple[int, ...]:
     """The division with the quickest slowest stage within `room`; if there is none, the least full one.
 

@@ -1,12 +1,12 @@
 """How tasks divide one class of GPUs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
+from hetrl.cost.caching import remembered
 from hetrl.solver.candidate import Candidate
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def starts(stack: tuple[int, ...], apart: tuple[int, ...], counts: tuple[int, ...]) -> list[int]:
     """Where each task's GPUs begin."""
     begin = [0] * len(stack)

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 from hetrl.cost.block import replica_seconds
+from hetrl.cost.caching import remembered
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.shape import Channel, Seat, Seats, Shape, seat
 from hetrl.cost.work import Work
@@ -96,7 +96,7 @@ def shardings(work: Work, grid: Grid, given: Given) -> Iterator[tuple[Sharding, 
         yield from (("full", size) for size in grid.shard_sizes or [1])
 
 
-@lru_cache(maxsize=32768)
+@remembered(32768)
 def tune(
     work: Work, widths: tuple[int, ...], seats: Seats, given: Given, sequences: int, room: float
 ) -> Tuned:
@@ -118,12 +118,12 @@ def tune(
     return min(plain, tuned(True), key=lambda option: option[:2])
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def _without_hop(stage: Seat) -> Seat:
     return seat(stage.devices, stage.tensor, _NO_HOP, stage.shard)
 
 
-@lru_cache(maxsize=32768)
+@remembered(32768)
 def _largest(
     work: Work, widths: tuple[int, ...], seats: Seats, given: Given, room: float
 ) -> tuple[float, Shape]:

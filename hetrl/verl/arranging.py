@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.layout import Layout, exact_shares
 from hetrl.cost.memory import stage_memory
@@ -148,7 +148,7 @@ def _expert_cut(work: Work, role: Role, replicas: int) -> tuple[int, int]:
     return math.gcd(ways, replicas), role.sequence // (within if legal else 1)
 
 
-@lru_cache(maxsize=64)
+@remembered(64)
 def _rows(ranks: Ranks, depth: int, width: int) -> Ints:
     return np.array(ranks).reshape(depth, -1, width).swapaxes(0, 1).reshape(-1, depth * width)
 
@@ -172,7 +172,7 @@ def arrange_server(topology: Topology, work: Work, server: Server, ranks: Ranks,
     return own._replace(live=tuple(live))
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def most_live(work: Work, shape: Shape, room: float) -> int:
     """The sequences, up to the shape's own, that an engine holds in `room` bytes."""
 

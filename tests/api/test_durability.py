@@ -8,6 +8,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
+from itertools import count
 
 import httpx2
 import psutil
@@ -66,7 +67,10 @@ def test_ten_kills_under_load_lose_nothing(tmp_path, config, mock_ray):
         random.Random(0),
     )
     kinds, orphans = ("plain", "keyed", "job", "cancel", "run"), []
-    for turn in range(10):
+    for turn in count():
+        if turn >= 10 and min(map(len, (load.plans, load.jobs, load.runs, load.cancelled, orphans))) >= 5:
+            break
+        assert turn < 30, "too little was acknowledged for the kills to show anything"
         with served(tmp_path, *arguments, "--queue", 6) as server, ThreadPoolExecutor(len(kinds)) as pool:
             if not turn:
                 load.ask(server.client, "plain")
@@ -79,7 +83,6 @@ def test_ten_kills_under_load_lose_nothing(tmp_path, config, mock_ray):
             finally:
                 server.process.kill()
         assert [client.result() for client in clients] == [None] * len(kinds)
-    assert min(map(len, (load.plans, load.jobs, load.runs, load.cancelled, orphans))) >= 5
 
     with served(tmp_path, *arguments) as server:
         client = server.client

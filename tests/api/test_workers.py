@@ -4,17 +4,20 @@ import time
 
 import pytest
 
+import hetrl
 from hetrl.api import limits
 from hetrl.api.problems import RefusalError
 from hetrl.api.workers.pool import Checkers
 from hetrl.api.workers.worker import Worker
+from hetrl.cost.layer import layer_times
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_whole
+from tests.api.serving import QUICK
 
 
-def on_a_worker(story, secrets=()):
+def on_a_worker(story, secrets=(), niceness=0):
     async def run():
-        worker = Worker(0, secrets)
+        worker = Worker(niceness, secrets)
         try:
             await story(lambda *call: worker.call(*call, seconds=120))
         finally:
@@ -46,6 +49,29 @@ def test_a_worker_that_has_died_or_grown_is_replaced():
         pid = await call(os.getpid)
         await call(eval, "len(b'x' * (__import__('resource').getrusage(0).ru_maxrss * 1024 + 2**29))")
         assert await call(os.getpid) != pid
+
+    on_a_worker(story)
+
+
+def test_a_worker_gives_way_to_the_server_and_is_out_of_reach_of_ctrl_c():
+    async def story(call):
+        assert await call(os.nice, 0) == min(os.nice(0) + 5, 19)
+        assert await call(os.getsid, 0) == os.getsid(0)  # niceness counts only within a session
+        assert await call(os.getpgrp) != os.getpgrp()
+
+    on_a_worker(story, niceness=5)
+
+
+def cached_layers(plan_first):
+    if plan_first:
+        hetrl.plan(QUICK["cluster"], QUICK["workload"], evaluations=5)
+    return layer_times.cache_info().currsize
+
+
+def test_a_worker_keeps_nothing_of_its_last_search():
+    async def story(call):
+        assert await call(cached_layers, True) > 0
+        assert await call(cached_layers, False) == 0
 
     on_a_worker(story)
 

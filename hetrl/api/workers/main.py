@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from threading import Event, Thread
 
 from hetrl.api.workers.messages import INTERRUPT, LENGTH, Call, Reply, packed
+from hetrl.cost.caching import forget_all
 from hetrl.errors import HetRLError
 
 _REPORT_SECONDS = 0.25
@@ -42,6 +43,7 @@ def main() -> None:
     for count in range(1, _MOST_CALLS + 1):
         reply = _answer(*calls.get(), send)
         send(reply._replace(spent=count == _MOST_CALLS or _peak_memory() > most))
+        forget_all()
         gc.collect(1)
 
 

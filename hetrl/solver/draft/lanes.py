@@ -1,7 +1,8 @@
 """A draft: each GPU is in one of three lanes, and each task runs on some neighbouring lanes."""
 
-from functools import lru_cache
 from typing import NamedTuple
+
+from hetrl.cost.caching import remembered
 
 LANES = LEFT, MIDDLE, RIGHT = 1, 2, 4
 ALL = LEFT | MIDDLE | RIGHT
@@ -36,7 +37,7 @@ class Draft(NamedTuple):
         return tuple([crew for team in self.teams if (crew := _crew(team, span))])
 
 
-@lru_cache(maxsize=16384)
+@remembered(16384)
 def _crew(team: Team, span: int) -> Crew:
     gpus: dict[int, int] = {}
     for gpu_class, lane, count in team:

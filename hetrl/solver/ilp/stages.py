@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from hetrl.cost.caching import remembered
 from hetrl.cost.memory import stage_memory
 from hetrl.cost.passes import stage_seconds
 from hetrl.cost.rollout import decode_stage_seconds, prefill_stage_seconds
@@ -84,7 +84,7 @@ def _probe(work: Work, choices: Shape, width: int) -> Floats:
     return np.array([layer[2], layer[1], middle, first, last, sizes(1)[0] - layer[2]])
 
 
-@lru_cache(maxsize=16)
+@remembered(16)
 def _lightest(work: Work) -> Work:
     """With like layers that no stage's are lighter than, and at least two of them to probe."""
     model = work.model
