@@ -28,8 +28,7 @@ RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled: RAY_AUTH_MODE=token
 ENV HEALTH_URL=http://127.0.0.1:52365/api/local_raylet_healthz
 USER 10001:10001
-# Given no address, Ray finds its own by a socket towards a public DNS server.
-ENTRYPOINT ["sh", "-c", "exec ray start --block --node-ip-address=$(hostname -i | cut -d ' ' -f 1) \"$@\"", "ray"]
+ENTRYPOINT ["ray", "start", "--block"]
 
 
 FROM base AS service

@@ -24,6 +24,7 @@ _BASE_PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
 _FOR_PIP = re.compile(r"PIP_\w+|(https?|no)_proxy|SSL_CERT_\w+|\w+_CA_BUNDLE", re.IGNORECASE)
 _CLONE_NEWNET = 0x40000000
 _SUBNET = "192.0.2"  # reserved for documentation
+_RAY_PROBE = "8.8.8.8"  # Ray learns its own address by a socket towards this, so the bridge stands in for it
 _START_SECONDS = 180
 
 
@@ -66,8 +67,7 @@ class Container:
 
     def stop(self, seconds: float) -> int:
         """Its exit code. The signal goes to the child of `unshare`, which passes none on."""
-        pid = self.process.pid
-        os.kill(int(run("pgrep", "--parent", str(pid))), signal.SIGTERM)
+        os.kill(int(run("pgrep", "--parent", str(self.process.pid))), signal.SIGTERM)
         try:
             return self.process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -126,7 +126,8 @@ class Engine:
             raise CheckError("cannot make a network namespace")
         run("mount", "-t", "tmpfs", "run", "/run")  # where `ip` names namespaces
         run("ip", "link", "add", "name", "hub", "up", "type", "bridge")
-        run("ip", "address", "add", f"{_SUBNET}.1/24", "dev", "hub")
+        for address in (f"{_SUBNET}.1/24", _RAY_PROBE):
+            run("ip", "address", "add", address, "dev", "hub")
 
     def start(self, name: str) -> Container:
         """Returns once its health check passes. Call `disconnect` first."""
@@ -141,10 +142,12 @@ class Engine:
         _put(root / "etc/hosts", "".join(f"{number} {host}\n" for host, number in hosts.items()))
         _put(root / "etc/resolv.conf", "")
         run("ip", "netns", "add", name)
-        run("ip", "link", "add", name, "up", "master", "hub", "type", "veth", "peer", "eth0", "netns", name)
+        peer = ["peer", "name", "eth0", "netns", name]
+        run("ip", "link", "add", "name", name, "up", "master", "hub", "type", "veth", *peer)
         run("ip", "-n", name, "address", "add", f"{address}/24", "dev", "eth0")
         for interface in ("lo", "eth0"):
             run("ip", "-n", name, "link", "set", interface, "up")
+        run("ip", "-n", name, "route", "add", _RAY_PROBE, "dev", "eth0")
 
         inside = ["nsenter", f"--net=/run/netns/{name}", *image.entering(root)]
         environment, log = image.environment | service["environment"], root.with_name("log")
