@@ -18,7 +18,8 @@ needs_verl = pytest.mark.skipif(
 
 def variables(**more):
     """With tests/conftest.py's settings for Ray, these keep verl from contacting anything outside."""
-    return os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(PROBES)} | more
+    path = os.pathsep.join([str(PROBES), os.environ["PYTHONPATH"]])
+    return os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path} | more
 
 
 def run(*arguments, **more):

@@ -16,7 +16,7 @@ from hetrl.verl.overrides import quoted
 from tests.cases import cluster, workload
 from tests.verl.real import PYTHON, needs_verl, ray_for_verl, variables
 
-pytestmark = [needs_verl, pytest.mark.xdist_group("verl_apply")]
+pytestmark = needs_verl
 
 AWKWARD = 'it\'s $(a) "b" ${c}; `d` é'
 

@@ -12,7 +12,7 @@ from hetrl.verl.placement import decode
 from tests.verl.later_rules import broken_rules, gpus_of, tree
 from tests.verl.real import answer, needs_verl
 
-pytestmark = [needs_verl, pytest.mark.xdist_group("verl_exports")]
+pytestmark = needs_verl
 
 SMALL, MEDIUM, LARGE, MOE = (f"Qwen/Qwen{name}" for name in ("3-0.6B", "2.5-7B", "3-14B", "3-30B-A3B"))
 MODELS = {name: load_model(name) for name in (SMALL, MEDIUM, LARGE, MOE)}

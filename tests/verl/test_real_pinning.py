@@ -8,7 +8,7 @@ from hetrl.verl.hook import MODULE, pinning_variables
 from hetrl.verl.placement import Group
 from tests.verl.real import answer, needs_verl, ray_for_verl, run
 
-pytestmark = [needs_verl, pytest.mark.xdist_group("verl_pinning")]
+pytestmark = needs_verl
 
 NODES = [("big", 4, 12), ("odd", 3, 9), ("pair", 3, 6)]
 ADDRESSES = {"big": "10.0.0.9", "odd": "10.0.0.10", "pair": "10.0.0.11"}
