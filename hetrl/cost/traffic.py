@@ -12,7 +12,7 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.schedule import Span, inputs
 from hetrl.cost.spread import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.topology import Floats, Topology, total
-from hetrl.cost.transfers import _BATCH_BYTES, batch_seconds
+from hetrl.cost.transfers import batch_bytes, batch_seconds
 from hetrl.spec.workload import Task
 
 _Hop = tuple[int, int]
@@ -53,11 +53,11 @@ def _readers(step: Step, source: Task) -> list[Layout]:
 
 def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
     """Each node sends once what its replicas made, and each node that reads gets all the rest."""
-    topology, work = source.topology, source.work
+    topology = source.topology
     made, reads = np.zeros((2, len(topology.machines)))
     for share in source.shares:
         np.add.at(made, topology.node_of[share.block.gpus[:, -1]], share.each)
-    made *= _BATCH_BYTES[work.kind] * work.sequences * work.tokens / made.sum()
+    made *= batch_bytes(source.work) / made.sum()
     for block in (block for reader in readers for block in reader.blocks):
         reads[topology.node_of[block.gpus]] = 1
     regions = {region for reader in readers for region in reader.regions}

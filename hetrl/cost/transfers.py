@@ -14,14 +14,16 @@ from hetrl.cost.work import Work
 _BATCH_BYTES = {"rollout": 8, "forward": 4}
 
 
+def batch_bytes(work: Work) -> float:
+    return _BATCH_BYTES[work.kind] * work.sequences * work.tokens
+
+
 def batch_seconds(source: Layout, reader: Layout) -> float:
     """To bring the output of `source` to every node of `reader`, crossing each link once."""
     if source.node_mask == reader.node_mask and source.node_mask.bit_count() == 1:
         return 0.0
-    work, topology = source.work, source.topology
-    rate, latency = topology.worst_route(source.regions, reader.regions)
-    size = _BATCH_BYTES[work.kind] * work.sequences * work.tokens
-    return size / min(rate, source.slowest_nic, reader.slowest_nic) + latency
+    rate, latency = source.topology.worst_route(source.regions, reader.regions)
+    return batch_bytes(source.work) / min(rate, source.slowest_nic, reader.slowest_nic) + latency
 
 
 def weight_seconds(trainer: Layout, users: Sequence[Layout]) -> float:

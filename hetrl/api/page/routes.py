@@ -10,7 +10,6 @@ from hetrl.api.page.files import static_files
 from hetrl.api.parts import Wired
 from hetrl.api.problems import RefusalError, not_found
 from hetrl.api.routes.common import as_json
-from hetrl.api.store import plans
 from hetrl.catalog.example import EXAMPLES
 from hetrl.spec.limits import SPEC_SIZE
 from hetrl.spec.wording import show
@@ -64,7 +63,7 @@ async def find_line(field: str, request: Request, parts: Wired) -> Response:
 
 @router.get("/page/plans/{id}")
 async def draw_plan(id: str, parts: Wired) -> Response:
-    return as_json(await parts.checkers.call(work.draw_plan, plans.get(parts.database.reader, id)))
+    return as_json(await parts.drawings.get(work.draw_plan, id))
 
 
 @router.get("/page/comparisons/{id}")

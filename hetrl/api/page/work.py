@@ -44,12 +44,12 @@ def find_line(text: bytes, field: str) -> str:
     return json.dumps({"line": line_of(text, field)})
 
 
-def draw_plan(stored: bytes) -> str:
+def draw_plan(stored: bytes) -> bytes:
     """With a fresh estimate, since the plan may be from an earlier release."""
     plan = parse_plan(stored)
     written = plan.to_dict()
     specs = {kind: format_json(written[kind]) for kind in ("cluster", "workload")}
-    return json.dumps({"html": plan_view(planner.evaluate(plan)), "specs": specs})
+    return json.dumps({"html": plan_view(planner.evaluate(plan)), "specs": specs}).encode()
 
 
 def draw_comparison(stored: bytes) -> str:

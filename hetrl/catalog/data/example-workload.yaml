@@ -1,7 +1,7 @@
 # GRPO on a 4B model, with a reward that a function computes. Copy this file and describe your own job.
 algorithm: grpo            # or ppo, which adds a critic
 mode: sync                 # or async: rollout runs one step ahead of training
-actor: Qwen/Qwen3-4B       # a catalog name (`hetrl show model`), a hub id, a folder or a config.json
+actor: Qwen/Qwen3-4B       # a catalog name (`hetrl show model`); on the command line, also a hub id or a path
 reward: function           # or a model
 
 prompts_per_step: 256
