@@ -127,7 +127,7 @@ def _start(request: Request, results: IO[bytes]) -> subprocess.Popen[bytes]:
         pickle.dump(request, given)
         given.seek(0)
         return subprocess.Popen(
-            [sys.executable or "", "-P", "-m", "hetrl.solver.helper_main"],
+            [sys.executable or "", "-P", "-m", "hetrl.solver.helper_main", str(os.getpid())],
             stdin=given,
             stdout=results,
             stderr=subprocess.DEVNULL,

@@ -13,7 +13,7 @@ from hetrl.solver.solve import BASELINES, Phases
 
 def main() -> None:
     gc.set_threshold(100_000)
-    parent = os.getppid()
+    parent = int(sys.argv[1])  # which may have died already, while this process started
     request: Request = pickle.load(sys.stdin.buffer)
 
     def end_if_orphaned(_: Progress) -> None:

@@ -54,3 +54,9 @@ def test_an_interrupt_leaves_no_process_behind(started):
 
     assert found("sync", progress=interrupt)[2].stopped == "interrupted"
     assert started[0].returncode is not None
+
+
+def test_it_ends_if_its_parent_died_while_it_started(started, monkeypatch):
+    monkeypatch.setattr(helper.os, "getpid", lambda: 0)
+    assert found("sync") == alone("sync")
+    assert started[0].returncode == 1
