@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from hetrl.api.guard import Guard
 from hetrl.api.metrics import Metrics
@@ -60,6 +61,11 @@ class Service(_Routes):
         super().__init__(lifespan=lifespan, exception_handlers=dict.fromkeys(failures, _answer_failure))
         self.add_middleware(Guard, settings.token)
         self.add_middleware(Observer, metrics, settings.secrets)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI has no answer to HEAD, which probes send. uvicorn leaves out the body."""
+        is_head = scope.get("method") == "HEAD"
+        await super().__call__({**scope, "method": "GET"} if is_head else scope, receive, send)
 
 
 def description() -> dict[str, Any]:

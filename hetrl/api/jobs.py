@@ -17,13 +17,13 @@ from hetrl.api import limits, work
 from hetrl.api.documents import Job, Problem, SearchProgress
 from hetrl.api.logs import log, timestamp
 from hetrl.api.metrics import Metrics
-from hetrl.api.problems import RefusalError, refusal_for, too_many
+from hetrl.api.problems import RefusalError, refusal_for, stopping, too_many
 from hetrl.api.requests import Checked, Kind
 from hetrl.api.store import jobs, plans
 from hetrl.api.store.database import Database, UnwritableError
 from hetrl.api.work import Found
 from hetrl.api.workers.pool import Pool
-from hetrl.api.workers.worker import Worker, stopping
+from hetrl.api.workers.worker import Worker
 from hetrl.errors import HetRLError
 from hetrl.solver.budget import Progress
 

@@ -1,5 +1,6 @@
 """Gives each request an id, a line in the log and a count, and turns a fault of ours into a 500."""
 
+import asyncio
 import logging
 import re
 import secrets
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetrl.api.logs import REQUEST_ID, log, redacted
 from hetrl.api.metrics import Metrics
-from hetrl.api.problems import refusal_for
+from hetrl.api.problems import refusal_for, stopping
 
 _ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _LOGGED_CHARACTERS = 200
@@ -45,6 +46,9 @@ class Observer:
 
         try:
             await self._app(scope, receive, send_marked)
+        except asyncio.CancelledError:  # only uvicorn does it, when the service has no more time to stop
+            if not status:
+                await stopping().response()(scope, receive, send_marked)
         except Exception as error:
             log("request failed", logging.ERROR, error)
             if not status:

@@ -49,3 +49,7 @@ def not_found(noun: str, identifier: str) -> RefusalError:
 def too_many(what: str, retry_seconds: int) -> RefusalError:
     detail = f"too many {what}; try again in {retry_seconds} s"
     return RefusalError(429, detail, {"Retry-After": str(retry_seconds)})
+
+
+def stopping() -> RefusalError:
+    return RefusalError(503, "the service stopped before it had an answer; ask again when it is back")

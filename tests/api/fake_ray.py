@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -15,7 +16,8 @@ class FakeRay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.jobs, self.packages, self.tokens = {}, {}, set()
-        self.failing = ()  # the starts of "METHOD /path" that get a 500
+        self.failing = ()  # the starts of "METHOD /path" that get a `fault`
+        self.fault, self.asked = 500, Counter()
 
     def plan_of(self, job_id):
         package = self.packages[self.jobs[job_id]["runtime_env"]["working_dir"].removeprefix("gcs://")]
@@ -28,8 +30,9 @@ class FakeRay(ThreadingHTTPServer):
         self.jobs[job_id]["status"] = "RUNNING"
 
     def answer(self, method, path, body):
+        self.asked[f"{method} {path}"] += 1
         if f"{method} {path}".startswith(self.failing):
-            return 500, "Traceback\nRuntimeError: out of order"
+            return self.fault, "Traceback\nRuntimeError: out of order"
         match method, *path.strip("/").split("/")[1:]:
             case "GET", "version":
                 return 200, {"ray_version": "2.61.0"}

@@ -90,3 +90,23 @@ def test_hanging_up_and_stopping(tmp_path):
         assert server.client.get(searching.result().headers["location"]).content == searching.result().content
         retry = server.client.post("/v1/plans", json=QUICK, headers={"Idempotency-Key": "waits"})
         assert retry.status_code == 201
+
+
+def test_a_sigterm_to_every_process_loses_no_job_and_a_stalled_client_is_told(tmp_path):
+    prelude = "from hetrl.api import server; server._GRACE_SECONDS = 1"
+    with (
+        served(tmp_path, prelude=prelude) as server,
+        socket.create_connection(("127.0.0.1", server.client.base_url.port)) as stalled,
+    ):
+        stalled.sendall(b"POST /v1/plans HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        job = server.client.post("/v1/plans", json=ENDLESS, headers=ASYNC).headers["location"]
+        until(lambda: server.client.get(job).json()["progress"])
+        probe = server.client.head("/healthz")
+        assert (probe.status_code, probe.content) == (200, b"")
+        parent = psutil.Process(server.process.pid)
+        for process in (*parent.children(), parent):
+            process.terminate()
+        assert server.process.wait(60) == 0
+        assert stalled.recv(1000).startswith(b"HTTP/1.1 503")
+    with served(tmp_path) as server:
+        assert server.client.get(job).json()["state"] == "running"

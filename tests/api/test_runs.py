@@ -4,6 +4,7 @@ import pytest
 
 from hetrl.api import limits
 from hetrl.api.config import Config
+from hetrl.api.runs import following
 from hetrl.api.runs.transcript import read_transcript
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
@@ -24,7 +25,7 @@ def plan(client):
 @pytest.fixture
 def ray(mock_ray):
     yield mock_ray
-    mock_ray.failing = ()
+    mock_ray.failing, mock_ray.fault = (), 500
     for job in mock_ray.jobs.values():
         job["status"] = "STOPPED"
 
@@ -120,6 +121,47 @@ def test_a_run_that_ray_never_took_can_be_cancelled(client, plan, ray):
     client.delete(path)
     reaching(client, path, "cancelled")
     assert job_id not in ray.jobs
+
+
+def test_a_submission_that_lands_after_the_cancelling_is_stopped(client, plan, ray, monkeypatch):
+    monkeypatch.setattr(following, "_PATIENT_ROUNDS", 10**6)
+    ray.failing = ("POST",)
+    path, job_id = accepted(client, plan)
+    until(lambda: client.get(path).json()["detail"])
+    client.delete(path)
+    seen = ray.asked[f"GET /api/jobs/{job_id}"]
+    until(lambda: ray.asked[f"GET /api/jobs/{job_id}"] > seen + 2 or client.get(path).json()["finished_at"])
+    ray.failing, ray.jobs[job_id] = (), {"status": "PENDING", "message": "", "logs": ""}
+    reaching(client, path, "cancelled")
+    assert ray.jobs[job_id]["status"] == "STOPPED"
+
+
+def test_a_run_that_ray_rejects_fails(client, plan, ray):
+    ray.failing, ray.fault = ("POST",), 400
+    assert "answered 400" in reaching(client, accepted(client, plan)[0], "failed")["detail"]
+
+
+def test_a_run_ends_though_its_log_is_lost(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    ray.failing = (f"GET /api/jobs/{job_id}/logs",)
+    ray.jobs[job_id] |= {"status": "FAILED", "message": "The node died"}
+    assert reaching(client, path, "failed")["detail"].startswith("The node died; Ray could not give the end")
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_force_ends_a_run_whether_or_not_its_cluster_answers(client, plan, ray, is_gone):
+    path, job_id = submitted(client, plan, ray)
+    ray.failing = ("GET", "POST") if is_gone else ()
+    run = client.delete(f"{path}?force=true").json()
+    assert (run["state"], "stop it there" in (run["detail"] or "")) == ("cancelled", is_gone)
+    assert ray.jobs[job_id]["status"] == ("RUNNING" if is_gone else "STOPPED")
+
+
+def test_data_with_nothing_to_score_it_is_refused(client):
+    workload = TRAINABLE["workload"] | {"training": {"data": "gsm8k"}}
+    plan = client.post("/v1/plans", json=TRAINABLE | {"workload": workload}).json()
+    refusal = problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 422)
+    assert refusal["field"].endswith("training.reward_function")
 
 
 def test_a_restart_takes_up_each_run_where_it_was(tmp_path, config, ray):

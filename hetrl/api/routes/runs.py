@@ -15,6 +15,7 @@ from hetrl.api.store import runs
 router = APIRouter()
 
 _AfterStep = Annotated[int, Query(ge=0, le=10**15, description="Leaves out the steps up to this one.")]
+_Force = Annotated[bool, Query(description="Ends it here even if its cluster does not answer.")]
 
 
 @router.post("/v1/runs", **operation({202: "Run"}, 503, 507, takes="RunRequest"))
@@ -38,9 +39,9 @@ async def get_run(id: str, parts: Wired, after_step: _AfterStep = 0) -> Response
 
 
 @router.delete("/v1/runs/{id}", **operation({200: "Run"}, 404, 507))
-async def cancel_run(id: str, parts: Wired) -> Response:
+async def cancel_run(id: str, parts: Wired, force: _Force = False) -> Response:
     """It is `cancelling` until Ray has stopped it, which frees its GPUs. A finished run stays as it is."""
-    await parts.tracker.cancel(id)
+    await (parts.tracker.give_up(id) if force else parts.tracker.cancel(id))
     return as_json(_document(parts, id))
 
 

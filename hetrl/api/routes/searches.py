@@ -8,11 +8,10 @@ from fastapi import APIRouter, Header, Request, Response
 from hetrl.api import limits
 from hetrl.api.documents import Job
 from hetrl.api.parts import Parts, Wired
-from hetrl.api.problems import RefusalError, not_found
+from hetrl.api.problems import RefusalError, not_found, stopping
 from hetrl.api.requests import Kind, check_search
 from hetrl.api.routes.common import Key, as_json, joined
 from hetrl.api.schema import operation
-from hetrl.api.workers.worker import stopping
 
 router = APIRouter()
 

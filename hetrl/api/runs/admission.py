@@ -74,6 +74,9 @@ def _training(workload: Workload, config: Config) -> dict[str, Any]:
                 given[key] = configured(given[key], section, getattr(config, section))
     if workload.engine != "torch" and "data" not in given:
         raise InputError("missing, and verl has no built-in task; name one of the datasets", "training.data")
+    is_scored = workload.engine != "torch" or workload.reward != "function" or "reward_function" in given
+    if "data" in given and not is_scored:
+        raise InputError("missing; name one of the reward_functions", "training.reward_function")
     return given
 
 

@@ -12,6 +12,10 @@ _PROBE_SECONDS = 5
 _SHOWN_CHARACTERS = 300
 
 
+class RejectedError(RunError):
+    """To ask again would change nothing."""
+
+
 class RayJob(NamedTuple):
     status: str  # PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED
     message: str
@@ -67,7 +71,9 @@ class RayJobs:
             )
         if not reply.is_success:
             reason = reply.text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]
-            raise RunError(f"the Ray cluster {self._name} answered {reply.status_code} ({reason})")
+            final = reply.status_code in (400, 413) and "already exists" not in reply.text
+            error = RejectedError if final else RunError
+            raise error(f"the Ray cluster {self._name} answered {reply.status_code} ({reason})")
 
     def _read(self, reply: httpx2.Response, *keys: str) -> list[str]:
         self._check(reply)

@@ -15,7 +15,7 @@ from hetrl.api.metrics import Metrics
 from hetrl.api.problems import RefusalError, too_many
 from hetrl.api.requests import RunRequest, fingerprint
 from hetrl.api.runs.admission import PLAN_NAME, admit, configured
-from hetrl.api.runs.following import advance
+from hetrl.api.runs.following import Follower, finish
 from hetrl.api.runs.ray_jobs import RayJobs
 from hetrl.api.settings import Settings
 from hetrl.api.store import plans, runs
@@ -95,6 +95,17 @@ class Tracker:
         if run_id in self._followed:
             self._followed[run_id][1].set()
 
+    async def give_up(self, run_id: str) -> None:
+        """Cancels it without Ray's word that it has stopped, which a cluster that is gone never gives."""
+        run, detail = runs.get(self._database.reader, run_id).run, None
+        if run.finished_at:
+            return
+        try:
+            await self._ray(run).stop(run.ray_job_id)
+        except RunError as error:
+            detail = f"{redacted(str(error), self._secrets)}; if the job still runs, stop it there"
+        await finish(self._database, run_id, "cancelled", detail)
+
     async def close(self) -> None:
         tasks = [task for task, _ in self._followed.values()]
         for task in tasks:
@@ -121,10 +132,11 @@ class Tracker:
         self._followed[run_id][0].add_done_callback(lambda _: self._followed.pop(run_id))
 
     async def _keep_up(self, run_id: str, woken: asyncio.Event) -> None:
+        follower = Follower(self._database, run_id, self._secrets)
         while not (stored := runs.get(self._database.reader, run_id)).run.finished_at:
             woken.clear()
             try:
-                await self._poll(stored.run)
+                await self._poll(follower, stored.run)
                 pause = min(
                     POLL_SECONDS + stored.read_characters / _LOG_CHARACTERS_A_SECOND, _MOST_POLL_SECONDS
                 )
@@ -135,9 +147,9 @@ class Tracker:
             with suppress(TimeoutError):
                 await asyncio.wait_for(woken.wait(), pause)
 
-    async def _poll(self, run: RunSummary) -> None:
+    async def _poll(self, follower: Follower, run: RunSummary) -> None:
         try:
-            await advance(self._database, self._ray(run), run.id, self._secrets)
+            await follower.advance(self._ray(run))
         except RunError as error:
             if (detail := f"{redacted(str(error), self._secrets)}; the service keeps trying") != run.detail:
                 log("run out of reach", logging.WARNING, run_id=run.id, detail=detail)

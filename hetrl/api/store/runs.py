@@ -14,7 +14,7 @@ class Stored(NamedTuple):
     read_characters: int  # of Ray's log
     logs: str
     entrypoint: str
-    package: bytes | None  # until Ray has the job
+    package: bytes | None  # until Ray has the job, or never will
 
 
 def add(
@@ -54,9 +54,11 @@ def update(database: Connection, run_id: str, changes: dict[str, object]) -> Non
         "UPDATE runs SET summary = ?, finished = ? WHERE id = ? AND NOT finished",
         [run.model_dump_json(), bool(run.finished_at), run_id],
     )
+    if run.finished_at:
+        drop_package(database, run_id)
 
 
-def mark_submitted(database: Connection, run_id: str) -> None:
+def drop_package(database: Connection, run_id: str) -> None:
     database.execute("UPDATE runs SET package = NULL WHERE id = ?", [run_id])
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import pickle
+import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable, Sequence
@@ -11,10 +12,12 @@ from contextlib import suppress
 from typing import Any
 
 from hetrl.api.logs import log
-from hetrl.api.problems import RefusalError
+from hetrl.api.problems import RefusalError, stopping
 from hetrl.api.workers.messages import INTERRUPT, LENGTH, Call, Reply, packed
 
 Report = Callable[[Any], None]
+
+_NOTICE_SECONDS = 2
 
 
 class Worker:
@@ -79,6 +82,10 @@ class Worker:
                 report(reply.value)
         except asyncio.IncompleteReadError:
             code = await process.wait()
+            if code == -signal.SIGTERM:  # systemd signals every process, and the server may be next
+                await asyncio.sleep(_NOTICE_SECONDS)
+                if self._interrupted:
+                    raise stopping() from None
             log("worker crashed", logging.ERROR, pid=process.pid, exit_code=code)
             how = f"signal {-code}" if code < 0 else f"exit code {code}"
             detail = (
@@ -97,7 +104,3 @@ class Worker:
             # evenly between sessions, whatever their niceness.
             process_group=0,
         )
-
-
-def stopping() -> RefusalError:
-    return RefusalError(503, "the service stopped before it had an answer; ask again when it is back")
