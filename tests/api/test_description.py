@@ -16,6 +16,14 @@ CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance"
 )
+# Schemathesis does not follow `Location`, so without this it would never find a job.
+KNOWN_JOB = """
+dictionaries.jobs.values = ["{id}"]
+
+[[operations]]
+include-path = "/v1/jobs/{{id}}"
+parameters.id = {{ dictionary = "jobs", probability = 0.5 }}
+"""
 
 
 def check_valid(document, name):
@@ -53,8 +61,10 @@ def test_schemathesis_finds_no_fault(tmp_path, config, mock_ray):
         check_valid(reaching(client, f"/v1/runs/{run['id']}", "running"), "Run")
         check_valid(job, "Job")
 
+        (tmp_path / "schemathesis.toml").write_text(KNOWN_JOB.format(id=job["id"]))
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         command += ["--checks", CHECKS, "--max-examples", "5", "--seed", "0", "--generation-database", "none"]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(ended.stdout)
         assert ended.returncode == 0, ended.stdout + ended.stderr
+        assert "Missing test data" not in ended.stdout
