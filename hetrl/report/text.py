@@ -50,4 +50,4 @@ def figure(value: float) -> str:
 
 
 def seconds(value: float) -> str:
-    return f"{figure(value)} s"
+    return f"{figure(value * 1000)} ms" if 0 < value < 0.01 else f"{figure(value)} s"

@@ -1,4 +1,5 @@
-# Fast GPUs at home, and cheaper ones across an ocean. The prices are made up.
+# Fast GPUs at home, and cheaper ones across an ocean.
+# The prices are made up.
 name: two-continents
 nodes:
   - name: h100

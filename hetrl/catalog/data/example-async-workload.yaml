@@ -1,4 +1,5 @@
-# Long reasoning, where rollout is most of the work. Set mode to sync to see what async gains.
+# Long reasoning, where rollout is most of the work.
+# Set mode to sync to see what async gains.
 algorithm: grpo
 mode: async
 actor: Qwen/Qwen3-8B

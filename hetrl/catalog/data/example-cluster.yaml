@@ -1,12 +1,13 @@
-# 24 GPUs of three types in two regions. Copy this file and describe your own machines.
-# A node needs only name, gpu and gpus. A plan lists the defaults that it took for the rest.
+# 24 GPUs of three types in two regions. Copy this file and describe
+# your own machines. A node needs only name, gpu and gpus. A plan
+# lists the defaults that it took for the rest.
 name: example
 nodes:
   - name: a100
-    gpu: A100-SXM-40GB     # any usual spelling; `hetrl show gpu` lists the catalog
+    gpu: A100-SXM-40GB     # any usual spelling: `hetrl show gpu`
     gpus: 8
-    region: ohio           # leave it out if all the nodes are in one place
-    nic_gbps: 400          # the node's network, in gigabits a second
+    region: ohio           # not needed if all are in one place
+    nic_gbps: 400          # its network, in gigabits a second
     host_memory_gib: 1152
     price_per_hour: 32.8   # for the whole node, in any currency
 
@@ -27,5 +28,6 @@ nodes:
     host_memory_gib: 768
     price_per_hour: 13.4
 
-links:                     # all traffic between two regions shares gbps; latency is one way
+# All traffic between two regions shares gbps. Latency is one way.
+links:
   - {between: [ohio, virginia], gbps: 5, latency_ms: 10}

@@ -1,4 +1,5 @@
-# PPO holds four models: the actor, its reference, a critic and a reward model.
+# PPO holds four models: the actor, its reference, a critic
+# and a reward model.
 algorithm: ppo
 actor: Qwen/Qwen2.5-3B
 critic: Qwen/Qwen2.5-1.5B

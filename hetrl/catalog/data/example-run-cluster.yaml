@@ -1,8 +1,17 @@
-# Two small nodes for `make train`. The figures are roughly those of CPU cores, which stand in for the GPUs.
+# Two small nodes for `make train`. The figures are roughly those
+# of CPU cores, which stand in for the GPUs.
 name: example-run
 nodes:
-  - {name: fast, gpu: fast-core, gpus: 1, region: here, nic_gbps: 10}
-  - {name: slow, gpu: slow-core, gpus: 1, region: there, nic_gbps: 10}
+  - name: fast
+    gpu: fast-core
+    gpus: 1
+    region: here
+    nic_gbps: 10
+  - name: slow
+    gpu: slow-core
+    gpus: 1
+    region: there
+    nic_gbps: 10
 links:
   - {between: [here, there], gbps: 10, latency_ms: 0.1}
 gpu_types:

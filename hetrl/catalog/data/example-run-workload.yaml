@@ -1,4 +1,5 @@
-# For `make train`. With no data, a run learns the built-in task; a model given by its keys starts at random.
+# For `make train`. With no data, a run learns the built-in task.
+# A model given by its keys starts at random.
 algorithm: grpo
 actor:
   name: tiny-llama

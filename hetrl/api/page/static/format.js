@@ -9,7 +9,7 @@ const TONES = {
 
 export const count = (value) => value.toLocaleString("en");
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const seconds = (value) => `${figure(value)} s`;
+export const seconds = (value) => (value > 0 && value < 0.01 ? `${figure(value * 1000)} ms` : `${figure(value)} s`);
 export const shortId = (id) => id.slice(0, 8);
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const sentence = (text) => capital(text).replace(/(?<![.?!])$/, ".");
