@@ -71,4 +71,4 @@ def _differ(one: float, other: float) -> bool:
 
 
 def _show(lengths: Lengths) -> str:
-    return f"{{mean: {lengths.mean:.0f}, max: {lengths.max}}}"
+    return f"{{mean: {round(lengths.mean, 1):.12g}, max: {lengths.max}}}"

@@ -18,10 +18,11 @@ from tests.api.serving import TRAINABLE, reaching, served, until
 
 DASHBOARD = "http://127.0.0.1:8265"
 REWARD = """
-import itertools, pathlib, time
+import itertools, pathlib, ray, time
 calls = itertools.count()
 
 def reward(response, answer):
+    assert "working_dir" not in ray.get_runtime_context().runtime_env  # nodes would delete each other's
     if next(calls) == 2 * 8:  # the first of step 3
         while pathlib.Path(__file__).with_name("hold").exists():
             time.sleep(0.05)
@@ -89,6 +90,9 @@ def test_cancelling_frees_the_gpu(dashboard, config, tmp_path):
     with served(tmp_path, "--config", config) as server:
         path = held_run(server.client)
         assert reserved_gpus(dashboard) == 1
+        assert dashboard.get(f"/api/jobs/{server.client.get(path).json()['ray_job_id']}").json()[
+            "driver_info"
+        ]
         assert server.client.delete(path).json()["state"] == "cancelling"
         assert reaching(server.client, path, "cancelled")["steps_done"] == 2
         until(lambda: reserved_gpus(dashboard) == 0)

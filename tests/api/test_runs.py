@@ -47,7 +47,7 @@ def submitted(client, plan, ray, **more):
 def test_a_run_applies_its_plan_and_is_followed_to_its_end(client, plan, ray):
     path, job_id = submitted(client, plan, ray, steps=3, ray_cluster="lab")
     run, command = client.get(path).json(), shlex.split(ray.jobs[job_id]["entrypoint"])
-    assert command[:5] == ["python", "-m", "hetrl", "apply", "plan.json"]
+    assert command[1:6] == ["python", "-m", "hetrl", "apply", "plan.json"]
     assert command[command.index("-o") + 1] == run["folder"] == f"/shared/it's runs/{run['id']}"
     assert command[-2:] == ["--steps", "3"]
     assert load_plan(ray.plan_of(job_id)) == load_plan(plan)

@@ -1,5 +1,7 @@
 """Ray's Jobs API over HTTP. Its own client would need Ray here, at the cluster's version, and would block."""
 
+import json
+import shlex
 from typing import Any, NamedTuple
 
 import httpx2
@@ -25,7 +27,7 @@ class RayJobs:
     """Each call raises `RunError` if the cluster does not do as it is asked."""
 
     def __init__(self, name: str, cluster: RayCluster) -> None:
-        self._name = name
+        self._name, self._has_token = name, bool(cluster.token)
         headers = {"Authorization": f"Bearer {cluster.token}"} if cluster.token else {}
         # A proxy for the outside would be sent the token, and rarely reaches a cluster.
         self._client = httpx2.AsyncClient(
@@ -42,7 +44,8 @@ class RayJobs:
         """`package` is a zip of the folder in which it starts. Ray refuses a second job with the same id."""
         self._check(await self._ask("PUT", f"/api/packages/gcs/{job_id}.zip", content=package))
         environment = {"working_dir": f"gcs://{job_id}.zip"}
-        job = {"submission_id": job_id, "entrypoint": entrypoint, "runtime_env": environment}
+        command = f"{_keeping_folder_to_itself(job_id)} {entrypoint}"
+        job = {"submission_id": job_id, "entrypoint": command, "runtime_env": environment}
         self._check(await self._ask("POST", "/api/jobs/", json=job))
 
     async def find(self, job_id: str) -> RayJob | None:
@@ -66,9 +69,8 @@ class RayJobs:
 
     def _check(self, reply: httpx2.Response) -> None:
         if reply.status_code in (401, 403):
-            raise RunError(
-                f"the Ray cluster {self._name} refused the service's token; see its token_variable"
-            )
+            fault = "refused the service's token" if self._has_token else "needs a token"
+            raise RunError(f"the Ray cluster {self._name} {fault}; see its token_variable")
         if not reply.is_success:
             reason = reply.text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]
             final = reply.status_code in (400, 413) and "already exists" not in reply.text
@@ -82,3 +84,12 @@ class RayJobs:
             return [str(document[key] or "") for key in keys]
         except (ValueError, TypeError, KeyError):
             raise RunError(f"the address of the Ray cluster {self._name} is not Ray's dashboard") from None
+
+
+def _keeping_folder_to_itself(job_id: str) -> str:
+    """The variable that Ray gives a job's driver, less the folder, which its workers would inherit.
+
+    Each node would delete the folder and unpack it anew, so nodes of one machine would lose each other's.
+    """
+    config = {"runtime_env": {}, "metadata": {"job_submission_id": job_id, "job_name": job_id}}
+    return f"RAY_JOB_CONFIG_JSON_ENV_VAR={shlex.quote(json.dumps(config))}"
