@@ -114,6 +114,18 @@ def test_while_ray_is_away_a_run_waits_and_so_does_its_cancelling(client, plan, 
     assert ray.jobs[job_id]["status"] == "STOPPED"
 
 
+def test_a_token_that_ray_refuses_or_misses_is_named(client, plan, ray, tmp_path):
+    def refusal(client, plan):
+        return problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 503)["detail"]
+
+    ray.failing, ray.fault = ("GET",), 401
+    assert "lab refused the service's token" in refusal(client, plan)
+    tokenless = Config(ray_clusters={"lab": {"address": ray.address, "runs_folder": "/runs"}})
+    with in_process(tmp_path, config=tokenless) as other:
+        assert "lab needs a token" in refusal(other, other.post("/v1/plans", json=TRAINABLE).json())
+    ray.tokens.discard(None)
+
+
 def test_a_run_that_ray_never_took_can_be_cancelled(client, plan, ray):
     ray.failing = ("POST",)
     path, job_id = accepted(client, plan)
