@@ -215,7 +215,9 @@ def test_a_run_is_followed_through_a_rewind_and_cancelled(page, plan, ray):
     for step in range(1, 1101):  # more than one answer holds
         ray.step(job, step, reward=0.25, seconds=2)
     expect(page.get_by_role("img", name="0.250 at step 1100")).to_be_visible()
-    expect(main).to_contain_text(re.compile(r"1,100 of 2,000.*Measured step2.00 s.*Predicted step0\.", re.S))
+    expect(main).to_contain_text(
+        re.compile(r"1,100 of 2,000.*Measured step2.00 s.*on CPUs.*Predicted step0\.", re.S)
+    )
     expect(page.get_by_role("group", name="Log")).to_contain_text("Step 1100")
 
     for step in (1099, 1100, 1101):

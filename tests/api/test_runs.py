@@ -8,7 +8,9 @@ from hetrl.api.runs import following
 from hetrl.api.runs.transcript import read_transcript
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
-from tests.api.serving import TRAINABLE, in_process, problem, reaching, until
+from hetrl.verl.export import export
+from hetrl.verl.quoting import quoted
+from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
 
 
 @pytest.fixture(scope="module")
@@ -228,6 +230,17 @@ def test_a_mistake_names_its_field(client, plan, change, field):
 def test_a_request_cannot_give_a_ray_address(client, plan, ray):
     reply = client.post("/v1/runs", json={"plan_id": plan["id"], "ray_cluster": ray.address})
     assert "use 'lab'" in problem(reply, 422)["detail"]
+
+
+def test_a_run_of_verl_saves_its_checkpoints_in_its_own_folder(client, ray):
+    workload = QUICK["workload"] | {"engine": "verl-fsdp", "training": {"data": "gsm8k"}}
+    plan = client.post("/v1/plans", json=QUICK | {"workload": workload}).json()
+    path, job_id = submitted(client, plan, ray)
+    command = shlex.split(ray.jobs[job_id]["entrypoint"])
+    assert command[command.index("--python") + 1] == "/opt/verl/bin/python"
+    folder = quoted(f"{client.get(path).json()['folder']}/checkpoints")
+    assert f"trainer.default_local_dir={folder}" in command[command.index("--") :]
+    assert "trainer.save_freq=10" in export(load_plan(ray.plan_of(job_id))).overrides
 
 
 def test_verls_steps_are_read_from_its_own_lines():

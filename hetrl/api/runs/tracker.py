@@ -2,19 +2,18 @@
 
 import asyncio
 import logging
-import shlex
 import uuid
 from contextlib import suppress
 from pathlib import PurePosixPath
 
 from hetrl.api import limits
-from hetrl.api.config import RayCluster
 from hetrl.api.documents import RunSummary
 from hetrl.api.logs import log, redacted, timestamp
 from hetrl.api.metrics import Metrics
 from hetrl.api.problems import RefusalError, too_many
 from hetrl.api.requests import RunRequest, fingerprint
-from hetrl.api.runs.admission import PLAN_NAME, admit, configured
+from hetrl.api.runs.admission import admit, configured
+from hetrl.api.runs.command import apply_command
 from hetrl.api.runs.following import Follower, finish
 from hetrl.api.runs.ray_jobs import RayJobs
 from hetrl.api.settings import Settings
@@ -69,7 +68,7 @@ class Tracker:
             created_at=timestamp(),
             steps_wanted=request.steps or admitted.steps,
         )
-        entrypoint = _entrypoint(cluster, run.folder, request.steps, admitted.on_verl)
+        entrypoint = apply_command(cluster, run.folder, request.steps, admitted.on_verl)
         async with self._admitting:
             if known := self._database.with_key("runs", key, mark):
                 return known
@@ -154,12 +153,3 @@ class Tracker:
             if (detail := f"{redacted(str(error), self._secrets)}; the service keeps trying") != run.detail:
                 log("run out of reach", logging.WARNING, run_id=run.id, detail=detail)
                 await self._database.write(runs.update, run.id, dict[str, object](detail=detail))
-
-
-def _entrypoint(cluster: RayCluster, folder: str, steps: int | None, on_verl: bool) -> str:
-    """Ray gives it to a shell. Of a request it holds only `steps`, which is a number."""
-    command = [cluster.python, "-m", "hetrl", "apply", PLAN_NAME, "--ray", "auto", "--tell-records"]
-    command += ["-o", folder, "--wait", str(cluster.wait_seconds)]
-    command += ["--steps", str(steps)] if steps else []
-    command += ["--python", cluster.verl_python] if on_verl and cluster.verl_python else []
-    return shlex.join(command)

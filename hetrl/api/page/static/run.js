@@ -84,7 +84,8 @@ function showSteps(parts, steps, predicted) {
   const recent = steps.slice(-MEDIAN_STEPS).map((step) => step.step_seconds).sort((a, b) => a - b);
   const median = (recent[(recent.length - 1) >> 1] + recent[recent.length >> 1]) / 2;
   parts.measured.textContent = steps.length ? seconds(median) : NONE;
-  parts.measuredNote.textContent = steps.length ? `median of the last ${counted(recent.length, "step")}` : "";
+  const where = steps.at(-1)?.device === "cpu" ? ", on CPUs" : "";
+  parts.measuredNote.textContent = steps.length ? `median of the last ${counted(recent.length, "step")}${where}` : "";
   const ratio = steps.length ? `measured is ${figure(median / predicted)}× this` : "by the cost model";
   parts.predictedNote.textContent = predicted ? ratio : "its plan was deleted";
 
