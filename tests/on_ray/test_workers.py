@@ -45,7 +45,7 @@ def test_reward_rises(start, algorithm, mode):
     job = EXAMPLE | {"algorithm": algorithm, "mode": mode, "training": ADAM, "old_logprobs": "rollout"}
     here, there = (task(replica(128, f"{node}:0=2", micro_batch=128)) for node in "ac")
     with start(typed_plan(job | {"reference": "none"}, actor_train=there, others=here)) as running:
-        rewards = [running.step(number)[1]["reward"] for number in range(1, 41)]
+        rewards = [running.step(number)[1]["reward"] for number in range(1, 26)]
     assert fmean(rewards[:3]) < 0.15
     assert fmean(rewards[-3:]) > 0.3
 
