@@ -1,6 +1,5 @@
 """Probes of this process's one GPU, or of the CPU that stands in for it."""
 
-import math
 import time
 from collections.abc import Callable
 
@@ -9,8 +8,8 @@ import torch
 from hetrl.cost.constants import GIB
 from hetrl.profiler.live.computer import cpu_name
 from hetrl.profiler.live.findings import Figures, Processor, Sample
+from hetrl.profiler.live.trials import trial_rates
 
-TRIALS = 5
 _TRIAL_SECONDS = 0.1  # long enough for a clock to settle, and for a CPU quota to bite
 _MATRIX_SIZES = {"cuda": (1024, 2048, 4096, 8192), "cpu": (256, 512, 1024)}
 _COPY_BYTES = {"cuda": 2**29, "cpu": 2**27}  # well over the largest cache
@@ -78,16 +77,14 @@ def _layer_ms() -> Sample:
     with device():
         model = LlamaModel(LlamaConfig.from_dict(sizes | {"num_hidden_layers": _LAYERS})).eval()
         tokens = torch.zeros(1, 1, dtype=torch.long)
-    return Sample.of([1e3 * seconds / _LAYERS for seconds in _trials(lambda: model(tokens))])
+    return Sample.of([1e3 / rate / _LAYERS for rate in _calls_a_second(lambda: model(tokens))])
 
 
 def _rate(amount: float, action: Callable[[], object]) -> Sample:
-    return Sample.of([amount / seconds for seconds in _trials(action)])
+    return Sample.of([amount * rate for rate in _calls_a_second(action)])
 
 
-def _trials(action: Callable[[], object]) -> list[float]:
-    """The seconds of one `action`. The rounds that find how often to repeat it are also the warm-up."""
-
+def _calls_a_second(action: Callable[[], object]) -> list[float]:
     def timed(repeats: int) -> float:
         settle()
         began = time.perf_counter()
@@ -96,8 +93,4 @@ def _trials(action: Callable[[], object]) -> list[float]:
         settle()
         return time.perf_counter() - began
 
-    timed(repeats := 1)
-    while (seconds := timed(repeats)) < _TRIAL_SECONDS / 2:
-        repeats *= 4
-    repeats = math.ceil(repeats * _TRIAL_SECONDS / seconds)
-    return [timed(repeats) / repeats for _ in range(TRIALS)]
+    return trial_rates(timed, 1, _TRIAL_SECONDS)

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hetrl.profiler.live.findings import Route, Sample
-from hetrl.profiler.live.gpu_probes import TRIALS, device, settle
+from hetrl.profiler.live.gpu_probes import device, settle
 from hetrl.profiler.live.meeting import Meeting
+from hetrl.profiler.live.trials import TRIALS, trial_rates
 
 _LEAST_BYTES, _MESSAGE_BYTES = 2**16, 2**27
 _TRIAL_SECONDS = 0.25
@@ -88,7 +89,7 @@ def _ping(flow: tuple[int, int]) -> float:
 
 
 def _rates(move: Callable[[Tensor], object], least_seconds: float) -> list[float]:
-    """Bytes a second. The size grows until a trial is long enough, which also warms the link up."""
+    """Bytes a second. Every rank is given the same times, so all choose the same sizes."""
     buffer = torch.zeros(_MESSAGE_BYTES // 4, device=device())
 
     def timed(values: int) -> float:
@@ -99,7 +100,4 @@ def _rates(move: Callable[[Tensor], object], least_seconds: float) -> list[float
         settle()
         return _longest(time.perf_counter() - began)
 
-    timed(values := _LEAST_BYTES // 4)
-    while (seconds := timed(values)) < least_seconds:
-        values = round(values * min(16.0, 1.2 * least_seconds / seconds))
-    return [4 * values / timed(values) for _ in range(TRIALS)]
+    return [4 * rate for rate in trial_rates(timed, _LEAST_BYTES // 4, least_seconds)]
