@@ -10,7 +10,7 @@ from hetrl.spec.workload import Engine, Task
 from hetrl.verl.arranging import ROLE_OF, arrange, ranks_of, starved_rollout, tasks_of
 from hetrl.verl.differences import check_same, check_uniform
 from hetrl.verl.launch import Batching, Launch
-from hetrl.verl.overrides import foreign_workload
+from hetrl.verl.learning import foreign_workload
 from hetrl.verl.placement import Placement
 from hetrl.verl.ranks import placement_of
 from hetrl.verl.rules import broken_rules

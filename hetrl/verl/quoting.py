@@ -19,6 +19,8 @@ def quoted(text: str) -> str:
 def spelt(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{spelt(entry)}" for key, entry in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(spelt, value))}]"
     if isinstance(value, str):
         return quoted(value)
     return "null" if value is None else str(value)

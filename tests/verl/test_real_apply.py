@@ -12,7 +12,7 @@ import pytest
 
 import hetrl
 from hetrl.verl.export import export
-from hetrl.verl.overrides import quoted
+from hetrl.verl.quoting import quoted
 from tests.cases import cluster, workload
 from tests.verl.real import PYTHON, needs_verl, ray_for_verl, variables
 

@@ -15,7 +15,7 @@ from hetrl.solver.writing import Found
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Workload
 from hetrl.verl.arranging import arrange, ranks_of, tasks_of
-from hetrl.verl.overrides import foreign_workload
+from hetrl.verl.learning import foreign_workload
 from hetrl.verl.placement import Placement
 from hetrl.verl.ranks import placement_of
 from hetrl.verl.rules import broken_rules
