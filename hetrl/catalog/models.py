@@ -34,11 +34,11 @@ class CatalogModel:
     name: str
     config: Mapping[str, str | int | bool | None]
     source: str
-    context: int | None
+    contexts: Mapping[str, int]  # max_position_embeddings, of the model and of its known tunings
 
     def context_of(self, name: str) -> int | None:
         """A tuning has the same shape, but often another context."""
-        return self.context if _repository(name) == _repository(self.name) else None
+        return self.contexts.get(_repository(name))
 
 
 @cache
@@ -86,7 +86,9 @@ def _read_model(row: dict[str, str]) -> CatalogModel:
     texts = {key: row[column] for column, key in _COLUMNS.items() if row[column]}
     texts |= dict(pair.split("=") for pair in row["other_keys"].split())
     config = {key: _value(text) for key, text in texts.items()}
-    return CatalogModel(row["name"], config, row["source"], int(row["context"]) if row["context"] else None)
+    pairs = [(row["name"], row["context"]), *(pair.split("=") for pair in row["tunings"].split())]
+    contexts = {_repository(name): int(text) for name, text in pairs if text}
+    return CatalogModel(row["name"], config, row["source"], contexts)
 
 
 def _value(text: str) -> str | int | bool | None:

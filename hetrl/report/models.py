@@ -20,6 +20,7 @@ _FIGURES = {
     "head_dim": "Head size",
     "experts": "Experts in a layer",
     "vocab": "Vocabulary",
+    "context": "Context in tokens",
     "kv_bytes_per_token": "KV bytes a token",
 }
 
@@ -43,7 +44,7 @@ def model_view(facts: Mapping[str, Any]) -> Group:
     table = grid(Column(), Column(justify="right"))
     for key, label in _FIGURES.items():
         if facts["experts"] or key not in ("experts", "active_parameters"):
-            table.add_row(line(label), line(f"{facts[key]:,}", "cyan"))
+            table.add_row(line(label), line("unknown" if facts[key] is None else f"{facts[key]:,}", "cyan"))
     return Group(paragraph(facts["name"], "bold"), table, paragraph(f"Source: {facts['source']}", "dim"))
 
 

@@ -63,6 +63,33 @@ def test_every_model_has_a_source_and_answers_to_its_name() -> None:
         assert model.source
 
 
+@pytest.mark.parametrize(
+    ("name", "context"),
+    [
+        ("Qwen/Qwen3-4B", 40_960),
+        (" qwen3-4b-base ", 32_768),
+        ("Qwen/Qwen3-4B-Thinking-2507", 262_144),
+        ("Qwen/Qwen2.5-7B", 131_072),
+        ("Qwen/Qwen2.5-7B-Instruct", 32_768),
+        ("Qwen/Qwen2.5-7B-Instruct-1M", 1_010_000),
+        ("Qwen/Qwen2.5-Math-7B", 4096),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", 131_072),
+        ("deepseek-ai/DeepSeek-R1-0528", 163_840),
+        ("Qwen/Qwen3-8B-Instruct-2507", None),
+        ("Qwen/Qwen2.5-3B-Instruct-1M", None),
+    ],
+)
+def test_a_tuning_has_its_own_context_or_none(name: str, context: int | None) -> None:
+    assert load_model(name).context == context
+
+
+def test_every_context_is_of_a_name_that_finds_its_model() -> None:
+    for model in all_models():
+        for name, context in model.contexts.items():
+            assert find_model(name) is model
+            assert load_model(name).context == context >= 1024
+
+
 def test_every_model_is_about_the_size_that_its_name_says() -> None:
     sizes = {model.name: re.search(r"-([\d.]+)([bm])\b", model.name.lower()) for model in all_models()}
     named = {name: float(size[1]) * {"b": 1e9, "m": 1e6}[size[2]] for name, size in sizes.items() if size}

@@ -30,6 +30,14 @@ def test_a_catalog_model(hetrl):
     assert f"{facts['parameters']:,}" in hetrl("show model qwen3-8b").out
 
 
+@pytest.mark.parametrize(
+    ("name", "context", "text"), [("Qwen3-4B-Base", 32_768, "32,768"), ("Qwen3-4B-chat", None, "unknown")]
+)
+def test_the_context_is_that_of_the_tuning(hetrl, name, context, text):
+    assert json.loads(hetrl(f"show model {name} --json").out)["context"] == context
+    assert f"Context in tokens {text}" in " ".join(hetrl(f"show model {name}").out.split())
+
+
 def test_a_model_in_a_folder_whose_name_looks_like_markup(hetrl):
     keys = {"num_hidden_layers": 3, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
     Path("[red]").mkdir()
