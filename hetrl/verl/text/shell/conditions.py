@@ -1,28 +1,34 @@
 """The tests of `[ ]` and `[[ ]]`. None is the answer that only a run would give."""
 
+import re
 from fnmatch import fnmatchcase
 
 from hetrl.verl.text.shell.arithmetic import calculate
+from hetrl.verl.text.shell.utilities import file_test
 from hetrl.verl.text.shell.variables import is_unset
 from hetrl.verl.text.unknown import MARK, is_known
 
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
 
 
-def holds(words: list[str]) -> bool | None:
+def holds(words: list[str], folder: str | None) -> bool | None:
     for joints, deciding in ((("||", "-o"), True), (("&&", "-a"), False)):
         if at := _outermost(words, joints):
-            sides = {holds(words[:at]), holds(words[at + 1 :])}
+            sides = {holds(words[:at], folder), holds(words[at + 1 :], folder)}
             return deciding if deciding in sides else None if None in sides else not deciding
     match words:
         case ["!", *negated] if negated:
-            return _not(holds(negated))
+            return _not(holds(negated, folder))
         case ["(", *inner, ")"]:
-            return holds(inner)
+            return holds(inner, folder)
         case ["-n", text] | [text]:
             return _filled(text)
         case ["-z", text]:
             return _not(_filled(text))
+        case [option, path]:
+            return file_test(option, path, folder)
+        case [left, "=~", *parts] if is_known(pattern := "".join(parts)) and is_known(left):
+            return _contains(left, pattern)
         case [left, sign, right] if is_known(left + right):
             return _compare(left, sign, right)
     return None
@@ -46,6 +52,12 @@ def _filled(text: str) -> bool | None:
     if MARK.sub("", text):
         return True
     return False if not text or is_unset(text) else None
+
+
+def _contains(text: str, pattern: str) -> bool | None:
+    """Only for plain alternatives, as another regular expression can take without end."""
+    found = re.fullmatch(r"(\^?)\(?([\w|-]+)\)?(\$?)", pattern)
+    return bool(re.search(pattern, text)) if found and pattern.count("(") == pattern.count(")") else None
 
 
 def _compare(left: str, sign: str, right: str) -> bool | None:

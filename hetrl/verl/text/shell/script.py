@@ -2,26 +2,26 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from hetrl.errors import InputError
-from hetrl.spec.wording import show
-from hetrl.verl.text.shell.arithmetic import calculate
 from hetrl.verl.text.shell.conditions import holds
 from hetrl.verl.text.shell.expansion import Expander
-from hetrl.verl.text.shell.syntax import ASSIGNMENT, Case, For, Function, If, Node, Simple, parse
-from hetrl.verl.text.shell.tokens import Token
-from hetrl.verl.text.shell.variables import merged, named
+from hetrl.verl.text.shell.syntax import ASSIGNMENT, Case, For, Function, If, Node, Simple, Subshell, parse
+from hetrl.verl.text.shell.tokens import Token, UnclosedError
+from hetrl.verl.text.shell.utilities import file_test, printed
+from hetrl.verl.text.shell.variables import Variables, merged, named
 from hetrl.verl.text.unknown import is_known, unknown
 
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = ("bash", "sh", "zsh")
 _ASCEND_PROBE = re.compile("torch_npu|npu-smi")  # verl's examples ask this to choose between NPUs and GPUs
 _COUNTING = re.compile(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", re.S)
-_ANYTHING = unknown("what a command prints")
 _MOST_STEPS = 50_000
 
 _Status = bool | None  # None if only a run would tell
@@ -32,6 +32,9 @@ class Command(NamedTuple):
     env: dict[str, str]
     line: int
     doubt: str  # the mark of the undecided branch that it is in, if any
+    callers: list[list[Token]]  # its words as typed, then those of each function call, `eval` or `bash -c`
+    wrapper: list[str]  # the words before the shells that it is in, such as `srun`
+    captured: bool = False  # whether it is in a `$( )`
 
 
 class _LeaveError(Exception):
@@ -39,15 +42,33 @@ class _LeaveError(Exception):
 
 
 class Script:
-    def __init__(self, preset: dict[str, str]) -> None:
+    def __init__(
+        self, preset: Mapping[str, str], environment: Mapping[str, str] | None = None, path: str = ""
+    ) -> None:
+        """With an `environment`, it is followed as if it were started here and now."""
         self.commands: list[Command] = []
-        self.expander = Expander(self._output_of)
-        self.expander.variables |= {name: [value] for name, value in preset.items()}
+        self.expander = Expander(self._output_of, complete=environment is not None)
+        self._here = environment is not None
+        self._inherited = {**preset, **(environment or {})}
         self._exported: set[str] = set()
+        self._exports_all = False
+        self._arrays = {"@"}
         self._functions: dict[str, Node] = {}
-        self._output: list[str] = []
+        self._shadowed: Variables = {}  # what the local variables of this function hide
+        self._callers: list[list[Token]] = []
+        self._wrapper: list[str] = []
+        self._output: list[str | None] = []  # None is what only a run would tell
         self._doubt = ""
         self._steps = 0
+        own = {"PWD": str(Path.cwd())} if self._here else {}
+        own |= dict.fromkeys(("0", "BASH_SOURCE"), path or unknown("the script's own path", "$0"))
+        self._inherited |= own
+        self.expander.variables |= {name: [value] for name, value in self._inherited.items()}
+
+    @property
+    def _folder(self) -> str | None:
+        folder = "".join(self.expander.variables.get("PWD", []))
+        return folder if self._here and is_known(folder) else None
 
     def follow(self, text: str, line: int = 1) -> None:
         with suppress(_LeaveError):
@@ -65,7 +86,14 @@ class Script:
                 for each in node:
                     status = self._run(each)
             case Simple():
-                status = self._simple(node)
+                self._callers.append(node.words)
+                try:
+                    status = self._simple(node)
+                finally:
+                    self._callers.pop()
+            case Subshell(body):
+                with self._subshell():
+                    status = self._run(body)
             case If(condition, then, otherwise, line):
                 answer = self._run(condition)
                 status = self._fork(
@@ -105,50 +133,65 @@ class Script:
             with suppress(_LeaveError):
                 statuses.add(self._run(branch))
                 outcomes.append(self.expander.variables)
-        self.expander.variables, self._doubt = merged(outcomes or [before], doubt), outer
+        self.expander.variables, self._doubt = merged(outcomes or [before], self._arrays, doubt), outer
         return statuses.pop() if len(statuses) == 1 else None
 
-    def _output_of(self, text: str, line: int) -> str:
-        variables, output, doubt = dict(self.expander.variables), self._output, self._doubt
-        self._output, self._doubt = [], ""
-        self.follow(text, line)
-        printed = "\n".join(self._output)
-        self.expander.variables, self._output, self._doubt = variables, output, doubt
-        return printed if _ANYTHING not in printed else unknown(f"{show(f'$({text})')} at line {line}")
+    @contextmanager
+    def _subshell(self) -> Iterator[None]:
+        outer = dict(self.expander.variables), set(self._exported), self._wrapper
+        with suppress(_LeaveError):
+            yield
+        self.expander.variables, self._exported, self._wrapper = outer
+
+    def _output_of(self, text: str, line: int) -> str | None:
+        outer = self._output, self._doubt, self.commands
+        lines: list[str | None] = []
+        self._output, self._doubt, self.commands = lines, "", []
+        with self._subshell():
+            self.follow(text, line)
+        started, (self._output, self._doubt, self.commands) = self.commands, outer
+        self.commands += [command._replace(captured=True) for command in started]
+        return None if None in lines else "\n".join(filter(None, lines))
 
     def _simple(self, command: Simple) -> _Status:
         for array in command.arrays:
             earlier = self.expander.variables.get(array.name, []) if array.appends else []
             values = [named(array.name, value) for value in self.expander.fields(array.words)]
             self.expander.variables[array.name] = earlier + values
+            self._arrays.add(array.name)
         words, line = command.words, command.line
         count = next((at for at, word in enumerate(words) if not ASSIGNMENT.fullmatch(word.text)), len(words))
         if count == len(words) or words[0].text in _DECLARATIONS:
             return self._declare(words)
         if words[0].text in ("[", "[[", "test"):
             operands = [self.expander.text(word.text, line) for word in words[1:]]
-            return holds(operands if words[0].text == "test" else operands[:-1])
+            return holds(operands if words[0].text == "test" else operands[:-1], self._folder)
         if words[0].text.startswith("(("):
             return self._count(words[0].text[2:-2], line)
         env = dict(map(self._assigned, words[:count]))
-        return self._call(self.expander.fields(words[count:]), env, line)
+        return self._call(self.expander.fields(words[count:]), env, command)
 
     def _assigned(self, word: Token) -> tuple[str, str]:
         found = ASSIGNMENT.fullmatch(word.text)
         assert found
         name, index, appends, typed = found.groups()
         if index:
-            return name, named(name, unknown(f"the assignment at line {word.line}"))
+            return name, named(name, unknown(f"the assignment at line {word.line}", f"${{{name}[@]}}"))
         earlier = self.expander.variables.get(name, [])[:1] if appends else []
         return name, "".join(earlier) + named(name, self.expander.text(typed, word.line))
 
     def _declare(self, words: list[Token]) -> _Status:
+        typed = [word.text for word in words]
+        names = [text.partition("=")[0].removesuffix("+") for text in typed[1:]]
+        if typed[:1] == ["local"]:
+            self._shadowed = {name: self.expander.variables.get(name, []) for name in names} | self._shadowed
         for word in words:
             if ASSIGNMENT.fullmatch(word.text):
                 name, value = self._assigned(word)
                 self.expander.variables[name] = [value]
-        if words and words[0].text == "export":
-            self._exported.update(word.text.partition("=")[0] for word in words[1:])
+                self._exported |= {name} if self._exports_all else set()
+        if typed[:1] == ["export"] or "-x" in typed:
+            self._exported.update(names)
         return True
 
     def _count(self, expression: str, line: int) -> _Status:
@@ -160,72 +203,126 @@ class Script:
             value = self.expander.number(expression, line)
         return value != "0" if is_known(value) else None
 
-    def _call(self, words: list[str], env: dict[str, str], line: int) -> _Status:
-        variables = self.expander.variables
+    def _call(self, words: list[str], env: dict[str, str], command: Simple) -> _Status:
+        variables, line = self.expander.variables, command.line
         match words:
-            case [] | [":" | "true" | "set" | "cd", *_]:
+            case [name, *arguments] if name in self._functions:
+                return self._function(self._functions[name], arguments, env)
+            case [] | [":" | "true", *_]:
                 pass
             case ["false"]:
                 return False
-            case [name, *arguments] if name in self._functions:
-                return self._function(self._functions[name], arguments)
-            case ["return" | "exit" as word, *_]:
-                # A certain exit is passed over: it is a usage message, for want of arguments.
-                if word == "return" or self._doubt:
-                    raise _LeaveError
-            case ["shift"]:
-                variables["@"] = variables["@"][1:]
+            case ["set", "--", *arguments]:
+                variables["@"] = arguments
+            case ["set", option, *_] if re.fullmatch(r"[-+]\w*a\w*", option):
+                self._exports_all = option[0] == "-"
+            case ["return", *_]:
+                raise _LeaveError
+            case ["exit", *_] if self._doubt:  # a certain one is a usage message, for want of arguments
+                raise _LeaveError
+            case ["shift", *count] if re.fullmatch(r"\d{0,9}", "".join(count)):
+                variables["@"] = variables["@"][int("".join(count) or 1) :]
             case ["unset", *names]:
                 variables |= {name: [] for name in names}
+                if self._inherited.keys() & names:
+                    self._record(words, env, line)
             case ["let", expression]:
                 return self._count(expression, line)
             case ["eval", *parts]:
-                self.follow(" ".join(parts), line)
+                return self._function(parse(" ".join(parts), line), None, env)
+            case ["read", *options]:
+                return self._read(options, env.get("IFS"), command)
+            case ["cd", *options]:
+                self._record(words, env, line)
+                return self._change_folder(options[-1] if options else "", line)
             case _:
-                return self._start(words, env, line)
+                return self._start(words, env, command)
         return True
 
-    def _function(self, body: Node, arguments: list[str]) -> _Status:
-        outer, status = self.expander.variables["@"], None
-        self.expander.variables["@"] = arguments
+    def _function(self, body: Node, arguments: list[str] | None, env: dict[str, str]) -> _Status:
+        own = {name: [value] for name, value in env.items()} | ({} if arguments is None else {"@": arguments})
+        outer, status = self._shadowed, None
+        self._shadowed = {name: self.expander.variables.get(name, []) for name in own}
+        self.expander.variables |= own
+        self._exported.update(env)
         with suppress(_LeaveError):
             status = self._run(body)
-        self.expander.variables["@"] = outer
+        self.expander.variables |= self._shadowed
+        self._shadowed = outer
         return status
 
-    def _start(self, words: list[str], env: dict[str, str], line: int) -> _Status:
-        if (printed := _printed(words)) is not None:
-            self._output.append(_ANYTHING if self._doubt else printed)
-            return True
-        variables = self.expander.variables
-        exported = {name: variables[name][0] for name in sorted(self._exported) if variables.get(name)}
-        if inner := _inner_script(words):
-            self.follow(inner, line)
-        else:
-            self.commands.append(Command(words, exported | env, line, self._doubt))
-        if any(map(_ASCEND_PROBE.search, words)):
-            return False
-        self._output.append(_ANYTHING)
+    def _input(self, command: Simple) -> str | None:
+        """The text of its here-document or here-string."""
+        for word in command.redirections:
+            if word.redirection == "<<<":
+                with suppress(UnclosedError):
+                    return self.expander.text(word.text, word.line)
         return None
 
+    def _read(self, options: list[str], separators: str | None, command: Simple) -> _Status:
+        text = self._input(command)
+        flags = "".join(option for option in options if option.startswith("-"))
+        names = [option for option in options if option.isidentifier()]
+        if text is None or not names:
+            reason = f"what line {command.line} reads"
+            self.expander.variables |= {name: [named(name, unknown(reason, f"${name}"))] for name in names}
+            return None
+        text = text if "d" in flags else text.partition("\n")[0]
+        if separators != "":
+            gap = f"[{re.escape(separators)}]" if separators and separators.strip() else r"\s+"
+            fields = re.split(gap, text.strip()) if "a" in flags or names[1:] else [text.strip()]
+        else:
+            fields = [text]
+        if "a" in flags:
+            self.expander.variables[names[0]] = fields
+            self._arrays.add(names[0])
+        else:
+            fields[len(names) - 1 :] = [(separators or " ")[0].join(fields[len(names) - 1 :])]
+            self.expander.variables |= {name: fields[at : at + 1] for at, name in enumerate(names)}
+        return "d" not in flags  # it meets the end before that delimiter
 
-def _printed(words: list[str]) -> str | None:
-    """What a command prints, if that is all it does."""
-    match words:
-        case ["echo", *parts]:
-            return " ".join(part for part in parts if part not in ("-n", "-e"))
-        case ["basename", path]:
-            return posixpath.basename(path.rstrip("/"))
-        case ["expr", *parts] if (value := calculate(" ".join(parts))) is not None:
-            return str(value)
-        case ["printf", *_]:
-            return _ANYTHING
-    return None
+    def _change_folder(self, path: str, line: int) -> _Status:
+        if file_test("-d", path, self._folder):
+            self.expander.variables["PWD"] = [posixpath.normpath(posixpath.join(self._folder or "", path))]
+        elif self._here:
+            self.expander.variables["PWD"] = [unknown(f"the folder that line {line} changes to", "$PWD")]
+        return True
 
+    def _start(self, words: list[str], env: dict[str, str], command: Simple) -> _Status:
+        heard = not any(word.redirection in (">", ">>", ">&", "1>", "1>&") for word in command.redirections)
+        text = self._input(command) if words == ["cat"] and heard else printed(words, self._folder)
+        if text is None and _ASCEND_PROBE.search(" ".join(words[:3])):
+            return False
+        if heard:
+            self._output.append(None if self._doubt else text)
+        if text is not None:
+            return True
+        for at, (shell, option) in enumerate(pairwise(words[:-1])):
+            if posixpath.basename(shell) in _SHELLS and re.fullmatch(r"-[a-z]*c", option):
+                self._shell(words[:at], words[at + 2], words[at + 4 :], env, command.line)
+                break
+        else:
+            self._record(words, env, command.line)
+        return None
 
-def _inner_script(words: list[str]) -> str | None:
-    """That of `bash -c`, behind any wrapper."""
-    for shell, option, script in zip(words, words[1:], words[2:], strict=False):
-        if posixpath.basename(shell) in _SHELLS and re.fullmatch(r"-[a-z]*c", option):
-            return script
-    return None
+    def _shell(
+        self, wrapper: list[str], text: str, arguments: list[str], env: dict[str, str], line: int
+    ) -> None:
+        """`bash -c`, which sees only the variables that are exported."""
+        with self._subshell():
+            seen = self._inherited | self._env() | env
+            seen |= {"PWD": self.expander.variables["PWD"][0]} if self._folder else {}
+            self.expander.variables = {name: [value] for name, value in seen.items()} | {"@": arguments}
+            self._exported.update(env)
+            self._wrapper = self._wrapper + wrapper
+            self.follow(text, line)
+
+    def _env(self) -> dict[str, str]:
+        """What the script has exported, or has changed of what came exported."""
+        variables = self.expander.variables
+        changed = {name for name, old in self._inherited.items() if variables.get(name) != [old]} - {"PWD"}
+        return {name: variables[name][0] for name in sorted(self._exported | changed) if variables.get(name)}
+
+    def _record(self, words: list[str], env: dict[str, str], line: int) -> None:
+        callers = self._callers[::-1]
+        self.commands.append(Command(words, self._env() | env, line, self._doubt, callers, self._wrapper))

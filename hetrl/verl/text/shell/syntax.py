@@ -23,6 +23,7 @@ class Array:
 class Simple:
     words: list[Token]
     arrays: list[Array]
+    redirections: list[Token]
     line: int
 
 
@@ -55,11 +56,16 @@ class Function:
     body: "Node"
 
 
-Node = Simple | If | Case | For | Function | list["Node"]
+@dataclass(frozen=True)
+class Subshell:
+    body: "Node"
+
+
+Node = Simple | If | Case | For | Function | Subshell | list["Node"]
 
 
 def parse(script: str, line: int = 1) -> Node:
-    return _Parser(list(tokens(script, line)), line).script()
+    return _Parser(tokens(script, line), line).script()
 
 
 class _Parser:
@@ -77,7 +83,7 @@ class _Parser:
         return commands
 
     def _take(self, *texts: str) -> str | None:
-        return self._ahead.pop().text if self._next.text in texts else None
+        return self._ahead.pop().text if self._next.text in texts and not self._next.redirection else None
 
     def _skip(self, *texts: str) -> None:
         while self._take(*texts):
@@ -128,11 +134,17 @@ class _Parser:
         line = self._next.line
         if self._take("!"):
             return If(self._pipeline(), False, True, line)
-        commands = [self._command()]
+        commands = [self._redirected()]
         while self._take("|", "|&"):
             self._skip("\n")
-            commands.append(self._command())
+            commands.append(self._redirected())
         return commands
+
+    def _redirected(self) -> Node:
+        command = self._command()
+        while self._next.redirection:  # of a compound command
+            self._ahead.pop()
+        return command
 
     def _command(self) -> Node:
         line = self._next.line
@@ -152,7 +164,7 @@ class _Parser:
             case "{":
                 return self._block("}")
             case "(":
-                return self._block(")")
+                return Subshell(self._block(")"))
             case "[[":
                 return self._test(line)
         return self._simple(line)
@@ -197,7 +209,7 @@ class _Parser:
                 raise self._unexpected("`]]`")
             words.append(self._ahead.pop())
             self._skip("\n")
-        return Simple(words, [], line)
+        return Simple(words, [], [], line)
 
     def _simple(self, line: int) -> Node:
         words, arrays = self._words(), []
@@ -211,4 +223,5 @@ class _Parser:
             arrays.append(Array(named[1], bool(named[3]), self._words("\n")))
             self._expect(")")
             words[-1:] = self._words()
-        return Simple(words, arrays, line)
+        redirections = [word for word in words if word.redirection]
+        return Simple([word for word in words if not word.redirection], arrays, redirections, line)

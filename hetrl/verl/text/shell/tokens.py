@@ -1,6 +1,7 @@
-"""A script's words and operators. Comments, redirections and here-documents are dropped."""
+"""A script's words and operators. Comments are dropped."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,52 +15,69 @@ _ATOM = re.compile(
     r"""\\.?|'[^']*'|\$'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|\$(?:[A-Za-z_]\w*|[\d@*#?!$-])""", re.S
 )
 _LITERAL = re.compile(r"""[^\s;&|()<>{}\\'"`$]+|.""", re.S)
+_QUOTE_IN_DOCUMENT = re.compile(r'\$\{[^}\n]*\}|\$\([^)\n]*\)|\\?"|\\.')
 _CLOSERS = {'"': '"', "(": ")", "{": "}"}
 
 
 class Token(NamedTuple):
     text: str  # as it was typed
     line: int
+    end: int = 0  # its offset in the text that it was typed in
     operator: bool = False
+    redirection: str = ""  # such as `2>`, of which this word is the target
 
 
 class UnclosedError(InputError):
     """A quote or a bracket with no end."""
 
 
-def tokens(script: str, line: int = 1) -> Iterator[Token]:
+def tokens(script: str, line: int = 1) -> list[Token]:
+    """A here-document comes as the here-string that would give the same text."""
     at = 0
-    documents: list[str] = []  # the words that end those which start on the next line
+    found: list[Token] = []
+    documents: list[int] = []  # the tokens of those that start on the next line
     while at < len(script):
         try:
-            end, token = _next(script, at, line, documents)
+            end, token = _next(script, at, line)
         except UnclosedError as error:
             raise InputError(error.problem, f"line {line}") from None
         if token:
-            yield token
+            documents += [len(found)] if token.redirection in ("<<", "<<-") else []
+            found.append(token)
+            while token.text == "\n" and documents:
+                index = documents.pop(0)
+                end, found[index] = _document(script, end, found[index])
         line += script.count("\n", at, end)
         at = end
+    return found
 
 
-def _next(script: str, at: int, line: int, documents: list[str]) -> tuple[int, Token | None]:
+def _next(script: str, at: int, line: int) -> tuple[int, Token | None]:
     if found := _BLANK.match(script, at):
         return found.end(), None
     if script.startswith(("<(", ">(", "(("), at):
         end = _closing(script, script.index("(", at))
-        return end, Token(script[at:end], line)
+        return end, Token(script[at:end], line, end)
     if found := _REDIRECTION.match(script, at):
         end = _word_end(script, found.end())
-        if found[1].endswith(("<<", "<<-")) and not found[1].endswith("<<<"):
-            documents.append(re.sub(r"""['"\\]""", "", script[found.end() : end]))
-        return end, None
+        return end, Token(script[found.end() : end], line, end, redirection=found[1])
     if found := _OPERATOR.match(script, at):
-        end = found.end()
-        while found[0] == "\n" and documents:
-            last = re.compile(rf"^[ \t]*{re.escape(documents.pop(0))}[ \t]*$", re.M).search(script, end)
-            end = last.end() if last else len(script)
-        return end, Token(found[0], line, operator=True)
+        return found.end(), Token(found[0], line, found.end(), operator=True)
     end = _word_end(script, at)
-    return end, Token(script[at:end], line)
+    return end, Token(script[at:end], line, end)
+
+
+def _document(script: str, at: int, opener: Token) -> tuple[int, Token]:
+    delimiter = re.sub(r"""['"\\]""", "", opener.text)
+    last = re.compile(rf"^[ \t]*{re.escape(delimiter)}[ \t]*$\n?|\Z", re.M).search(script, at)
+    assert last
+    body = script[at : last.start()].removesuffix("\n")
+    if opener.redirection == "<<-":
+        body = re.sub(r"(?m)^\t+", "", body)
+    escapes = {'"': r"\"", r"\"": r"\\\""}
+    expanding = '"' + _QUOTE_IN_DOCUMENT.sub(lambda found: escapes.get(found[0], found[0]), body) + '"'
+    word = expanding if delimiter == opener.text else shlex.quote(body)
+    return last.end(), opener._replace(text=word, redirection="<<<")
 
 
 def _word_end(script: str, at: int) -> int:

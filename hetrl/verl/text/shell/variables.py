@@ -1,8 +1,8 @@
 """A script's variables, and what is left of them after a branch that could go either way."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from hetrl.verl.text.unknown import MARK, reason_of, unknown
+from hetrl.verl.text.unknown import MARK, reason_of, unknown, unpacked
 
 Variables = dict[str, list[str]]
 """A plain variable is an array of one, and `@` holds the arguments."""
@@ -10,8 +10,8 @@ Variables = dict[str, list[str]]
 _VARIABLE, _UNSET = "the variable", "which the script does not set"
 
 
-def unset(name: str, line: int) -> str:
-    return unknown(f"{_VARIABLE} {name} at line {line}, {_UNSET}")
+def unset(name: str, source: str, line: int) -> str:
+    return unknown(f"{_VARIABLE} {name} at line {line}, {_UNSET}", source)
 
 
 def is_unset(text: str) -> bool:
@@ -21,32 +21,32 @@ def is_unset(text: str) -> bool:
 def named(name: str, value: str) -> str:
     """With the variable's name in the reasons that name none yet."""
 
-    def mark(reason: str) -> str:
-        return unknown(
-            reason if reason.startswith(_VARIABLE) else f"{_VARIABLE} {name}, which comes from {reason}"
-        )
+    def mark(reason: str, source: str) -> str:
+        prefix = "" if reason.startswith(_VARIABLE) else f"{_VARIABLE} {name}, which comes from "
+        return unknown(prefix + reason, source)
 
-    return MARK.sub(lambda found: mark(reason_of(found[0])), value)
+    return MARK.sub(lambda found: mark(*unpacked(found)), value)
 
 
-def merged(outcomes: Sequence[Variables], doubt: str) -> Variables:
+def merged(outcomes: Sequence[Variables], arrays: Collection[str], doubt: str) -> Variables:
     variables = {}
     for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
         values = [outcome.get(name, []) for outcome in outcomes]
-        variables[name] = (
-            values[0] if values.count(values[0]) == len(values) else _either(values, named(name, doubt))
-        )
+        if values.count(values[0]) == len(values):
+            variables[name] = values[0]
+        elif name in arrays:
+            variables[name] = doubted(values, named(name, doubt))
+        else:
+            variables[name] = [_either(name, values, named(name, doubt))]
     return variables
 
 
-def _either(values: list[list[str]], doubt: str) -> list[str]:
+def _either(name: str, values: list[list[str]], doubt: str) -> str:
     """Where they hold overrides, the keys are kept, so that only those keys are in doubt."""
-    if any(len(value) > 1 for value in values):
-        return doubted(values, doubt)
     texts = ["".join(value) for value in values]
     if any("=" in text for text in texts):
-        return [" ".join(doubted([text.split() for text in texts], doubt))]
-    return [doubt]
+        return " ".join(doubted([text.split() for text in texts], doubt))
+    return unknown(reason_of(doubt), f"${name}")
 
 
 def doubted(lists: Sequence[list[str]], doubt: str) -> list[str]:
