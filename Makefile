@@ -8,7 +8,7 @@ TRAINING := .venv/.training-installed
 DEVELOPMENT := .venv/.development-installed
 VERL := .venv-verl/.installed
 
-.PHONY: plan train test lint openapi
+.PHONY: plan train test test-verl lint openapi
 
 plan: $(RUNTIME)
 	@$(BIN)/hetrl plan --example
@@ -20,6 +20,10 @@ train: $(TRAINING)
 
 test: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# The long runs of verl's training: PPO, async, and resuming.
+test-verl: $(DEVELOPMENT) $(VERL)
+	$(BIN)/pytest -q -m long tests/verl
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .
@@ -44,11 +48,13 @@ $(DEVELOPMENT): pyproject.toml constraints.txt | $(BIN)/pip
 	@touch $(RUNTIME) $(TRAINING)
 
 # verl has an environment of its own, as it does for users. It borrows PyTorch, Ray and HetRL from .venv.
-$(VERL): requirements-verl.txt | $(DEVELOPMENT)
+$(VERL): requirements-verl.txt tests/verl/cpu/pyproject.toml | $(DEVELOPMENT)
 	$(BIN)/python -m venv --clear --without-pip .venv-verl
 	@$(BIN)/python -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
 	> "$$(.venv-verl/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	.venv-verl/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r $<
+	.venv-verl/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r $< -e tests/verl/cpu
+	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libnuma.so.1")' 2>/dev/null || \
+	echo "vLLM needs Linux and libnuma (apt install libnuma1). Until then, verl's training tests are skipped." >&2
 	@touch $@
 
 $(BIN)/pip:

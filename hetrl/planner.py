@@ -3,8 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from os import PathLike, fspath
+from typing import TYPE_CHECKING
 
 from hetrl.cost.estimate import estimate
+from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.solver.budget import Progress
 from hetrl.solver.completion import complete, is_complete
@@ -12,6 +15,7 @@ from hetrl.solver.job import (
     check_prices,
     checked_evaluator,
     read_earlier,
+    read_engine,
     read_goal,
     read_ilp_options,
     read_job,
@@ -24,17 +28,24 @@ from hetrl.solver.remedy import no_plan
 from hetrl.solver.solve import SOLVERS, Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_choice
-from hetrl.spec.load import Source, load_plan, source_name
+from hetrl.spec.load import Source, load_cluster, load_plan, source_name
 from hetrl.spec.plan import Plan, Search
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Workload
 from hetrl.verl.search.dispatch import Report, best_seconds, search
 
+if TYPE_CHECKING:
+    from hetrl.verl.reading import Reading
+
 
 def plan(
     cluster: Source | Cluster,
-    workload: Source | Workload,
+    workload: Source | Workload | None = None,
     *,
+    verl: "str | PathLike[str] | Reading | None" = None,
+    mean_prompt: float | None = None,
+    mean_response: float | None = None,
+    model: str | None = None,
     solver: str = "hybrid",
     engine: str | None = None,
     time_limit_seconds: float | None = None,
@@ -56,6 +67,9 @@ def plan(
     it is proven to be within `gap` of the best. The `ilp` solver stops there, or after a minute if it has no
     time limit; it begins from the hybrid's plan if `warm_start`, and hands its programmes to `backend`.
 
+    `verl` is the path of a launch of verl, in place of a workload. The plan then carries it, with changes to
+    its layout alone. A mean length that is not given is its cap, and `model` gives the actor's shape.
+
     With `objective="cost"` it is the plan with the lowest price per step, paying for the nodes that it uses.
     `from_plan` is an earlier plan, perhaps for another cluster: the search is then brief, keeps that plan
     where it is still good, and lists what has changed in `search.moved`.
@@ -69,29 +83,74 @@ def plan(
         read_limits(time_limit_seconds, evaluations, seed, gap), method, warm_start, backend
     )
     limits = read_goal(limits, method, objective, max_step_seconds)
+    earlier = None if from_plan is None else read_earlier(method, from_plan)
+    limits = limits._replace(earlier=earlier)
+    if (workload is None) == (verl is None):
+        raise InputError("give either a workload or a launch of verl")
+    if verl is not None:
+        return _for_launch(
+            cluster, verl, (mean_prompt, mean_response, model), engine, method, limits, progress
+        )
+    for name, hint in {"mean_prompt": mean_prompt, "mean_response": mean_response, "model": model}.items():
+        if hint is not None:
+            raise InputError("is only for a launch of verl; a workload says it itself", name)
+
+    assert workload is not None
     evaluator = read_job(cluster, workload, engine)
     if limits.goal.objective == "cost":
         check_prices(evaluator, cluster)
-    earlier = None if from_plan is None else read_earlier(method, from_plan)
-
     restricted = evaluator.workload.engine != "torch"
     if restricted and limits.seconds:  # half is for the plan that it is compared with
         limits = limits._replace(seconds=limits.seconds / 2)
-    outcome = search(evaluator, method, limits._replace(earlier=earlier), progress)
-    if not outcome.best or not limits.goal.allows(outcome.best.step):
+    outcome = _successful(search(evaluator, method, limits, progress))
+    return _plan_of(outcome, limits, began, _unrestricted(outcome, limits, progress) if restricted else {})
+
+
+def _for_launch(
+    cluster: Source | Cluster,
+    launch: "str | PathLike[str] | Reading",
+    hints: tuple[float | None, float | None, str | None],
+    engine: str | None,
+    solver: Solver,
+    limits: Limits,
+    progress: Report,
+) -> Plan:
+    from hetrl.verl.reading import Reading, read_launch
+    from hetrl.verl.search.from_launch import LaunchOutcome
+    from hetrl.verl.text.problem import Hints
+
+    began, nodes = time.monotonic(), load_cluster(cluster)
+    reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(*hints))
+    if limits.goal.objective == "cost":
+        check_prices(Evaluator(nodes, reading.launch.workload), cluster)
+    outcome = LaunchOutcome(nodes, reading, read_engine(engine), solver, limits, progress)
+    found = _plan_of(_successful(outcome), limits, began, {})
+    assert found.estimate
+    estimated = found.estimate.model_copy(update=outcome.notes_beside(found.estimate))
+    return found.model_copy(update={"estimate": estimated, "launch": outcome.saved(found.tasks)})
+
+
+def _successful(outcome: Searched) -> Searched:
+    if not outcome.best or not outcome.goal.allows(outcome.best.step):
         raise no_plan(outcome)
+    return outcome
+
+
+def _plan_of(outcome: Searched, limits: Limits, began: float, alternatives: dict[str, float | None]) -> Plan:
+    assert outcome.best
     evaluator, step, tasks = outcome.evaluator, outcome.best.step, outcome.best.tasks()
     record = Search(
-        alternatives=_unrestricted(outcome, limits, progress) if restricted else {},
+        alternatives=alternatives,
         **outcome.proof.record(step, limits.ilp.gap),
-        solver=method,
+        solver=outcome.solver,
         seed=limits.seed,
         seconds=time.monotonic() - began,
         evaluations=outcome.evaluations,
         stopped=outcome.budget.stopped,
         baselines=outcome.baselines,
-        moved=moved(earlier, evaluator.topology.cluster, tasks) if earlier else (),
+        moved=moved(limits.earlier, evaluator.topology.cluster, tasks) if limits.earlier else (),
     )
+    restricted = evaluator.workload.engine != "torch"
     return Plan(
         cluster=evaluator.topology.cluster,
         workload=evaluator.workload,
@@ -118,7 +177,7 @@ def evaluate(plan: Source | Plan) -> Plan:
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
     given, warnings = loaded.tasks, []
-    if loaded.workload.engine != "torch":
+    if loaded.workload.engine != "torch" and not loaded.launch:
         from hetrl.verl.expressing import express
 
         try:  # so that the open choices are made as verl needs them

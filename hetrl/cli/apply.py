@@ -68,7 +68,8 @@ def apply(
         from hetrl.cli.apply_verl import apply_verl
         from hetrl.launcher.verl_run import VerlRun
 
-        run = VerlRun(loaded, target, sys.executable if python is None else python, total, overrides or ())
+        program = sys.executable if python is None else python
+        run = VerlRun(loaded, plan, target, folder, program, total, overrides or ())
         apply_verl(loaded, run, folder, dry_run, as_json)
         return
     if overrides or python is not None:

@@ -9,35 +9,52 @@ from hetrl.cli import console
 from hetrl.cli.following import placement_rows
 from hetrl.cli.signals import terminable
 from hetrl.errors import InputError
-from hetrl.launcher.verl_run import LOG_FILE, VerlRun
+from hetrl.launcher.applying import already_taken
+from hetrl.launcher.record import MODEL
+from hetrl.launcher.verl_run import VerlRun
 from hetrl.profiler.log_comparison import LogComparison, compare_with_logs
 from hetrl.report.calibration import calibration_view
 from hetrl.report.run import placement_view
 from hetrl.spec.plan import Plan
 
 
-def apply_verl(plan: Plan, run: VerlRun, folder: Path, dry_run: bool, as_json: bool) -> None:
+def apply_verl(plan: Plan, run: VerlRun, output: Path, dry_run: bool, as_json: bool) -> None:
     for warning in run.warnings:
         console.tell(f"Warning: {warning}")
+    folder, rows = run.folder, list[dict[str, Any]]()
     with terminable():
-        run.check_python()
-        pools = run.await_claims()
-        rows = [row | {"pool": pool} for pool in pools for row in placement_rows(plan, pools[pool])]
-        answer: dict[str, Any] = {"placement": rows, "command": run.command}
+        folder.record.check_idle()
+        if trains := dry_run or not folder.is_finished:
+            folder.record.check_replaceable()
+            folder.check_resumable()
+            run.check_python()
+            pools = run.await_claims()
+            rows = [row | {"pool": pool} for pool in pools for row in placement_rows(plan, pools[pool])]
         if dry_run:
+            answer: dict[str, Any] = {"placement": rows, "command": run.command}
             console.print_json(answer) if as_json else console.print_view(placement_view(rows))
             return
-        console.tell_view(placement_view(rows))
-        run.train(folder, console.tell)
+        with folder.opened():
+            if trains:
+                console.tell_view(placement_view(rows))
+                run.train(console.tell)
+            else:
+                console.tell(already_taken(folder.steps_saved))
+            if (steps := folder.steps_saved) and not folder.record.has_model_of(steps):
+                run.save_model()
 
-    log = folder / LOG_FILE
-    comparison = _compared(plan, log)
+    log, model = output / folder.log.name, str(output / MODEL) if steps else None
+    comparison = _compared(plan, log) if trains else None
     if as_json:
         times = _times(comparison) if comparison else {}
-        console.print_json({"run": str(folder), "log": str(log), "times": times, **answer})
-    elif comparison:
+        answer = {"run": str(output), "model": model, "steps": steps, "log": str(log), "times": times}
+        console.print_json(answer | {"placement": rows, "command": run.command})
+        return
+    if comparison:
         console.print_view(Group("", calibration_view(comparison)))
         console.tell(f"To plan with these corrections, give {log} to `hetrl calibrate`.")
+    absent = f"Warning: there is no model, since verl left no checkpoint in {folder.checkpoints}."
+    console.tell(f"The trained model is in {model}" if model else absent)
 
 
 def _compared(plan: Plan, log: Path) -> LogComparison | None:

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 def deliver(plan: "Plan", output: str | None, as_json: bool) -> None:
     """Saves and prints the plan, even one that does not fit: its figures show what to change."""
+    from rich.console import Group
+
+    from hetrl.report.changes import changes_view
     from hetrl.report.terminal import PlanView
 
     if output is not None and is_standard_output(output):
@@ -22,6 +25,8 @@ def deliver(plan: "Plan", output: str | None, as_json: bool) -> None:
         console.print_json(plan.to_dict())
     else:
         console.print_view(PlanView(plan))
+        if plan.launch:
+            console.print_view(Group("", changes_view(plan)))
         if output is not None:
             console.tell(f"Saved the plan to {output}")
 

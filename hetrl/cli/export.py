@@ -16,6 +16,7 @@ def export(
 ) -> None:
     """Print the command that runs a plan on verl, pinned to its nodes.
 
+    A plan that was made from a script comes back as that script, with its changes.
     A plan that verl cannot run is refused, with the reason.
     """
     from hetrl.spec.fields import read_choice
@@ -28,10 +29,12 @@ def export(
     from hetrl.verl import export as verl
 
     with within(source=plan):
-        exported = verl.export(loaded)
-    if as_json:
-        console.print_json({"overrides": exported.overrides, "env": exported.env})
-    else:
-        console.print_exactly(exported.script)
+        exported = verl.export(loaded, plan)
+        answer = exported.to_dict() if as_json else exported.script
+    console.print_exactly(answer) if isinstance(answer, str) else console.print_json(answer)
+    if exported.launch and not as_json:
+        from hetrl.report.changes import changes_view
+
+        console.tell_view(changes_view(loaded))
     for warning in exported.warnings:
         console.tell(f"Warning: {warning}")

@@ -10,6 +10,7 @@ from rich.live import Live
 
 from hetrl.cli import console
 from hetrl.launcher.placement import Claim
+from hetrl.launcher.record import MODEL
 from hetrl.report.run import placement_view, reward_line, step_line, times, times_view
 from hetrl.report.text import paragraph
 from hetrl.solver.earlier import gpu_names
@@ -58,7 +59,7 @@ class Follower:
             self._live.update(Group("", times_view(self._plan, self._records)), refresh=True)
 
     def conclude(self, folder: Path, as_json: bool) -> None:
-        history, model = list(read_metrics(folder)), folder / "model"
+        history, model = list(read_metrics(folder)), folder / MODEL
         if as_json:
             last = (
                 {"steps": history[-1].step, "reward": history[-1].reward, "device": history[-1].device}

@@ -23,8 +23,22 @@ Gap = Annotated[
     str,
     typer.Option(metavar="SHARE", help="A plan proven within this of the best is optimal, and ilp stops."),
 ]
+LAUNCH_HELP = "A list of verl's overrides, or a shell script. It is not run."
+MeanPrompt = Annotated[
+    str | None, typer.Option(metavar="N", help="A launch's mean prompt. Default: its cap.")
+]
+MeanResponse = Annotated[
+    str | None, typer.Option(metavar="N", help="A launch's mean response. Default: its cap.")
+]
+Shape = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME_OR_CONFIG", help="The shape of a launch's actor. Its path stays."),
+]
 
 SEARCH_FLAGS = {
+    "mean_prompt": "--mean-prompt",
+    "mean_response": "--mean-response",
+    "model": "--model",
     "solver": "--solver",
     "engine": "--engine",
     "time_limit_seconds": "--time-limit",

@@ -1,5 +1,6 @@
 """`hetrl plan`."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -8,24 +9,35 @@ from hetrl.cli import console
 from hetrl.cli.delivery import deliver
 from hetrl.cli.destination import check_destination
 from hetrl.cli.job import (
+    LAUNCH_HELP,
     SEARCH_FLAGS,
     ClusterFile,
     Evaluations,
     Example,
     Gap,
+    MeanPrompt,
+    MeanResponse,
     Seed,
+    Shape,
     TimeLimit,
     WorkloadFile,
     limits,
     spec_files,
 )
 from hetrl.cli.options import AsJson, Output, named_as_typed
+from hetrl.errors import InputError
 
 
 def plan(
     cluster: ClusterFile = None,
     workload: WorkloadFile = None,
     example: Example = False,
+    launch: Annotated[
+        str | None, typer.Option("--verl", metavar="FILE", help=f"In place of WORKLOAD. {LAUNCH_HELP}")
+    ] = None,
+    mean_prompt: MeanPrompt = None,
+    mean_response: MeanResponse = None,
+    model: Shape = None,
     solver: Annotated[
         str,
         typer.Option(
@@ -67,8 +79,10 @@ def plan(
     """
     from hetrl.spec.load import load_cluster, load_workload
 
-    files = spec_files("plan", cluster, workload, example)
-    specs = load_cluster(files["cluster"]), load_workload(files["workload"])
+    if launch is not None and (cluster is None or workload is not None or example):
+        raise InputError("takes the place of WORKLOAD; run `hetrl plan CLUSTER --verl FILE`", "--verl")
+    files = spec_files("plan", cluster, workload if launch is None else launch, example)
+    specs = load_cluster(files["cluster"]), load_workload(files["workload"]) if launch is None else None
     if output is not None:
         check_destination(output, files.values())
 
@@ -78,8 +92,12 @@ def plan(
     options = limits(time_limit, evaluations, seed, gap)
     options.update(warm_start=not cold, backend=backend, objective=objective)
     options.update(max_step_seconds=max_step_seconds, from_plan=earlier)
+    options.update(verl=launch, mean_prompt=mean_prompt, mean_response=mean_response, model=model)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
         best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
     deliver(best, output, as_json)
+    if best.launch and best.launch.changes and not as_json:
+        first, saved = ("", shlex.quote(output)) if output else ("add -o PLAN, and ", "PLAN")
+        console.tell(f"For the changed launch, {first}run: hetrl export {saved} --to verl")
     if example and not as_json:
         console.tell("\n  ".join(["\nTo plan your own job, copy and edit:", *files.values()]))

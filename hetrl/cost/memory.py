@@ -96,6 +96,8 @@ def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go
         cached = max(shape.micro_batch * each, work.visible(work.longest))
         kv_cache = cached * layers * work.kv_bytes(tensor_parallel)
         activations = (work.prompt.max + shape.micro_batch) * per_token
+        if work.weight_bits:  # the embeddings and the head are not quantised
+            weights -= layers * layer * (1 - work.weight_bits / (8 * work.value_bytes))
         # Sampling holds fp32 logits and probabilities. New weights arrive, a layer at a time, as the
         # engine wakes and takes back its cache.
         return Memory(
@@ -114,9 +116,9 @@ def _stage(work: Work, shape: Shape, width: int, layers: int, first: bool, to_go
     # Forward and backward passes alternate, so a stage keeps one micro-batch for each stage to go.
     kept = work.residual_bytes(tensor_parallel) if shape.recompute else per_token
     activations = tokens * (to_go * layers * kept + per_token)
-    # The logits, their log-softmax and their gradient.
     gradients = 0.0 if work.lora else work.gradient_bytes * on_gpu
-    return Memory(weights, optimizer_state, gradients, activations, 3 * logits, 0.0, 2 * gathered)
+    logits *= work.logit_copies or 3  # the logits, their log-softmax and their gradient
+    return Memory(weights, optimizer_state, gradients, activations, logits, 0.0, 2 * gathered)
 
 
 def sync_bucket(work: Work) -> float:

@@ -43,6 +43,8 @@ class Work:
     fused_logits: bool | None = None
     lora: bool | None = None
     memory_share: float | None = None
+    logit_copies: int | None = None
+    weight_bits: int | None = None
 
     @classmethod
     def of(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from hetrl.engine.origin import Origin
-    from hetrl.engine.rewards import RewardFunction
+    from hetrl.inputs.reward_function import RewardFunction
 
 Model = Literal["actor", "reference", "critic", "reward"]
 MODEL_OF: dict[Task, Model] = {

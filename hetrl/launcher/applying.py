@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hetrl import planner
 from hetrl.errors import InputError, NoFitError, RunError
+from hetrl.inputs.paths import search_folders
 from hetrl.launcher.connection import connected
 from hetrl.launcher.extra import require_extra
 from hetrl.launcher.folder import RunFolder
@@ -53,13 +54,12 @@ def dry_run(plan: Plan, target: Target) -> list[Claim]:
 def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | None, watcher: Watcher) -> None:
     """Trains until `output` has `steps` steps in all. `source` is the plan's path."""
     training = load_training(plan.workload)
-    folder, steps = RunFolder(output, plan.workload, training), steps or training.steps
-    if folder.scratch.exists():
-        with folder.opened():
-            pass  # or a run that is going on would be reported as a shortage of GPUs
-    if steps and folder.steps_saved >= steps and folder.has_latest_model:
-        watcher.tell(f"This run has taken {folder.steps_saved:,} steps already. For more, raise --steps.")
+    folder, steps = RunFolder(output, plan.workload, training, source), steps or training.steps
+    folder.record.check_idle()
+    if steps and folder.steps_saved >= steps and folder.record.has_model_of(folder.steps_saved):
+        watcher.tell(already_taken(folder.steps_saved))
         return
+    folder.check_replaceable()
     with _cluster(plan, target, watcher) as devices:
         if not folder.checkpoint:
             await_claims(plan, target.wait_seconds)
@@ -67,9 +67,7 @@ def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | No
         from hetrl.launcher.run import Run
 
         with within("workload", source=source):
-            lesson = prepare(
-                plan.workload, training, [Path(source).absolute().parent, Path.cwd()], watcher.tell
-            )
+            lesson = prepare(plan.workload, training, search_folders(source), watcher.tell)
         steps = steps or math.ceil(len(lesson.prompts.usable) / plan.workload.prompts_per_step)
         with folder.opened():
             try:
@@ -78,6 +76,10 @@ def apply(plan: Plan, source: str, target: Target, output: Path, steps: int | No
                 if not folder.checkpoint:
                     raise
                 raise RunError(f"{error}\nThe same command resumes from {folder.checkpoint}.") from None
+
+
+def already_taken(steps: int) -> str:
+    return f"This run has taken {steps:,} steps already. For more, raise --steps."
 
 
 @contextmanager

@@ -1,25 +1,39 @@
-"""A run's folder. Whatever must be whole is written under `scratch`, and then renamed into place."""
+"""The folder of a run of the torch engine: its metrics and checkpoints."""
 
-import fcntl
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from hetrl.errors import InputError, RunError
+from hetrl.inputs.paths import contents_digest, find_path, search_folders
+from hetrl.launcher.record import (
+    CHECKPOINTS,
+    DATA_DIGEST,
+    TRACE_FILE,
+    RunRecord,
+    files_in,
+    in_the_way,
+    make_durable,
+    remove_files,
+)
+from hetrl.launcher.trace import TRACE_START
 from hetrl.spec.fields import FORMAT_VERSION
-from hetrl.spec.metrics import METRICS_FILE, PLAN_FILE, RUN_FILE, StepRecord, read_metrics, read_record
+from hetrl.spec.metrics import KEPT_CHECKPOINTS, METRICS_FILE, StepRecord, read_metrics, read_record
 from hetrl.spec.output import format_json, write_whole
 from hetrl.spec.training import Training
-from hetrl.spec.wording import show
 from hetrl.spec.workload import Workload
 
-TRACE_FILE = "trace.json"
-_OURS = (METRICS_FILE, PLAN_FILE, TRACE_FILE, "checkpoints", "model", "scratch", "error.log")
-_CHECKPOINT_FILE, _KEPT = "checkpoint.json", 2
+_CHECKPOINT_FILE = "checkpoint.json"
+_IN_CHECKPOINT = re.compile(
+    r"(actor|critic)/(weights|exp_avg|exp_avg_sq)/model(-\d{5}\.safetensors|\.safetensors\.index\.json)"
+    r"|next-batch\.safetensors"
+)
+# These grow with each step, so they are known by how they start.
+_STARTS = {
+    METRICS_FILE: rb'\{"step":\d+,"reward":[^,]+,"step_seconds":',
+    TRACE_FILE: re.escape(TRACE_START.encode()),
+}
 # A checkpoint is of no use to a job that differs in one of these.
 _WORKLOAD_KEYS = (
     "algorithm",
@@ -36,14 +50,18 @@ _TRAINING_KEYS = ("data", "prompt_key", "shuffle", "seed", "optimizer", "reward_
 
 
 class RunFolder:
-    def __init__(self, path: Path, workload: Workload, training: Training) -> None:
+    def __init__(
+        self, path: Path, workload: Workload, training: Training, plan_path: str | None = None
+    ) -> None:
         """It only looks. Raises `InputError` if the folder holds something else."""
-        self.path = path.absolute()
-        self.scratch, self.model = self.path / "scratch", self.path / "model"
+        self.record = RunRecord(path, "torch", plan_path)
+        self.path = self.record.path
         self._job = {key: getattr(workload, key) for key in _WORKLOAD_KEYS}
         self._job |= {f"training.{key}": getattr(training, key) for key in _TRAINING_KEYS}
         self._job["prompt_tokens.max"] = workload.prompt.max  # which decides the prompts that are left out
-        self._check()
+        if training.data:
+            self._job[DATA_DIGEST] = contents_digest([find_path(training.data, search_folders(plan_path))])
+        self._check_job()
 
     @property
     def checkpoint(self) -> Path | None:
@@ -54,39 +72,25 @@ class RunFolder:
     def steps_saved(self) -> int:
         return _step_of(self.checkpoint) if self.checkpoint else 0
 
-    @property
-    def has_latest_model(self) -> bool:
-        return self.model.is_dir() and read_record(self.path / RUN_FILE).get("model_step") == self.steps_saved
+    def check_replaceable(self) -> None:
+        """Before any work is done whose results could not be kept."""
+        self.record.check_replaceable()
+        for name, start in _STARTS.items():
+            if os.path.lexists(path := self.path / name) and not _starts_with(path, start):
+                raise in_the_way(path)
+        saved = self.steps_saved
+        for path in self.path.glob(f"{CHECKPOINTS}/step-*"):
+            if re.fullmatch(r"step-[0-9]{6,}", path.name) and _step_of(path) > saved:
+                raise in_the_way(path)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """For this process alone."""
-        with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(
-                    stack.enter_context((self.path / ".lock").open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB
-                )
-            except BlockingIOError:
-                raise InputError(
-                    f"another run is using {self.path}; stop it, or name another folder", "-o"
-                ) from None
-            except OSError as error:
-                raise InputError(
-                    f"{self.path} cannot be written ({error.strerror}); name another", "-o"
-                ) from None
-            self._check()
-            if not (self.path / RUN_FILE).exists():
-                _write_record(self.path / RUN_FILE)
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-            try:
-                self.scratch.mkdir(exist_ok=True)
-                yield
-            except OSError as error:
-                raise RunError(
-                    f"{error.filename or self.path} cannot be written ({error.strerror})"
-                ) from None
+        with self.record.opened():
+            self._check_job()
+            self.check_replaceable()
+            self.record.update(job=self._job)
+            yield
 
     def rewind(self) -> None:
         """Forgets the steps since the latest checkpoint, which will be taken again."""
@@ -103,48 +107,35 @@ class RunFolder:
 
     @contextmanager
     def new_checkpoint(self, step: int) -> Iterator[Path]:
-        with self._replacing(self.path / "checkpoints" / f"step-{step:06}") as draft:
+        with self.record.new_folder() as draft:
             yield draft
-            _write_record(draft / _CHECKPOINT_FILE, step=step, job=self._job)
-        for old in self._checkpoints()[_KEPT:]:
-            shutil.rmtree(old.rename(self._unused()))
+            fields = {"format_version": FORMAT_VERSION, "step": step, "job": self._job}
+            write_whole(draft / _CHECKPOINT_FILE, format_json(fields) + "\n")
+        (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+        make_durable(draft.rename(self.path / CHECKPOINTS / f"step-{step:06}").parent)
+        for old in self._checkpoints()[KEPT_CHECKPOINTS:]:
+            if not old.is_symlink():
+                ours = [
+                    file
+                    for file in files_in(old)
+                    if _IN_CHECKPOINT.fullmatch(file.relative_to(old).as_posix())
+                ]
+                remove_files([old / _CHECKPOINT_FILE, *ours], old)
 
-    @contextmanager
-    def new_model(self) -> Iterator[Path]:
-        with self._replacing(self.model) as draft:
-            yield draft
-        _write_record(self.path / RUN_FILE, model_step=self.steps_saved)
-
-    @contextmanager
-    def _replacing(self, target: Path) -> Iterator[Path]:
-        (draft := self._unused()).mkdir()
-        yield draft
-        for folder, _, _ in os.walk(draft):
-            _make_durable(Path(folder))
-        target.parent.mkdir(exist_ok=True)
-        if target.exists():
-            target.rename(self._unused())
-        _make_durable(draft.rename(target).parent)
-
-    def _unused(self) -> Path:
-        """Workers of a driver that was killed may still be writing."""
-        return self.scratch / secrets.token_hex(6)
+    def new_model(self) -> AbstractContextManager[Path]:
+        return self.record.new_model(self.steps_saved)
 
     def _checkpoints(self) -> list[Path]:
-        found = [path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-[0-9]+", path.name)]
-        return sorted(found, key=_step_of, reverse=True)
+        folders = (path.parent for path in self.path.glob(f"{CHECKPOINTS}/*/{_CHECKPOINT_FILE}"))
+        return sorted(
+            (f for f in folders if re.fullmatch(r"step-[0-9]+", f.name)), key=_step_of, reverse=True
+        )
 
-    def _check(self) -> None:
-        if not os.path.lexists(self.path / RUN_FILE):
-            if theirs := [name for name in _OURS if os.path.lexists(self.path / name)]:
-                raise InputError(f"{self.path} is not a run, but has {theirs[0]}; name another folder", "-o")
-            return
-        read_record(self.path / RUN_FILE)
-        earlier = read_record(self.checkpoint / _CHECKPOINT_FILE).get("job") if self.checkpoint else self._job
-        for key, value in self._job.items():
-            if (found := earlier.get(key) if isinstance(earlier, dict) else None) != value:
-                problem = f"{self.path} is a run whose {key} is {show(found)}, not {show(value)}"
-                raise InputError(f"{problem}; name another folder", "-o")
+    def _check_job(self) -> None:
+        if self.checkpoint:
+            self.record.check_job(read_record(self.checkpoint / _CHECKPOINT_FILE).get("job"), self._job)
+        elif self.record.fields.get("model_step") and "job" in self.record.fields:
+            self.record.check_job(self.record.fields["job"], self._job)
 
 
 def _step_of(checkpoint: Path) -> int:
@@ -155,13 +146,10 @@ def _line(record: StepRecord) -> str:
     return record.model_dump_json(exclude_none=True) + "\n"
 
 
-def _write_record(path: Path, **fields: object) -> None:
-    write_whole(path, format_json({"format_version": FORMAT_VERSION, **fields}) + "\n")
-
-
-def _make_durable(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _starts_with(path: Path, pattern: bytes) -> bool:
+    """Or is empty."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(256)
+    return not head or bool(re.match(pattern, head))

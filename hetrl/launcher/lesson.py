@@ -1,6 +1,5 @@
 """All that a run learns from, found and checked before anything is reserved."""
 
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,8 +8,10 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hetrl.engine.job import MODEL_OF, Model, Problem
 from hetrl.engine.origin import Origin
-from hetrl.engine.rewards import RewardFunction
 from hetrl.errors import InputError
+from hetrl.inputs.paths import find_path
+from hetrl.inputs.reward_function import FIELD, RewardFunction, find_reward_function, missing_reward
+from hetrl.inputs.rows import read_rows
 from hetrl.launcher import example_task
 from hetrl.launcher.models import (
     character_tokenizer,
@@ -20,9 +21,8 @@ from hetrl.launcher.models import (
     generation_config,
 )
 from hetrl.launcher.prompts import Prompts
-from hetrl.launcher.rows import read_rows
 from hetrl.spec.training import Training
-from hetrl.spec.wording import show, within
+from hetrl.spec.wording import within
 from hetrl.spec.workload import Workload
 
 
@@ -55,7 +55,7 @@ def prepare(
     }
 
     if training.data:
-        path = _found(training.data, folders)
+        path = find_path(training.data, folders)
         prompts = Prompts(read_rows(path), str(path), tokenizer, workload, training)
     else:
         tell("There is no training.data, so this run learns the built-in task: to repeat a digit.")
@@ -66,7 +66,7 @@ def prepare(
     if prompts.too_long:
         tell(f"Prompts over {workload.prompt.max:,} tokens are left out: {prompts.too_long:,} of them.")
     if function := _reward_function(workload, training, folders):
-        function.load(prompts.columns)
+        function.load().check(prompts.columns)
 
     generation = generation_config(actor, tokenizer)
     stops = frozenset(generation.eos_token_id or ())
@@ -109,26 +109,13 @@ def _ordinary(tokenizer: PreTrainedTokenizerBase) -> set[tuple[str, int]]:
 def _reward_function(
     workload: Workload, training: Training, folders: Sequence[Path]
 ) -> RewardFunction | None:
-    field, given = "training.reward_function", training.reward_function
+    given = training.reward_function
     if workload.reward != "function":
         if given:
-            raise InputError("is given beside a reward model; remove one of them", field)
+            raise InputError("is given beside a reward model; remove one of them", FIELD)
         return None
-    if not given:
-        if training.data:
-            raise InputError(
-                "missing; add it, as in `reward_function: rewards.py:reward`, or a reward model", field
-            )
-        return RewardFunction(example_task.__name__, "reward")
-    module, _, name = given.rpartition(":") if ":" in given else (given, "", "reward")
-    if module.endswith(".py"):
-        return RewardFunction(str(_found(module, folders)), name)
-    if not all(part.isidentifier() for part in module.split(".")):
-        raise InputError(f"expected FILE.py:NAME or MODULE:NAME, not {show(given)}", field)
-    return RewardFunction(module, name, [str(folder) for folder in folders])
-
-
-def _found(name: str, folders: Sequence[Path]) -> Path:
-    """Where it is, or else where it was first looked for."""
-    paths = [folder / os.path.expanduser(name) for folder in folders]  # noqa: PTH111 - Path's raises
-    return next(filter(os.path.exists, paths), paths[0])
+    if given:
+        return find_reward_function(given, folders)
+    if training.data:
+        raise missing_reward()
+    return RewardFunction(example_task.__name__, "reward")

@@ -8,16 +8,17 @@ from hetrl.cost.constants import GIB
 from hetrl.engine.job import Job, planned_gpus
 from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
-from hetrl.launcher.folder import TRACE_FILE, RunFolder
+from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.lesson import Lesson
 from hetrl.launcher.placement import await_claims
+from hetrl.launcher.record import TRACE_FILE
 from hetrl.launcher.reservation import reserved
 from hetrl.launcher.survivors import await_verdicts, gone_nodes, replanned
 from hetrl.launcher.trace import Trace
 from hetrl.launcher.watcher import Watcher
 from hetrl.launcher.workers import Workers, WorkersLostError
 from hetrl.nodes.listing import live_nodes
-from hetrl.spec.metrics import PLAN_FILE, StepRecord, placement_digest
+from hetrl.spec.metrics import StepRecord, placement_digest
 from hetrl.spec.plan import Plan
 
 # Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.
@@ -67,11 +68,11 @@ class Run:
         claims = await_claims(plan, wait_seconds)
         with reserved(claims) as seats:
             self.watcher.placed(plan, claims)
-            workers = Workers(seats, planned_gpus(plan), folder.scratch)
+            workers = Workers(seats, planned_gpus(plan), folder.record.scratch)
             job, device = self._load(workers, plan)
             done = folder.steps_saved
             folder.rewind()
-            plan.save(folder.path / PLAN_FILE)
+            folder.record.save_plan(plan)
             trace = Trace(folder.path / TRACE_FILE, done)
             for number in range(done + 1, self.steps + 1):
                 began, prompts = time.perf_counter(), self.lesson.prompts

@@ -11,7 +11,7 @@ from zlib import crc32
 from hetrl.engine.report import Report
 from hetrl.spec.output import write_whole
 
-_START, _END = '{"traceEvents": [\n{"name": "trace", "ph": "M", "pid": 0}', "\n]}\n"
+TRACE_START, _END = '{"traceEvents": [\n{"name": "trace", "ph": "M", "pid": 0}', "\n]}\n"
 
 
 class Trace:
@@ -22,7 +22,7 @@ class Trace:
         self._path, self._named = path, set[str]()
         kept = [event for event in _events(path) if event["args"].get("step", 0) <= steps_done]
         self._now = max((event["ts"] + event["dur"] for event in kept if "dur" in event), default=0)
-        write_whole(path, _START + "".join(f",\n{json.dumps(event)}" for event in kept) + _END)
+        write_whole(path, TRACE_START + "".join(f",\n{json.dumps(event)}" for event in kept) + _END)
 
     def add(self, step: int, seconds: float, reports: Mapping[str, Report]) -> None:
         """Steps follow each other with no gap, whatever came between them."""

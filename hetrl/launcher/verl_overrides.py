@@ -1,22 +1,42 @@
 """An export's overrides, with those that the user adds."""
 
+import os
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
 from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY
 from hetrl.verl.placement import VARIABLE
+from hetrl.verl.quoting import spelt
+from hetrl.verl.text.spellings import respelt
+from hetrl.verl.text.values import Alias, Unknown, read_value
+
+Settings = dict[str, object]  # by key, as JSON could hold them
 
 _OVERRIDE = re.compile(r"\s*(?P<sign>~|\+{0,2})\s*(?P<key>[\w$][\w$./@-]*)\s*(?:=(?P<value>.*))?", re.DOTALL)
-_UNPLANNED = (keys.LOGGER, keys.VALIDATE_FIRST, keys.EPOCHS)  # no prediction depends on them
+_UNPLANNED = (  # no prediction depends on them
+    *(keys.LOGGER, keys.VALIDATE_FIRST, keys.SAVE_FOLDER, keys.SAVE_CONTENTS, keys.RESUME),
+    *keys.KEPT_CHECKPOINTS,
+    *(key for group in keys.TRAINING.values() for key in group),
+)
+_INTERPOLATION = re.compile(r"\$\{(?:(?P<resolver>[\w.]+):)?(?P<argument>[^${}]*)\}")
+_NAMES = {"trainer.project_name": "verl_examples", "trainer.experiment_name": "gsm8k"}  # verl's defaults
+_MOST_NESTED = 100
 _PINNING = "would undo the pinning"
 _KEPT = {
     f"{VARIABLES_KEY}.{VARIABLE}": f"{_PINNING}; set each variable by itself, as in +{VARIABLES_KEY}.NAME=1",
     f"{VARIABLES_KEY}.{MODULES_VARIABLE}": f"{_PINNING}; name your modules in the shell's {MODULES_VARIABLE}",
     "ray_kwargs.ray_init.address": "would leave the cluster that is checked; use --ray",
 }
+
+
+class Unresolved(str):
+    """Text in which `${...}` has yet to be filled in."""
+
+    __slots__ = ()
 
 
 def extended(planned: Sequence[str], further: Sequence[str]) -> list[str]:
@@ -36,6 +56,63 @@ def departures(planned: Sequence[str], further: Sequence[str]) -> Iterator[str]:
         changed = (one for one in ours if _covers(theirs["key"], one["key"]))
         if first := next((one for one in changed if theirs["sign"] == "~" or _differ(one, theirs)), None):
             yield f"{theirs[0]} changes the plan's {first[0]}, so its predictions may not hold"
+
+
+def with_supplied(
+    planned: Sequence[str], further: Sequence[str], supplied: Mapping[str, object]
+) -> list[str]:
+    """As `extended`, with values that win over both. The user's still come last where they can."""
+    named, overrides = (
+        read_settings(further),
+        {key: f"{key}={spelt(value)}" for key, value in supplied.items()},
+    )
+    early = [override for key, override in overrides.items() if key not in named]
+    return extended([*planned, *early], [*further, *(overrides[key] for key in overrides if key in named)])
+
+
+def read_settings(overrides: Sequence[str]) -> Settings:
+    """Each key's last value. One that verl has yet to fill in is `Unresolved`."""
+    settings: Settings = {}
+    for found in filter(None, map(_OVERRIDE.fullmatch, overrides)):
+        for key, value in _leaves(found["key"], read_value(found["value"] or "")):
+            if found["sign"] == "~":
+                settings.pop(key, None)
+            else:
+                settings[respelt(key) or key] = _plain(value)
+    return settings
+
+
+def resolved(settings: Settings, key: str) -> str:
+    """Its text as OmegaConf would fill it in: with other keys, variables and the time."""
+    text, known = str(settings[key]), _NAMES | settings
+
+    def filled(found: re.Match[str]) -> str:
+        resolver, argument = found["resolver"], found["argument"].strip()
+        name, has_default, default = (part.strip(" '\"") for part in argument.partition(","))
+        if resolver == "now":
+            return time.strftime(argument)
+        if resolver == "oc.env" and (name in os.environ or has_default):
+            return os.environ.get(name, default)
+        if not resolver and argument in known:
+            return str(known[argument])
+        raise InputError(f"HetRL cannot tell what {show(found[0])} is; write its value", key)
+
+    for _ in range(_MOST_NESTED if isinstance(settings[key], Unresolved) else 0):
+        text = _INTERPOLATION.sub(filled, text)
+    return text
+
+
+def _leaves(key: str, value: object) -> Iterator[tuple[str, object]]:
+    if not isinstance(value, dict):
+        yield key, value
+    for name, entry in value.items() if isinstance(value, dict) else ():
+        yield from _leaves(f"{key}.{name}", entry)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Alias | Unknown):
+        return Unresolved(f"${{{value.key}}}" if isinstance(value, Alias) else value.text)
+    return list(map(_plain, value)) if isinstance(value, list) else value
 
 
 def _read(text: str) -> re.Match[str]:

@@ -3,50 +3,71 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TextIO
 
 from hetrl.errors import InputError, RunError
 from hetrl.launcher import verl_main
 from hetrl.launcher.applying import Target
 from hetrl.launcher.connection import check_listening
 from hetrl.launcher.placement import Claim
-from hetrl.launcher.verl_overrides import departures, extended
+from hetrl.launcher.verl_folder import VerlFolder, is_megatron
+from hetrl.launcher.verl_overrides import Settings, departures, extended, read_settings, with_supplied
 from hetrl.launcher.verl_process import follow
 from hetrl.nodes.matching import LiveNode
-from hetrl.spec.metrics import PLAN_FILE, RUN_FILE
+from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan
-from hetrl.verl import VERSION
+from hetrl.spec.wording import within
+from hetrl.verl import VERSION, keys
 from hetrl.verl.export import ENTRY, export
-from hetrl.verl.hook import MODULE, WAIT_VARIABLE, merged
+from hetrl.verl.hook import MODULE, RUN_ID_VARIABLE, WAIT_VARIABLE, merged
+from hetrl.verl.learning import NO_DATA
 from hetrl.verl.placement import PoolName
 
-LOG_FILE = "verl.log"
+_REFUSAL = f"{InputError.__module__}.{InputError.__name__}: "  # as verl's traceback ends
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 class VerlRun:
     def __init__(
-        self, plan: Plan, target: Target, python: str, steps: int | None, further: Sequence[str]
+        self,
+        plan: Plan,
+        plan_path: str,
+        target: Target,
+        output: Path,
+        python: str,
+        steps: int | None,
+        further: Sequence[str],
     ) -> None:
-        """It starts nothing. Raises `InputError` for a plan or an override that cannot be used."""
-        self._export = export(plan)
+        """It starts nothing. Raises `InputError` for a plan, an override or a folder that cannot be used."""
+        with within(source=plan_path):
+            self._export = export(plan, plan_path)
         if not target.address:
             remedy = "start Ray from verl's environment on each node, and give --ray"
             raise InputError(f"cannot run verl, which needs the very GPUs of the plan; {remedy}", "--local")
-        self._plan, self._python, self._address, self._wait = (
-            plan,
-            python,
-            target.address,
-            target.wait_seconds,
-        )
+        self._plan, self._python, self._address = plan, python, target.address
+        self._wait = target.wait_seconds
+        planned = self._export.overrides
         # verl also stops when its epochs run out, and an epoch has at least one step.
-        length = [f"trainer.total_training_steps={steps}", f"trainer.total_epochs={steps}"] if steps else []
-        overrides = extended([*self._export.overrides, *length], further)
-        self.command = [python, "-m", ENTRY, *overrides]
-        self.warnings = [*self._export.warnings, *departures(self._export.overrides, further)]
+        length = {keys.STEPS: steps, keys.EPOCHS: steps} if steps else {}
+        length = {key: value for key, value in length.items() if key not in read_settings(further)}
+        self._settings = _settings(planned, further) | length
+        _check_saves_weights(self._settings)
+
+        def earlier(path: Path) -> Settings:
+            return _settings(export(load_plan(path), plan_path).overrides, further)
+
+        self.folder = VerlFolder(output, plan_path, self._settings, earlier)
+        self._further, self._length = further, length
+        warnings = [*self._export.warnings, *departures(planned, further)]
+        self.warnings = [
+            each for each in warnings if each != NO_DATA or keys.TRAIN_FILES not in self._settings
+        ]
+
+    @property
+    def command(self) -> list[str]:
+        supplied = self.folder.supplied | self._length
+        return [self._python, "-m", ENTRY, *with_supplied(self._export.overrides, self._further, supplied)]
 
     def check_python(self) -> None:
         if not shutil.which(self._python):
@@ -76,17 +97,49 @@ class VerlRun:
             for pool, groups in self._export.placement.items()
         }
 
-    def train(self, folder: Path, tell: Callable[[str], None]) -> None:
-        with _new_log(folder) as log:
-            self._plan.save(folder / PLAN_FILE)
+    def train(self, tell: Callable[[str], None]) -> None:
+        """In the opened folder, from its last checkpoint."""
+        folder = self.folder
+        folder.record.save_plan(self._plan)
+        with folder.training() as log:
 
             def hear(line: str) -> None:
-                log.write(f"{line}\n")
+                log(line)
                 tell(line)
 
-            ending = follow(self.command, self._variables(), hear)
-        if ending.code:
-            raise RunError(f"verl failed: {ending.reason}\nIts log is {folder / LOG_FILE}.")
+            if not (ending := follow(self.command, self._variables(), hear)).code:
+                return
+            where = f"Its log is {folder.log}."
+            if ending.reason.startswith(_REFUSAL):
+                raise InputError(f"{ending.reason.removeprefix(_REFUSAL)}\nverl has stopped. {where}")
+            raise RunError(f"verl failed: {ending.reason}\n{where}")
+
+    def save_model(self) -> None:
+        """From the last checkpoint of the opened folder, which is left as it is."""
+        step = self.folder.steps_saved
+        actor = self.folder.checkpoint(step) / "actor"
+        places = (actor / "huggingface", actor / "model" / "huggingface")  # FSDP's and Megatron's
+        whole = next((place for place in places if any((place / name).exists() for name in _WEIGHTS)), None)
+        with self.folder.record.new_model(step) as draft:
+            if whole:
+                shutil.copytree(whole, draft, dirs_exist_ok=True)
+            elif (ending := follow(self._merger(actor, draft), self._variables(), _ignore)).code:
+                problem = f"verl has trained, but could not merge {actor} into a model ({ending.reason})"
+                raise RunError(f"{problem}\nThe same command tries that again.")
+
+    def _merger(self, actor: Path, target: Path) -> list[str]:
+        megatron = is_megatron(self._settings)
+        command = [
+            self._python,
+            "-m",
+            "verl.model_merger",
+            "merge",
+            "--backend",
+            "megatron" if megatron else "fsdp",
+        ]
+        command += ["--local_dir", str(actor), "--target_dir", str(target)]
+        command += ["--tie-word-embedding"] * (megatron and self._plan.workload.models["rollout"].tied)
+        return command + ["--trust-remote-code"] * bool(self._settings.get(f"{keys.MODEL}.trust_remote_code"))
 
     def _variables(self) -> dict[str, str]:
         ours = {"RAY_ADDRESS": self._address, WAIT_VARIABLE: str(self._wait), "HYDRA_FULL_ERROR": "1"}
@@ -97,22 +150,15 @@ def _ignore(_: str) -> None:
     pass
 
 
-@contextmanager
-def _new_log(folder: Path) -> Iterator[TextIO]:
-    """An earlier one is kept, as verl-1.log and so on."""
-    path = folder / LOG_FILE
-    if os.path.lexists(folder / RUN_FILE):
-        raise InputError("holds a run of the torch engine; name another folder with -o", source=str(folder))
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if path.exists():
-            path.rename(next(old for n in count(1) if not (old := path.with_stem(f"verl-{n}")).exists()))
-        log = path.open("x", buffering=1, encoding="utf-8")
-    except OSError as error:
-        problem = f"cannot be written ({error.strerror}); name another folder with -o"
-        raise InputError(problem, source=str(folder)) from None
-    try:
-        with log:
-            yield log
-    except OSError as error:
-        raise RunError(f"verl's run could not go on ({error}); its log is {path}") from None
+def _settings(planned: Sequence[str], further: Sequence[str]) -> Settings:
+    """Without an export's new folder for each start, whose place the run's folder takes."""
+    extended(planned, further)  # which refuses what cannot be used
+    if RUN_ID_VARIABLE in str(read_settings(planned).get(keys.SAVE_FOLDER)):
+        planned = [each for each in planned if each.partition("=")[0] not in (keys.SAVE_FOLDER, keys.RESUME)]
+    return read_settings([*planned, *further])
+
+
+def _check_saves_weights(settings: Settings) -> None:
+    contents = settings.get(keys.SAVE_CONTENTS)
+    if isinstance(contents, list) and "model" not in contents and "hf_model" not in contents:
+        raise InputError("has no weights, so the run would save no model; add model", keys.SAVE_CONTENTS)

@@ -1,6 +1,5 @@
 """The workers of one plan, called as one. A failure of any ends the call, with its cause."""
 
-import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from hetrl.engine.job import Job
 from hetrl.errors import HetRLError, RunError
+from hetrl.launcher.record import ERROR_FILE, draft_path, unused_path
 from hetrl.launcher.reservation import Seat
 from hetrl.solver.cores import threads_each
 
@@ -51,7 +51,7 @@ class Workers:
         return "cuda" if all(cuda) else "cpu"
 
     def load(self, job: Job, device: str, checkpoint: Path | None = None, steps_done: int = 0) -> None:
-        shared, rendezvous = ray.put(job), self._scratch / f"rendezvous-{secrets.token_hex(4)}"
+        shared, rendezvous = ray.put(job), draft_path(self._scratch)
         joins = [
             actor.join.remote(shared, rank, device, rendezvous) for rank, actor in enumerate(self._actors)
         ]
@@ -86,7 +86,7 @@ class Workers:
             return WorkersLostError(lost)
         if not isinstance(error, RayTaskError):
             return WorkersLostError([gpu])
-        (log := self._scratch.parent / "error.log").write_text(str(error))
+        (log := unused_path(self._scratch.parent / ERROR_FILE)).write_text(str(error))
         summary = f"{type(error.cause).__name__}: {error.cause}".partition("\n")[0]
         return RunError(f"the worker on {gpu} failed ({summary}); its traceback is in {log}")
 

@@ -86,11 +86,14 @@ def _check_searches(solver: Solver) -> None:
         )
 
 
+def read_engine(engine: str | None) -> Engine | None:
+    with within("engine"):
+        return None if engine is None else read_choice(engine, get_args(Engine))
+
+
 def read_job(cluster: Source | Cluster, workload: Source | Workload, engine: str | None = None) -> Evaluator:
     """For a search, with `engine` in place of the workload's."""
-    with within("engine"):
-        override = None if engine is None else read_choice(engine, get_args(Engine))
-    nodes, job = load_cluster(cluster), load_workload(workload)
+    override, nodes, job = read_engine(engine), load_cluster(cluster), load_workload(workload)
     with within(source=source_name(workload, Workload)):
         return checked_evaluator(nodes, job.model_copy(update={"engine": override or job.engine}))
 

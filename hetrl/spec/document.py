@@ -23,19 +23,19 @@ def parse_document(data: bytes, source: str, *, limit: Size = PLAN_SIZE) -> Any:
     with within(source=source):
         if len(data) > limit.bytes:
             raise InputError(f"larger than the limit of {limit.bytes // MIB} MiB; is it the right file?")
-        return json_tree(_parse(_unfenced(_decode(data)), limit), limit.values)
+        if (text := decode_text(data)) is None:
+            raise InputError("not readable as text; save it as YAML or JSON, in UTF-8")
+        return json_tree(_parse(_unfenced(text), limit), limit.values)
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str | None:
     text: str | None
     encoding = json.detect_encoding(data)  # by the byte-order mark, or by the zeros in ASCII characters
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         text = _decode_windows(data, error) if encoding == "utf-8" else None
-    if text is None or "\0" in text:
-        raise InputError("not readable as text; save it as YAML or JSON, in UTF-8")
-    return text.lstrip("\ufeff")
+    return None if text is None or "\0" in text else text.lstrip("\ufeff")
 
 
 def _decode_windows(data: bytes, error: UnicodeDecodeError) -> str | None:

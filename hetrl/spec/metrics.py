@@ -14,6 +14,7 @@ from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Task
 
 RUN_FILE, METRICS_FILE, PLAN_FILE = "run.json", "metrics.jsonl", "applied-plan.json"
+KEPT_CHECKPOINTS = 2
 STEP_MARK = "hetrl-step: "  # before a record in a run's output, where the service cannot see its folder
 
 

@@ -3,7 +3,7 @@
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from hetrl.spec.base import Spec
 from hetrl.spec.cluster import Cluster
@@ -20,7 +20,7 @@ OTHER = "other"
 """The name of the transfer that stands for the rest of a step: a driver's work, or a reward function's."""
 CHECK = "check"
 """In place of a solver, for a plan that was read from a launch of verl."""
-VERL_CHOICES = ("max_tokens", "fused_logits", "lora", "memory_share")
+VERL_CHOICES = ("max_tokens", "fused_logits", "lora", "memory_share", "logit_copies", "weight_bits")
 
 _Task = Annotated[Task, one_of(Task)]
 _Count = Annotated[int, whole(1, MAX_SEQUENCES)]
@@ -60,6 +60,8 @@ class TaskPlan(Spec):
     fused_logits: Flag | None = None
     lora: Flag | None = None
     memory_share: Annotated[float, number(0.001, 1)] | None = None  # of each GPU, that an engine takes
+    logit_copies: Annotated[int, whole(1, 3)] | None = None  # that the loss holds at once
+    weight_bits: Annotated[int, whole(4, 16)] | None = None  # of an engine's quantised layers
     replicas: Items[Replica]
 
 
@@ -115,6 +117,25 @@ class Search(Spec):
     moved: Items[Text] = ()
 
 
+class Change(Spec):
+    """One override of a launch. None is an override that is not there."""
+
+    key: str
+    before: JsonValue = None
+    after: JsonValue = None
+
+
+class SavedLaunch(Spec):
+    """The user's own launch of verl, and what the plan changes in it."""
+
+    path: str
+    text: str
+    changes: Items[Change] = ()
+    placement: str  # encoded, as the pinning reads it
+    step_seconds: _Result | None = None  # predicted without the changes, if it starts and fits
+    digest: str  # of the workload and the tasks that the changes were made for
+
+
 class Plan(Spec):
     """Stands alone: it opens and evaluates anywhere, offline."""
 
@@ -125,6 +146,7 @@ class Plan(Spec):
     tasks: Table[_Task, TaskPlan]
     estimate: Estimate | None = None
     search: Search | None = None
+    launch: SavedLaunch | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -95,7 +95,8 @@ def _check_task_choices(name: Task, task: TaskPlan) -> None:
 def _check_verl_choices(name: Task, task: TaskPlan, workload: Workload) -> None:
     served = name in ("rollout", "reward")
     fields = {"max_tokens": not served, "fused_logits": not served, "memory_share": served}
-    for key, applies in (fields | {"lora": name in TRAINING_TASKS}).items():
+    fields |= {"lora": name in TRAINING_TASKS, "logit_copies": name == "actor_train"}
+    for key, applies in (fields | {"weight_bits": name == "rollout"}).items():
         if getattr(task, key) and workload.engine == "torch":
             raise InputError("is for verl, and the engine is torch; remove it", key)
         if getattr(task, key) and not applies:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ from hetrl.solver.writing import write_task
 from hetrl.spec.plan import Replica, Sharding, Stage, TaskPlan
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Task
-from hetrl.verl import keys
 from hetrl.verl.launch import Launch, ModelRole, Role, Server
 from hetrl.verl.placement import Placement, PoolName
 
@@ -128,6 +127,7 @@ def arrange_role(work: Work, role: Role, ranks: Ranks, megatron: bool) -> Arrang
             max_tokens=max_tokens,
             fused_logits=role.fused_logits and work.has_logits,
             lora=role.lora and trains,
+            logit_copies=role.logit_copies if trains else None,
         ),
         shape.trimmed(math.ceil(work.sequences / len(gpus)), work.updates),
         gpus,
@@ -158,6 +158,7 @@ def arrange_server(topology: Topology, work: Work, server: Server, ranks: Ranks,
     count = min(len(ranks) // server.tensor, work.sequences)
     gpus = np.array(ranks[: count * server.tensor]).reshape(count, server.tensor)
     shape = Shape((server.tensor,), (work.model.layers,), server.max_sequences)
+    work = with_memory_choices(work, weight_bits=server.weight_bits)
     own = Arrangement(
         with_memory_choices(work, memory_share=server.memory_share), shape, gpus, shared and server.sleeps
     )
@@ -205,19 +206,11 @@ def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> dict
     return tasks
 
 
-def least_share(topology: Topology, work: Work, tensor: int, ranks: Ranks) -> float:
-    """Of each GPU, in hundredths, that an engine needs for its weights and one sequence of the longest."""
-    needs = sum(stage_memory(work, Shape((tensor,), (work.model.layers,)))[0])
-    return math.ceil(100 * needs / float(topology.memory[list(ranks)].min())) / 100
-
-
-def starved_rollout(evaluator: Evaluator, launch: Launch, ranks: Mapping[PoolName, Ranks]) -> Iterator[str]:
-    """The one rule that depends on the GPUs."""
-    server, own = launch.rollout, ranks.get("rollout", ranks["trainer"])
-    least = least_share(evaluator.topology, evaluator.works["rollout"], server.tensor, own)
-    if server.memory_share <= least - 0.01:
-        remedy = f"use at least {least:g}, or" if least < 1 else f"they need {least:.0%} of a GPU, so use"
-        yield (
-            f"{keys.ROLLOUT}.gpu_memory_utilization={server.memory_share:g} does not hold the weights "
-            f"and one sequence of the longest; {remedy} a {keys.TENSOR} above {server.tensor}"
-        )
+def least_share(topology: Topology, work: Work, server: Server, ranks: Ranks) -> float:
+    """Of each GPU, in hundredths, that an engine needs for its weights and one sequence of its context."""
+    work, layers = with_memory_choices(work, weight_bits=server.weight_bits), work.model.layers
+    memory = stage_memory(work, Shape((server.tensor,), (layers,)))[0]
+    if server.context:
+        cache = work.visible(server.context) * layers * work.kv_bytes(server.tensor)
+        memory = memory._replace(kv_cache=cache)
+    return math.ceil(100 * sum(memory) / float(topology.memory[list(ranks)].min())) / 100

@@ -2,106 +2,114 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator, Step
-from hetrl.cost.fullest import Fullest, fullest_during
+from hetrl.cost.fullest import Fullest, fullest, fullest_during
 from hetrl.cost.reading import read_step
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError, NoFitError
 from hetrl.profiler.log_file import read_lines
-from hetrl.solver.outcome import Limits
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import CHECK, Plan, Search
 from hetrl.spec.wording import within
-from hetrl.spec.workload import Task
+from hetrl.spec.workload import Lengths, Task
 from hetrl.verl import keys
-from hetrl.verl.arranging import ORDER, arrange, ranks_of, starved_rollout, tasks_of
+from hetrl.verl.arranging import ORDER, arrange, ranks_of, tasks_of
+from hetrl.verl.gpu_rules import broken_gpu_rules
 from hetrl.verl.launch import Launch
 from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.pools import place
-from hetrl.verl.reading import Reading, read_launch
+from hetrl.verl.reading import Reading
 from hetrl.verl.remedies import remedies
-from hetrl.verl.search.dispatch import Report, best_seconds
+from hetrl.verl.saving import saved_launch
+from hetrl.verl.search.tuner import Trial, trial_of
+from hetrl.verl.text.problem import Hints
 
 _UNPINNED = "verl's own pools are taken to be on the cluster's first nodes, though Ray may choose others."
 _EXPORTED = re.compile(rf"(?:{VARIABLE}\W+|\A\s*)(v\d+\.[\w-]*)", re.ASCII)
+_LENGTH_STEPS = 256  # between nothing and the caps, in the search for the means that fit
 
 
 class Verdict(NamedTuple):
-    """Of a launch that starts."""
+    """Of a launch whose layout verl can take."""
 
     plan: Plan
     phases: Mapping[Task, Fullest]  # in verl's order
+    reading: Reading  # with the lengths that the plan is for
+    shortened: bool  # it fits only with means under their caps, and the plan is for the longest that do
 
 
-def check(
-    cluster: Cluster,
-    path: str,
-    means: tuple[float | None, float | None],
-    placement: Placement | None,
-    progress: Report = None,
-) -> Verdict:
-    """`means` are of prompts and of responses. Raises `NoFitError` if it would not start."""
-    began, reading = time.monotonic(), read_launch(path, *means)
-    launch = reading.launch
-    if not any(
-        can_run(gpu, launch.workload.precision) for machine in cluster.machines for gpu in machine.gpus
-    ):
-        remedy = f"set {keys.ROLLOUT}.dtype and the dtype of each model's engine to float16"
-        raise NoFitError(
-            f"this launch will not start\n  it is in bf16, which none of these GPUs has; {remedy}"
-        )
-    evaluator = Evaluator(cluster, launch.workload)
-    with within(source=path):
-        placement = placement or _pinned(reading.settings)
-    assumed = [_UNPINNED] * (not placement and len(evaluator.topology.machines) > 1)
-    placement = _started(evaluator, reading, placement)
+def check(cluster: Cluster, reading: Reading, hints: Hints) -> Verdict:
+    """`hints` say which means were given. Raises `NoFitError` if its layout would not start."""
+    began = time.monotonic()
+    trial = at_caps = as_launched(checked_evaluator(cluster, reading), reading, explains=True)
+    if trial.step.fits == "no":
+        trial = _longest_that_fits(trial, hints) or trial
+    evaluator, launch, placement, _ = trial
     tasks = tasks_of(evaluator, arrange(evaluator, launch, ranks_of(evaluator.topology, placement)))
     step = read_step(evaluator, tasks)
     phases = {task: fullest_during(evaluator.topology, step, task) for task in ORDER if task in tasks}
-    figures = estimate(evaluator, step)
-    warnings = [
-        *figures.warnings,
-        *_other_overflows(phases, step),
-        *remedies(evaluator, launch, placement, step, reading.settings),
-    ]
+    figures, assumptions = estimate(evaluator, step), reading.notes.assumptions
+    memory = [*figures.warnings, *_other_overflows(phases, step)]
+    if trial is not at_caps:
+        memory = [_only_if_shorter(trial, at_caps)]
+        assumptions = [each for each in assumptions if "--mean-" not in each]
+    unpinned = not reading.placement and len(evaluator.topology.machines) > 1
     notes = {
-        "warnings": (*warnings, *_understated(launch), *reading.warnings),
-        "assumptions": (*reading.assumptions, *assumed, *figures.assumptions),
+        "warnings": (*memory, *remedies(reading, at_caps), *_understated(launch), *reading.notes.warnings),
+        "assumptions": (*assumptions, *[_UNPINNED] * unpinned, *figures.assumptions),
     }
-    alternatives = {}
-    with suppress(InputError, KeyboardInterrupt):  # its verdict stands without one
-        if not launch.roles["actor"].lora:  # which the search would not keep
-            alternatives["verl"] = best_seconds(evaluator, "verl", Limits(None, None, 0), progress)
-    search = Search(
-        solver=CHECK, seed=0, seconds=time.monotonic() - began, evaluations=1, alternatives=alternatives
-    )
-    with within(source=path):
+    works = step.fits != "no" and not reading.notes.refused
+    with within(source=reading.path):
         plan = Plan(
             cluster=cluster,
             workload=launch.workload,
             tasks=tasks,
             estimate=figures.model_copy(update=notes),
-            search=search,
+            search=Search(solver=CHECK, seed=0, seconds=time.monotonic() - began, evaluations=1),
+            launch=saved_launch(
+                reading, {}, placement, launch.workload, tasks, step.seconds if works else None
+            ),
         )
-    return Verdict(plan, phases)
+    return Verdict(plan, phases, replace(reading, launch=launch), trial is not at_caps)
 
 
-def _started(evaluator: Evaluator, reading: Reading, placement: Placement | None) -> Placement:
-    launch, broken = reading.launch, list(reading.broken)
+def checked_evaluator(cluster: Cluster, reading: Reading) -> Evaluator:
+    workload = reading.launch.workload
+    if not any(can_run(gpu, workload.precision) for machine in cluster.machines for gpu in machine.gpus):
+        remedy = f"set {keys.ROLLOUT}.dtype and the dtype of each model's engine to float16"
+        raise not_starting(reading, [f"it is in bf16, which none of these GPUs has; {remedy}"])
+    return Evaluator(cluster, workload)
+
+
+def as_launched(evaluator: Evaluator, reading: Reading, explains: bool = False) -> Trial:
+    """Raises `NoFitError` if its layout breaks a rule; with `explains`, `InputError` if that is in doubt."""
+    launch, placement, broken = reading.launch, reading.placement, list(reading.notes.broken)
     try:
         placement = placement or place(launch.pools, evaluator.topology.cluster, launch.workload.precision)
         broken += _misplaced(evaluator, launch, placement)
-        broken = broken or list(starved_rollout(evaluator, launch, ranks_of(evaluator.topology, placement)))
+        broken = broken or broken_gpu_rules(evaluator, launch, ranks_of(evaluator.topology, placement))
     except NoFitError as error:
         broken.append(str(error))
-    if broken or not placement:
-        raise NoFitError("\n  ".join(["this launch will not start", *broken, *reading.warnings]))
-    return placement
+    if placement and not broken:
+        return trial_of(evaluator, launch, placement)
+    if explains and (config := reading.settings.unread_config) and not reading.notes.refused:
+        defaults = [f"{key}=" for key in reading.settings.defaulted]
+        if all(any(key in problem.partition("; ")[0] for key in defaults) for problem in broken):
+            doubt = (
+                f"the {config} was not read, so give the sizes that it sets as overrides. By verl's defaults:"
+            )
+            raise InputError("\n  ".join([doubt, *broken]), source=reading.path)
+    raise not_starting(reading, [*reading.notes.refused, *broken])
+
+
+def not_starting(reading: Reading, problems: Sequence[str]) -> NoFitError:
+    return NoFitError("\n  ".join(["this launch will not start", *problems, *reading.notes.warnings]))
 
 
 def read_placement(path: str) -> Placement:
@@ -112,9 +120,33 @@ def read_placement(path: str) -> Placement:
         return decode(found[1])
 
 
-def _pinned(settings: Mapping[str, object]) -> Placement | None:
-    texts = [str(value) for key, value in settings.items() if key.endswith(f".{VARIABLE}")]
-    return decode(texts[0]) if texts else None
+def _longest_that_fits(at_caps: Trial, hints: Hints) -> Trial | None:
+    """The means that were not given shrink together."""
+    workload, cluster = at_caps.launch.workload, at_caps.evaluator.topology.cluster
+    means = {"prompt_tokens": hints.mean_prompt, "response_tokens": hints.mean_response}
+    caps = {name: getattr(workload, name).max for name, given in means.items() if given is None}
+
+    def shortened(steps: int) -> Trial:
+        lengths = {
+            name: Lengths(mean=max(1, cap * steps // _LENGTH_STEPS), max=cap) for name, cap in caps.items()
+        }
+        own = workload.model_copy(update=lengths)
+        return trial_of(Evaluator(cluster, own), at_caps.launch._replace(workload=own), at_caps.placement)
+
+    if not caps or shortened(0).step.fits == "no":
+        return None
+    return shortened(
+        bisect_left(range(_LENGTH_STEPS), True, lo=1, key=lambda n: shortened(n).step.fits == "no") - 1
+    )
+
+
+def _only_if_shorter(trial: Trial, at_caps: Trial) -> str:
+    workload = trial.launch.workload
+    return (
+        f"It fits up to a mean prompt of {workload.prompt.mean:.0f} tokens with a mean response of "
+        f"{workload.response.mean:.0f}, which the figures are for; give --mean-prompt and --mean-response. "
+        f"If every sequence reached its cap, {fullest(at_caps.evaluator.topology, at_caps.step)}."
+    )
 
 
 def _misplaced(evaluator: Evaluator, launch: Launch, placement: Placement) -> Iterator[str]:

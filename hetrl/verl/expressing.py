@@ -7,8 +7,9 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.spec.plan import Plan, TaskPlan
 from hetrl.spec.workload import Engine, Task
-from hetrl.verl.arranging import ROLE_OF, arrange, ranks_of, starved_rollout, tasks_of
+from hetrl.verl.arranging import ROLE_OF, arrange, ranks_of, tasks_of
 from hetrl.verl.differences import check_same, check_uniform
+from hetrl.verl.gpu_rules import broken_gpu_rules
 from hetrl.verl.launch import Batching, Launch
 from hetrl.verl.learning import foreign_workload
 from hetrl.verl.placement import Placement
@@ -36,7 +37,7 @@ def express(plan: Plan) -> Expressed:
     trial = Tuner(evaluator, _pins(plan, engine == "verl-megatron")).thorough(placement)
     assert trial  # since every degree is pinned
     ranks = ranks_of(evaluator.topology, placement)
-    if broken := broken_rules(trial.launch) or list(starved_rollout(evaluator, trial.launch, ranks)):
+    if broken := broken_rules(trial.launch) or broken_gpu_rules(evaluator, trial.launch, ranks):
         raise InputError("\n  ".join(["verl would not start", *broken]), "tasks")
     tasks = tasks_of(evaluator, arrange(evaluator, trial.launch, ranks))
     check_same(plan.tasks, tasks, evaluator.workload)

@@ -7,6 +7,8 @@ from hetrl.verl.placement import VARIABLE, Placement, encode
 MODULE = "hetrl.verl.pinning"
 MODULES_VARIABLE = "VERL_USE_EXTERNAL_MODULES"
 WAIT_VARIABLE = "HETRL_WAIT_SECONDS"
+LAUNCH_FOLDER_VARIABLE = "HETRL_LAUNCH_FOLDER"  # verl's actors work where Ray was started, not where verl was
+RUN_ID_VARIABLE = "HETRL_RUN_ID"  # new at each start
 VARIABLES_KEY = "ray_kwargs.ray_init.runtime_env.env_vars"
 
 # Plans number GPUs as nvidia-smi does, whereas CUDA would put a mixed node's fastest first.

@@ -23,6 +23,14 @@ HYBRID = "actor_rollout_ref.hybrid_engine"
 LOGGER = "trainer.logger"
 VALIDATE_FIRST = "trainer.val_before_train"
 EPOCHS = "trainer.total_epochs"
+STEPS = "trainer.total_training_steps"
+TRAIN_FILES = "data.train_files"
+SAVE_EVERY = "trainer.save_freq"
+SAVE_FOLDER = "trainer.default_local_dir"
+SAVE_CONTENTS = f"{ACTOR}.checkpoint.save_contents"
+KEPT_CHECKPOINTS = ("trainer.max_actor_ckpt_to_keep", "trainer.max_critic_ckpt_to_keep")
+RESUME = "trainer.resume_mode"
+REWARD_ADAPTER = "pkg://hetrl.verl.reward_adapter"
 LOG_LEVEL_VARIABLE = "VERL_LOGGING_LEVEL"
 LOG_LEVEL = f"{VARIABLES_KEY}.{LOG_LEVEL_VARIABLE}"
 
@@ -33,6 +41,9 @@ EXPERT = "expert_model_parallel_size"
 EXPERT_TENSOR = "expert_tensor_parallel_size"
 ULYSSES = "ulysses_sequence_parallel_size"
 TRANSFORMER = "override_transformer_config"
+ATTENTION = "override_config.attn_implementation"
+PACKED = "use_remove_padding"
+CONTEXT_LENGTH = f"{ROLLOUT}.max_model_len"
 LAYOUT = "pipeline_model_parallel_layout"
 
 POOLS: dict[PoolName, str] = {"trainer": "trainer", "rollout": ROLLOUT, "reward": REWARD}
@@ -85,11 +96,11 @@ ROLES: dict[ModelRole, RoleKeys] = {
 
 # The keys that each one of a workload's `training` block sets.
 TRAINING = {
-    "data": ("data.train_files", "data.val_files"),
+    "data": (TRAIN_FILES, "data.val_files"),
     "prompt_key": ("data.prompt_key",),
     "shuffle": ("data.shuffle",),
-    "steps": ("trainer.total_training_steps", EPOCHS),  # verl also stops when its epochs run out
-    "checkpoint_every": ("trainer.save_freq",),
+    "steps": (STEPS, EPOCHS),  # verl also stops when its epochs run out
+    "checkpoint_every": (SAVE_EVERY,),
     "seed": ("data.seed", f"{ROLLOUT}.seed"),
     "temperature": (f"{ROLLOUT}.temperature",),
     "learning_rate": (f"{ACTOR}.optim.lr",),

@@ -45,6 +45,9 @@ class Role(NamedTuple):
     optimizer_on_cpu: bool = False  # during them too: Megatron's optimizer_cpu_offload
     weights_on_cpu: bool = False  # FSDP2's offload_policy; and every reference under FSDP
     lora: bool = False  # only adapters are trained
+    logit_copies: int | None = None  # that the actor's loss holds, where it is known to work in place
+    padded: bool = False  # a micro-batch is as long as its longest sequence, and cannot be split along it
+    flash_attention: bool = True  # FSDP
 
     @property
     def pipeline(self) -> int:
@@ -62,6 +65,12 @@ class Server(NamedTuple):
     memory_share: float
     max_sequences: int
     sleeps: bool = True  # gives its memory back between its turns, where it shares the trainer's GPUs
+    context: int | None = None  # tokens of the one sequence that vLLM's cache must hold; None is the longest
+    weight_bits: int | None = None  # where they are quantised
+
+
+UNSET_CONTEXT = 0
+"""A `Server.context` that is left to the engine, and is not known to ask for more than the longest."""
 
 
 class Launch(NamedTuple):

@@ -1,10 +1,11 @@
 """A launch as overrides for `python -m verl.trainer.main_ppo`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from hetrl.spec.workload import Workload
 from hetrl.verl import keys
-from hetrl.verl.launch import Launch, Server
+from hetrl.verl.launch import UNSET_CONTEXT, Launch, Server
 from hetrl.verl.learning import learning_overrides
 from hetrl.verl.quoting import spelt
 from hetrl.verl.role_overrides import DTYPES, Overrides, role_overrides
@@ -12,12 +13,22 @@ from hetrl.verl.role_overrides import DTYPES, Overrides, role_overrides
 _PREFILL_TOKENS = 8192  # verl's default; longer prompts are prefilled in chunks
 
 
-def to_overrides(launch: Launch) -> list[str]:
+def to_overrides(launch: Launch, folders: Sequence[Path] = ()) -> list[str]:
     """The launch must break no rule, and its workload must not be foreign."""
-    settings: Overrides = {"model_engine": "megatron" if launch.megatron else "dp"}
-    settings |= learning_overrides(launch.workload) | _pools(launch) | _mode(launch)
-    settings |= _rollout(launch) | _reward(launch) | role_overrides(launch)
+    settings = learning_overrides(launch.workload, folders) | _mode(launch) | layout_overrides(launch)
+    settings[f"{keys.ROLLOUT}.n"] = launch.workload.responses_per_prompt
+    settings[f"{keys.ROLLOUT}.calculate_log_probs"] = True
     return [f"{key}={spelt(value)}" for key, value in settings.items()]
+
+
+def layout_overrides(launch: Launch) -> Overrides:
+    """Where and how it runs, apart from its mode."""
+    workload, settings = launch.workload, _pools(launch)
+    settings["model_engine"] = "megatron" if launch.megatron else "dp"
+    settings |= _server(keys.ROLLOUT, launch.rollout, workload)
+    if (context := launch.rollout.context) != UNSET_CONTEXT:
+        settings[keys.CONTEXT_LENGTH] = context or workload.prompt.max + workload.response.max
+    return settings | _reward(launch) | role_overrides(launch)
 
 
 def context_warnings(workload: Workload) -> Iterator[str]:
@@ -59,15 +70,6 @@ def _mode(launch: Launch) -> Overrides:
             f"+{keys.LOG_LEVEL}": "WARN",
         }
     return settings
-
-
-def _rollout(launch: Launch) -> Overrides:
-    workload = launch.workload
-    return _server(keys.ROLLOUT, launch.rollout, workload) | {
-        f"{keys.ROLLOUT}.n": workload.responses_per_prompt,
-        f"{keys.ROLLOUT}.max_model_len": workload.prompt.max + workload.response.max,
-        f"{keys.ROLLOUT}.calculate_log_probs": True,
-    }
 
 
 def _reward(launch: Launch) -> Overrides:

@@ -6,9 +6,12 @@ It may import only the standard library, Ray, verl, and the parts of HetRL that 
 import json
 import logging
 import os
+import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -20,7 +23,14 @@ from hetrl.nodes.matching import LiveNode
 from hetrl.spec.wording import show
 from hetrl.verl import VERSION
 from hetrl.verl.dealer import Dealer
-from hetrl.verl.hook import MODULES_VARIABLE, WAIT_VARIABLE, merged, pinning_variables
+from hetrl.verl.hook import (
+    LAUNCH_FOLDER_VARIABLE,
+    MODULES_VARIABLE,
+    RUN_ID_VARIABLE,
+    WAIT_VARIABLE,
+    merged,
+    pinning_variables,
+)
 from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.reservation import Landing, Reservation, here, reserve
 from hetrl.verl.room import find_room
@@ -52,6 +62,8 @@ def _read_wait() -> float:
 
 _check_version()
 _PLACEMENT, _WAIT_SECONDS = _read_placement(), _read_wait()
+# An export's checkpoint folder has this in its name, which verl resolves once, in one process.
+os.environ[RUN_ID_VARIABLE] = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 # verl makes all of a job's pools in one process.
 _dealer = Dealer(_PLACEMENT)
 _reserved: Reservation = {}
@@ -101,6 +113,8 @@ def _pass_on(init: Callable[..., Any], *arguments: Any, runtime_env: Any = None,
     ours = merged(inherited, pinning_variables(_PLACEMENT))
     ours = {name: value for name, value in ours.items() if name not in job.get("env_vars", {})}
     given = dict(runtime_env or {})
+    if VARIABLE in (given.get("env_vars") or {}):  # an export's overrides, whose paths start from here
+        ours[LAUNCH_FOLDER_VARIABLE] = str(Path.cwd())
     given["env_vars"] = merged(ours, given.get("env_vars") or {})
     return init(*arguments, runtime_env=given, **keywords)
 

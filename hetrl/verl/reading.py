@@ -1,57 +1,84 @@
 """A launch from a file of overrides, or from a script, which is read and never run."""
 
-import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
 from hetrl.errors import InputError
+from hetrl.spec.document import decode_text
 from hetrl.spec.limits import MIB
-from hetrl.spec.wording import show, unreadable, within
-from hetrl.verl import keys
+from hetrl.spec.wording import unreadable, within
+from hetrl.spec.workload import Workload
+from hetrl.verl.hook import VARIABLES_KEY
 from hetrl.verl.launch import Launch
+from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.rules import broken_rules
-from hetrl.verl.text.arguments import read_arguments
-from hetrl.verl.text.caveats import check_keys, surprises, unmodelled
+from hetrl.verl.text.arguments import Arguments, read_arguments
+from hetrl.verl.text.caveats import surprises, unmodelled
+from hetrl.verl.text.choices import is_megatron
 from hetrl.verl.text.context import check_context
+from hetrl.verl.text.known_keys import check_keys
 from hetrl.verl.text.notes import Notes
-from hetrl.verl.text.problem import read_workload
+from hetrl.verl.text.problem import Hints, read_workload
 from hetrl.verl.text.roles import read_roles
-from hetrl.verl.text.schedule import read_schedule
+from hetrl.verl.text.schedule import Schedule, read_schedule, read_trainer
 from hetrl.verl.text.servers import read_reward, read_rollout
 from hetrl.verl.text.settings import Settings
-from hetrl.verl.text.spellings import mistyped
 from hetrl.verl.text.stages import broken_interleaving
-from hetrl.verl.text.unknown import readable
-from hetrl.verl.text.values import Unknown
 
 _LONGEST = MIB // 4
 _WANTED = "a file of verl's overrides, or a script that starts verl"
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
+    """A launch that is broken is here as near as it can be held."""
+
+    path: str
+    text: str
+    arguments: Arguments
+    settings: Settings
+    schedule: Schedule
     launch: Launch
-    broken: list[str]  # all that stops it from starting
-    warnings: list[str]
-    assumptions: list[str]
-    settings: dict[str, object]  # the overrides as 0.9.1 spells them, and the variables as `env.NAME`
+    placement: Placement | None  # where it is pinned
+
+    @property
+    def notes(self) -> Notes:
+        return self.settings.notes
+
+    def with_words(self, words: list[str]) -> Self:
+        """The same job with other arguments for its layout."""
+
+        def workload(settings: Settings, _: Schedule, engine: str) -> Workload:
+            own = self.launch.workload
+            return own if own.engine == engine else own.model_copy(update={"engine": engine})
+
+        arguments = self.arguments._replace(words=words)
+        settings = Settings(arguments, Notes())
+        return type(self)(self.path, self.text, arguments, settings, *_interpret(settings, workload), None)
 
 
-def read_launch(path: str, mean_prompt: float | None = None, mean_response: float | None = None) -> Reading:
-    """A mean that is not given is its cap. A launch that is broken comes back as near as it can be held."""
+def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - it is a tuple
     text, notes = _text(path), Notes()
+
+    def workload(settings: Settings, schedule: Schedule, engine: str) -> Workload:
+        return read_workload(settings, schedule, engine, Path(path).parent, hints)
+
     with within(source=path):
         try:
             arguments = read_arguments(text, notes)
             settings = Settings(arguments, notes)
         except RecursionError:
             raise InputError("is nested too deeply to read; give its overrides as a plain list") from None
-        launch = _launch(settings, Path(path).parent, mean_prompt, mean_response)
-    check_keys(settings)
-    notes.warnings += [*surprises(settings, launch), *unmodelled(settings, launch)]
-    values = {key: _plain(settings.peek(key)) for key in settings.given}
-    values |= {f"env.{name}": readable(value) for name, value in arguments.env.items()}
-    return Reading(launch, _once(notes.broken), _once(notes.warnings), _once(notes.assumptions), values)
+        try:
+            schedule, launch = _interpret(settings, workload)
+        except InputError as error:
+            raise InputError(f"{arguments.cut}\n  {error}") if arguments.cut else error from None
+        pinned = settings.peek(f"{VARIABLES_KEY}.{VARIABLE}") or arguments.env.get(VARIABLE)
+        placement = decode(str(pinned)) if pinned else None
+    return Reading(path, text, arguments, settings, schedule, launch, placement)
 
 
 def _text(path: str) -> str:
@@ -60,43 +87,28 @@ def _text(path: str) -> str:
             data = file.read(_LONGEST + 1)
     except (OSError, ValueError) as error:
         raise unreadable(path, error, _WANTED) from None
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    if len(data) > _LONGEST or "\0" in text:
-        problem = "is not text" if "\0" in text else f"is over {_LONGEST // 1024} KiB"
-        raise InputError(f"{problem}; give {_WANTED}", source=path)
-    return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
+    if len(data) > _LONGEST:
+        raise InputError(f"is over {_LONGEST // 1024} KiB; give {_WANTED}", source=path)
+    if (text := decode_text(data)) is None:
+        raise InputError(f"is not text; give {_WANTED}, in UTF-8", source=path)
+    return re.sub(r"\r\n?", "\n", text)
 
 
-def _launch(
-    settings: Settings, folder: Path, mean_prompt: float | None, mean_response: float | None
-) -> Launch:
-    _check_model_key(settings)
-    schedule = read_schedule(settings)
-    workload = read_workload(settings, schedule, folder, mean_prompt, mean_response)
-    models = workload.models
-    reward = read_reward(settings, schedule, models["reward"]) if "reward" in models else None
+def _interpret(
+    settings: Settings, workload_of: Callable[[Settings, Schedule, str], Workload]
+) -> tuple[Schedule, Launch]:
+    notes, trainer, megatron = settings.notes, read_trainer(settings), is_megatron(settings)
+    check_keys(settings, megatron, trainer)
+    schedule = read_schedule(settings, trainer)
+    workload = workload_of(settings, schedule, "verl-megatron" if megatron else "verl-fsdp")
+    rollout = read_rollout(settings, schedule, workload)
+    reward = read_reward(settings, schedule, workload) if "reward" in workload.models else None
     pools = {name: pool for name, pool in schedule.pools.items() if reward or name != "reward"}
-    roles = read_roles(settings, schedule, workload)
-    launch = Launch(workload, pools, roles, read_rollout(settings, schedule, models["rollout"]), reward)
+    launch = Launch(workload, pools, read_roles(settings, schedule, workload), rollout, reward)
     check_context(settings, workload)
-    settings.notes.broken += broken_interleaving(settings, launch, schedule.mini_batch)
-    settings.notes.broken += broken_rules(
-        launch, schedule.mini_batch, streams=schedule.trainer != "one_step_off"
-    )
-    return launch
-
-
-def _check_model_key(settings: Settings) -> None:
-    key = f"{keys.MODEL}.path"
-    if key not in settings.given and (typed := mistyped(key, settings.given)):
-        raise InputError(f"verl has no key {show(typed)}; did you mean {key}?")
-
-
-def _once(sentences: list[str]) -> list[str]:
-    return list(dict.fromkeys(sentences))
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, Unknown):
-        return value.text
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+    notes.broken += broken_interleaving(settings, launch, schedule.mini_batch)
+    notes.broken += broken_rules(launch, schedule.mini_batch, streams=trainer != "one_step_off")
+    notes.warnings += [*surprises(settings, launch), *unmodelled(settings, launch)]
+    for sentences in vars(notes).values():
+        sentences[:] = dict.fromkeys(sentences)
+    return schedule, launch

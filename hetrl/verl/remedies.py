@@ -1,36 +1,28 @@
 """Changes that would make a launch fit. Each is tried before it is named, and named by its overrides."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import reduce
 from itertools import combinations
-from types import MappingProxyType
 from typing import Any
 
-from hetrl.cost.evaluator import Evaluator, Step
+from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.fullest import gib
-from hetrl.verl import keys
 from hetrl.verl.arranging import arrange, least_share, ranks_of, step_of
+from hetrl.verl.changes import changes_to, override
 from hetrl.verl.launch import Batching, Launch, Role
-from hetrl.verl.overrides import to_overrides
-from hetrl.verl.placement import Placement
-from hetrl.verl.quoting import spelt
+from hetrl.verl.reading import Reading
 from hetrl.verl.rules import broken_rules
+from hetrl.verl.search.tuner import Trial
 
 _Change = Callable[[Launch], Launch]
 
 _MOST_NAMED = 3
 _HALVINGS = 10
-_CRITIC_BATCHING = ("use_dynamic_bsz", "micro_batch_size_per_gpu", "infer_micro_batch_size_per_gpu")
 
 
-def remedies(
-    evaluator: Evaluator,
-    launch: Launch,
-    placement: Placement,
-    step: Step,
-    settings: Mapping[str, object] = MappingProxyType({}),
-) -> Iterator[str]:
-    """The fewest kinds of change that do, each kind by no more than is needed. `settings` are the user's."""
+def remedies(reading: Reading, trial: Trial) -> Iterator[str]:
+    """The fewest kinds of change that do, each kind by no more than is needed."""
+    evaluator, launch, placement, step = trial
     if step.fits != "no":
         return
     ranks = ranks_of(evaluator.topology, placement)
@@ -44,12 +36,13 @@ def remedies(
         return not broken_rules(changed) and step_of(own, arrange(own, changed, ranks)).fits == "yes"
 
     serving = ranks.get("rollout", ranks["trainer"])
-    least = least_share(evaluator.topology, evaluator.works["rollout"], launch.rollout.tensor, serving)
+    least = least_share(evaluator.topology, evaluator.works["rollout"], launch.rollout, serving)
     kinds = [ladder for ladder in _ladders(launch, least) if ladder and ladder[-1](launch) != launch]
     for count in range(1, len(kinds) + 1):
         found = [own for ladders in combinations(kinds, count) if (own := _gentlest(launch, ladders, fits))]
-        for changed in found[:_MOST_NAMED]:
-            yield f"It would fit with {' '.join(_news(launch, changed, settings))}"
+        for changes in filter(None, (changes_to(reading, changed) for changed in found[:_MOST_NAMED])):
+            words = (override(key, value) for key, value in changes.items())
+            yield f"It would fit with {' '.join(words)}"
         if found:
             break
     if "critic" in launch.roles:
@@ -116,32 +109,3 @@ def _with_share(share: float) -> _Change:
 def _without_critic(launch: Launch) -> Launch:
     workload = launch.workload.model_copy(update={"algorithm": "grpo", "critic": None})
     return launch._replace(workload=workload, roles={n: r for n, r in launch.roles.items() if n != "critic"})
-
-
-def _news(before: Launch, after: Launch, settings: Mapping[str, object]) -> Iterator[str]:
-    """What to append to the user's launch, which may lack what an export always has."""
-    old, new = _by_key(before), _by_key(after)
-    changed = [key for key in new if new[key] != old.get(key)]
-    needed = {need for key in changed for need in _needs(key) if need in new}
-    for key, override in new.items():
-        is_set = key in settings and override.partition("=")[2] == spelt(settings[key])
-        if (key in changed or key in needed) and not is_set:
-            # Hydra refuses to add a key twice.
-            yield f"++{override.lstrip('+')}" if key in settings and override[0] == "+" else override
-            if (total := key.removesuffix("_per_gpu")) != key and settings.get(total):
-                yield f"{total}=null"
-
-
-def _by_key(launch: Launch) -> dict[str, str]:
-    return {override.partition("=")[0].lstrip("+"): override for override in to_overrides(launch)}
-
-
-def _needs(key: str) -> list[str]:
-    """The keys without which a change of this one does nothing, or changes more."""
-    for names in keys.ROLES.values():
-        if key == f"{names.fsdp}.offload_policy":
-            return [f"{names.section}.strategy"]
-    if key == f"{keys.ACTOR}.ppo_max_token_len_per_gpu":
-        return [keys.ROLES[name].scoring.tokens for name in ("actor", "reference")]
-    section, _, name = key.rpartition(".")
-    return [f"{section}.{each}" for each in _CRITIC_BATCHING] if name in _CRITIC_BATCHING else []

@@ -32,7 +32,7 @@ def _fsdp(launch: Launch, name: ModelRole, role: Role) -> Overrides:
     names = keys.ROLES[name]
     settings: Overrides = {
         f"{names.section}.strategy": "fsdp2",
-        f"{names.model}.use_remove_padding": True,
+        f"{names.model}.{keys.PACKED}": not role.padded,
         names.ulysses: role.sequence,
         f"{names.fsdp}.{keys.ULYSSES}": role.sequence,  # the critic's engine reads only this one
         f"{names.fsdp}.fsdp_size": role.shard or -1,
@@ -42,6 +42,8 @@ def _fsdp(launch: Launch, name: ModelRole, role: Role) -> Overrides:
         settings[f"{names.fsdp}.optimizer_offload"] = role.offloads_optimizer
         settings[f"{names.fsdp}.offload_policy"] = role.weights_on_cpu
         settings[f"{names.model}.enable_gradient_checkpointing"] = role.recompute
+    if not role.flash_attention:
+        settings[f"+{names.model}.{keys.ATTENTION}"] = "sdpa"
     if launch.workload.precision == "fp16":
         settings[f"+{names.fsdp}.mixed_precision.param_dtype"] = "fp16"
     return settings
@@ -51,7 +53,7 @@ def _megatron(launch: Launch, name: ModelRole, role: Role) -> Overrides:
     names = keys.ROLES[name]
     engine, transformer = names.megatron, f"{names.megatron}.{keys.TRANSFORMER}"
     settings: Overrides = {
-        f"{names.model}.use_remove_padding": True,
+        f"{names.model}.{keys.PACKED}": not role.padded,
         f"{engine}.dtype": DTYPES[launch.workload.precision],
         f"{engine}.{keys.TENSOR}": role.tensor,
         f"{engine}.{keys.PIPELINE}": role.pipeline,

@@ -57,6 +57,8 @@ def _fsdp(name: ModelRole, role: Role, model: Model, gpus: int, actor: Role) -> 
     if role.tensor * role.pipeline * role.expert > 1:
         yield f"FSDP has no tensor, pipeline or expert parallelism for the {name}; use model_engine=megatron"
     follows = name == "reference" and role.sequence == actor.sequence
+    if not follows and role.sequence > 1 and role.padded:
+        yield f"Ulysses needs {names.model}.{keys.PACKED}=True"
     if not follows and (fault := _heads(model, role.sequence) or _gpus(gpus, role.sequence)):
         legal = _splits(model)
         here = [size for size in legal if gpus % size == 0]

@@ -9,7 +9,6 @@ from hetrl.api.runs.transcript import read_transcript
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
 from hetrl.verl.export import export
-from hetrl.verl.quoting import quoted
 from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
 
 
@@ -238,8 +237,8 @@ def test_a_run_of_verl_saves_its_checkpoints_in_its_own_folder(client, ray):
     path, job_id = submitted(client, plan, ray)
     command = shlex.split(ray.jobs[job_id]["entrypoint"])
     assert command[command.index("--python") + 1] == "/opt/verl/bin/python"
-    folder = quoted(f"{client.get(path).json()['folder']}/checkpoints")
-    assert f"trainer.default_local_dir={folder}" in command[command.index("--") :]
+    assert command[command.index("-o") + 1] == client.get(path).json()["folder"]
+    assert "--" not in command
     assert "trainer.save_freq=10" in export(load_plan(ray.plan_of(job_id))).overrides
 
 

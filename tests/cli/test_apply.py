@@ -41,7 +41,9 @@ def save(gpus=2, memory_gib=40, **changes):
 
 
 def save_for_verl():
-    planner.plan("cluster.json", "workload.json", engine="verl-fsdp", evaluations=5).save("plan.json")
+    job = json.loads(Path("workload.json").read_text())
+    job["actor"] = TINY | {"_name_or_path": "lab/tiny"}
+    planner.plan("cluster.json", job, engine="verl-fsdp", evaluations=5).save("plan.json")
 
 
 @pytest.mark.parametrize(

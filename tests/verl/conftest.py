@@ -4,5 +4,4 @@ import pytest
 @pytest.fixture
 def no_comparison(monkeypatch):
     """The search that a result is compared with takes most of the time."""
-    for module in ("hetrl.planner", "hetrl.verl.checking"):
-        monkeypatch.setattr(f"{module}.best_seconds", lambda *_: None)
+    monkeypatch.setattr("hetrl.planner.best_seconds", lambda *_: None)

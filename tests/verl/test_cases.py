@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from pytest import approx
@@ -11,6 +12,8 @@ from hetrl.cost.constants import GIB
 from hetrl.spec.load import load_cluster
 from hetrl.verl.checking import check, read_placement
 from hetrl.verl.export import export
+from hetrl.verl.reading import read_launch
+from hetrl.verl.text.problem import Hints
 from tests.cases import gpus_of, link
 from tests.verl.jobs import CLUSTERS, job
 
@@ -39,10 +42,11 @@ def nodes(gpu, *counts, **more):
 
 @pytest.fixture
 def verdict(tmp_path):
-    def of(cluster, changes, placement=None):
+    def of(cluster, changes, placement=None, means=()):
         lines = (f"{key}={value}\n" for key, value in (GRPO | changes).items())
         (path := tmp_path / "overrides").write_text(re.sub(r"(?m)^A\.", "actor_rollout_ref.", "".join(lines)))
-        return check(load_cluster(cluster), str(path), (None, None), placement)
+        reading = read_launch(str(path), hints := Hints(*means))
+        return check(load_cluster(cluster), replace(reading, placement=placement), hints)
 
     return of
 

@@ -99,9 +99,9 @@ def test_only_uneven_stages_get_a_layout():
 
 
 @pytest.mark.parametrize(
-    ("actor", "path"), [("Qwen3-8B", "Qwen/Qwen3-8B"), (TINY | {"name": "my tiny"}, "'my tiny'")]
+    ("actor", "path"), [("Qwen3-8B", "Qwen/Qwen3-8B"), (TINY | {"_name_or_path": "/my tiny/"}, "'/my tiny'")]
 )
-def test_a_model_is_named_by_its_location_or_else_its_name(actor, path):
+def test_a_model_is_named_by_its_location(actor, path):
     assert f"actor_rollout_ref.model.path={path}" in to_overrides(launch(actor=actor))
 
 

@@ -10,6 +10,7 @@ import pytest
 from hetrl.errors import InputError
 from hetrl.verl.launch import Batching, Pool, Server
 from hetrl.verl.reading import read_launch
+from hetrl.verl.text.problem import Hints
 from tests.cases import TINY
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
@@ -51,12 +52,16 @@ DEBUG=1 ray job submit --no-wait --working-dir "$(pwd)" \\
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, *means, encoding="utf-8"):
+    def read(text, *hints, encoding="utf-8"):
         path = tmp_path / "launch"
         path.write_text(text.replace("A.", "actor_rollout_ref."), encoding=encoding)
-        return read_launch(str(path), *means)
+        return read_launch(str(path), Hints(*hints))
 
     return read
+
+
+def problems(reading):
+    return reading.notes.refused + reading.notes.broken
 
 
 def is_sentence(note):
@@ -72,7 +77,8 @@ def sample_rows():
 
 @pytest.mark.parametrize("row", sample_rows(), ids=lambda row: row["file"])
 def test_real_launches(row):
-    launch, broken, *_ = read_launch(str(SAMPLES / row["file"]))
+    reading = read_launch(str(SAMPLES / row["file"]))
+    launch, broken = reading.launch, reading.notes.broken
     actor, gpus = launch.roles["actor"], launch.pools["trainer"].gpus
     found = {
         "gpus": gpus,
@@ -95,13 +101,13 @@ def test_real_launches(row):
 
 
 def test_unset_keys_take_verls_defaults(read):
-    launch, broken, warnings, *_ = read(DYNAMIC, None, 100.5)
-    workload = launch.workload
+    reading = read(DYNAMIC, None, 100.5)
+    launch, workload = reading.launch, reading.launch.workload
     assert (workload.prompts_per_step, workload.updates_per_step, workload.reference) == (1024, 4, "none")
     assert (workload.prompt.mean, workload.response.mean, workload.response.max) == (512, 100.5, 512)
-    assert (launch.pools, launch.rollout) == ({"trainer": Pool(1, 8)}, Server(2, 0.5, 256))
+    assert (launch.pools, launch.rollout) == ({"trainer": Pool(1, 8)}, Server(2, 0.5, 256, context=40960))
     assert launch.roles["actor"].scoring == Batching(tokens=16384)
-    assert broken + warnings == []
+    assert problems(reading) + reading.notes.warnings == []
 
 
 def test_a_cluster_script(read):
@@ -109,10 +115,10 @@ def test_a_cluster_script(read):
     assert reading.launch.pools == {"trainer": Pool(2, 4)}
     assert reading.launch.workload.actor == "Qwen/Qwen2.5-7B"
     assert reading.launch.roles["actor"].training == Batching(tokens=24576)
-    assert (reading.settings["env.VERL_USE_EXTERNAL_MODULES"], reading.settings["env.DEBUG"]) == ("mine", "1")
-    assert all(map(is_sentence, reading.warnings + reading.assumptions))
-    assert any("shape of Qwen/Qwen2.5-7B" in each for each in reading.assumptions)
-    assert reading.broken == []
+    assert reading.arguments.env == {"VERL_USE_EXTERNAL_MODULES": "mine", "DEBUG": "1"}
+    assert all(map(is_sentence, reading.notes.warnings + reading.notes.assumptions))
+    assert any("shape of Qwen/Qwen2.5-7B" in each for each in reading.notes.assumptions)
+    assert problems(reading) == []
 
 
 @pytest.mark.parametrize(
@@ -124,7 +130,7 @@ def test_a_cluster_script(read):
         json.dumps(FIXED.split()),
         f"Error executing job with overrides: {FIXED.split()}\nTraceback (most recent call last):",
         f"```bash\n$ nohup {VERL} {FIXED} > log 2>&1 &\n```",
-        f"cat <<END \nit's a note \nEND \n{VERL} \\ \n{FIXED} ",
+        f"cat <<END \nit's a note \nEND \n{VERL} \\\n{FIXED} ",
         f"srun -N 1 bash -c 'cd /verl && {VERL} {FIXED}'",
         f"if [ $RANK = 0 ]; then {VERL} {FIXED}; else ray start; fi",
         f'echo {VERL} A.rollout.n=3\nARGS="{FIXED}"\npython verl/trainer/main_ppo.py $ARGS',
@@ -187,7 +193,7 @@ def test_files_from_windows(read, encoding):
     ],
 )
 def test_what_stops_a_launch(read, text, phrase):
-    [sentence] = read(text).broken
+    [sentence] = problems(read(text))
     assert phrase in sentence
 
 
@@ -213,10 +219,10 @@ def test_what_stops_a_launch(read, text, phrase):
 )
 def test_what_only_needs_a_warning(read, text, phrase):
     reading = read(text)
-    [warning] = reading.warnings
+    [warning] = reading.notes.warnings
     assert phrase in warning
-    assert all(map(is_sentence, [warning, *reading.assumptions]))
-    assert reading.broken == []
+    assert all(map(is_sentence, [warning, *reading.notes.assumptions]))
+    assert problems(reading) == []
 
 
 @pytest.mark.parametrize(
@@ -258,8 +264,8 @@ def test_old_spellings_are_read(read):
     assert reading.launch.roles["critic"].offloads_weights
     assert reading.launch.roles["reference"].scoring == Batching(16)
     assert reading.launch.workload.reward == "Qwen3-0.6B"
-    assert reading.settings["critic.fsdp.param_offload"] is True
-    assert reading.broken == []
+    assert reading.settings.given["critic.fsdp.param_offload"] is True
+    assert problems(reading) == []
 
 
 def test_the_critic_keeps_its_micro_batch_only_on_the_verl_of_its_time(read):
@@ -297,7 +303,7 @@ def test_the_engine_is_guessed_only_for_a_bare_list(read):
 )
 def test_a_context_that_may_be_longer_is_not_checked(read, more):
     reading = read(f"{FIXED} data.max_response_length=49000 A.rollout.max_model_len=50000 {more}")
-    assert reading.broken + reading.warnings == []
+    assert problems(reading) + reading.notes.warnings == []
 
 
 @pytest.mark.parametrize(
@@ -307,8 +313,8 @@ def test_an_expert_parallel_engine_holds_one_copy(read, gpus, size, words):
     sizes = f"tensor_model_parallel_size=1 data_parallel_size={gpus} expert_parallel_size={gpus}"
     engine = " ".join(f"A.rollout.{each}" for each in sizes.split())
     reading = read(f"{DYNAMIC} A.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes={gpus // 8} {engine}")
-    assert (reading.launch.rollout, reading.broken) == (Server(size, 0.5, 256 * size), [])
-    assert any(words in each for each in reading.assumptions)
+    assert (reading.launch.rollout, problems(reading)) == (Server(size, 0.5, 256 * size, context=40960), [])
+    assert any(words in each for each in reading.notes.assumptions)
 
 
 @pytest.mark.parametrize(

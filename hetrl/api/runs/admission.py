@@ -67,8 +67,7 @@ def configured(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry
 
 
 def _training(workload: Workload, config: Config) -> dict[str, Any]:
-    training = load_training(workload)
-    given = training.model_dump(exclude_unset=True, exclude_none=True)
+    given = load_training(workload).model_dump(exclude_unset=True, exclude_none=True)
     for key, section in (("data", "datasets"), ("reward_function", "reward_functions")):
         if key in given:
             with within(f"training.{key}"):
@@ -78,8 +77,7 @@ def _training(workload: Workload, config: Config) -> dict[str, Any]:
             raise InputError(
                 "missing, and verl has no built-in task; name one of the datasets", "training.data"
             )
-        return given | {"checkpoint_every": training.checkpoint_every}  # by default verl saves nothing
-    if "data" in given and workload.reward == "function" and "reward_function" not in given:
+    elif "data" in given and workload.reward == "function" and "reward_function" not in given:
         raise InputError("missing; name one of the reward_functions", "training.reward_function")
     return given
 

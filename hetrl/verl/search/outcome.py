@@ -48,7 +48,7 @@ class VerlOutcome:
         seconds = DEFAULT_SECONDS if solver == "ilp" and limits.seconds is None else limits.seconds
         self.solver, self.goal, self._limits = solver, limits.goal, limits
         self.budget = Budget(seconds, limits.evaluations, progress)
-        self._tuners = [Tuner(own) for own in back_ends(evaluator)]
+        self._tuners = [self._tuner(own) for own in back_ends(evaluator)]
         self._trials: dict[str, list[Trial]] = {}
         try:
             self._search()
@@ -56,7 +56,7 @@ class VerlOutcome:
             if all(trial.step.fits == "no" for trials in self._trials.values() for trial in trials):
                 raise
             self.budget.conclude("interrupted")
-        winner = self._kept(self._best_of(("split",) if solver == "split" else self._trials))
+        self.winner = winner = self._kept(self._best_of(("split",) if solver == "split" else self._trials))
         self.evaluator, self.best = winner.evaluator if winner else evaluator, winner and _found(winner)
 
     @property
@@ -106,7 +106,9 @@ class VerlOutcome:
         """The back ends take turns, so that neither is left out when time is short."""
         trials = self._trials.setdefault(name, [])
         tuners = (
-            [Tuner(own.evaluator, even=True) for own in self._tuners] if name == "uniform" else self._tuners
+            [self._tuner(own.evaluator, even=True) for own in self._tuners]
+            if name == "uniform"
+            else self._tuners
         )
         queues = {tuner: self._placements(name, tuner) for tuner in tuners}
         while queues and not self.budget.out_of_evaluations:
@@ -121,10 +123,19 @@ class VerlOutcome:
     def _record(self, trials: list[Trial], trial: Trial | None, counts: bool = True) -> None:
         if counts:
             self.budget.count_evaluation()
-        if trial and not broken_rules(trial.launch):
+        if trial := trial and self._runnable(trial):
             trials.append(trial)
             self.budget.offer(trial.step)
+        self._check_time()
+
+    def _tuner(self, evaluator: Evaluator, even: bool = False) -> Tuner:
+        return Tuner(evaluator, even=even, check_time=self._check_time)
+
+    def _check_time(self) -> None:
         self.budget.check_time()
+
+    def _runnable(self, trial: Trial) -> Trial | None:
+        return None if broken_rules(trial.launch) else trial
 
     def _placements(self, name: str, tuner: Tuner) -> Iterator[Placement]:
         def beaten(floor: float) -> bool:
@@ -148,7 +159,7 @@ class VerlOutcome:
     def _kept(self, best: Trial | None) -> Trial | None:
         """The earlier pools, unless others are better by enough to be worth a move."""
         stay = (tuner.thorough(own) for tuner in self._tuners if (own := self._earlier(tuner)))
-        kept = min((t for t in stay if t and not broken_rules(t.launch)), key=self._score, default=None)
+        kept = min(filter(None, (t and self._runnable(t) for t in stay)), key=self._score, default=None)
         if not (kept and best):
             return kept or best
         (*rank, value, _), (*best_rank, least, _) = self._score(kept), self._score(best)

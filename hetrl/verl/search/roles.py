@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetrl.cost.block import replica_seconds
+from hetrl.cost.caching import remembered
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.evaluator import Evaluator, Score, misfit
 from hetrl.cost.memory import stage_memory
@@ -19,10 +20,11 @@ from hetrl.solver.layers import balanced_layers, even_layers
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import TRAINING_TASKS, Task
 from hetrl.verl.arranging import ROLE_OF, Arrangement, Ranks, arrange_role
+from hetrl.verl.gpu_rules import before_ampere
 from hetrl.verl.launch import Batching, ModelRole, Role
 
 Pins = Mapping[str, Mapping[str, Any]]
-"""What a typed plan has settled: fields of a `Role` or a `Server`, by the name of each."""
+"""What a typed plan or a launch has settled: fields of a `Role` or a `Server`, by the name of each."""
 
 _CUT = ("tensor", "layers", "sequence", "expert", "shard")
 _MOST_STAGES, _MOST_TENSOR, _MOST_SEQUENCE = 16, 16, 32
@@ -72,6 +74,11 @@ def _divisors(number: int, most: int) -> list[int]:
     return [n for n in range(1, min(number, most) + 1) if number % n == 0]
 
 
+@remembered(64)
+def _at_longest(work: Work) -> Work:
+    return work.with_tokens(work.longest)
+
+
 class RoleFitter:
     def __init__(self, evaluator: Evaluator, ranks: Ranks, pins: Pins, even: bool) -> None:
         """With `even`, stages have as many layers as each other whatever their GPUs."""
@@ -81,6 +88,11 @@ class RoleFitter:
         self._tasks = [task for task in ROLE_OF if task in self._works]  # each model's training comes first
         self._trainings = [task for task in self._tasks if task in TRAINING_TASKS]
         self._seats: dict[tuple[tuple[int, ...], int], Seats] = {}
+        self._cut_is_pinned = "tensor" in pins.get("actor", {})
+        if not self._megatron and before_ampere(self._topology, ranks):
+            plain = {"flash_attention": False, "padded": True, "logit_copies": None}
+            self._pins = {name: {**pins.get(name, {}), **plain} for name in ROLE_OF.values()}
+        self._padded = any(own.get("padded") for own in self._pins.values())
 
     def best(self, offloaded: Collection[ModelRole]) -> Fitted | None:
         """The host does the optimizer's work only where nothing else fits."""
@@ -106,8 +118,11 @@ class RoleFitter:
         """FSDP shards over the whole pool, or over a few GPUs with copies beyond them."""
         gpus, nodes = len(self._ranks), self._topology.node_of[list(self._ranks)]
         node, trained = int((nodes == nodes[0]).sum()), [self._works[task] for task in self._trainings]
-        pinned = [Role(Batching())._replace(**self._pins["actor"])] if self._pins else None
-        for cut in pinned or degrees(trained, gpus, self._megatron):
+        pinned = [Role(Batching())._replace(**self._pins["actor"])] if self._cut_is_pinned else None
+        legal = (
+            cut for cut in degrees(trained, gpus, self._megatron) if cut.sequence == 1 or not self._padded
+        )
+        for cut in pinned or legal:
             yield cut
             for shard in (
                 () if self._megatron else sorted({cut.sequence, node // 2, node, 2 * node, 4 * node})
@@ -137,7 +152,7 @@ class RoleFitter:
         return roles
 
     def _layers(self, task: Task, role: Role) -> tuple[int, ...]:
-        if not role.layers or self._pins:
+        if not role.layers or self._cut_is_pinned:
             return role.layers
         work = self._works[task]
         even = even_layers(work.model.layers, role.pipeline)
@@ -150,7 +165,7 @@ class RoleFitter:
         """Its score has no traffic between replicas."""
         kept = {name: self._kept(name, role) for name, role in roles.items()}
         resident, passes = sum(kept.values(), np.zeros(len(self._ranks))), []
-        counted = any(
+        counted = self._padded or any(
             batching.sequences for role in roles.values() for batching in (role.training, role.scoring)
         )
         for task in self._tasks:
@@ -191,7 +206,8 @@ class RoleFitter:
                 role._replace(training=batching) if work.kind == "train" else role._replace(scoring=batching)
             )
             own = self._arranged(task, tried)
-            needs = np.array([[sum(stage)] for stage in stage_memory(own.work, own.shape)])
+            held = _at_longest(own.work) if role.padded else own.work
+            needs = np.array([[sum(stage)] for stage in stage_memory(held, own.shape)])
             seconds = replica_seconds(work, own.shape, self._seats_of(own), own.largest_share)
             found = _Pass(float(((taken + needs) / memory).max()), seconds, tried)
             if best and found.score >= best.score:

@@ -44,11 +44,12 @@ def best_server(
     )
     free = float((SAFE_MEMORY_SHARE - (taken + sync_bucket(work)) / memory).min())
     found = []
-    for size in [pins["tensor"]] if pins else tensor_sizes(work, len(ranks), group_size):
+    for size in [pins["tensor"]] if "tensor" in pins else tensor_sizes(work, len(ranks), group_size):
         most = min(_MOST_SEQUENCES, math.ceil(work.sequences / (len(ranks) // size)))
-        least = least_share(topology, work, size, ranks)
+        server = Server(size, 0.0, most)._replace(**pins)
+        least = least_share(topology, work, server, ranks)
         share = min(1.0, max(least, min(_MOST_SHARE, math.floor(100 * free) / 100)))
-        server = Server(size, share, most)._replace(**pins)
+        server = server._replace(memory_share=server.memory_share or share)
         server = server._replace(sleeps=True) if resident is None else server  # verl's default, which is moot
         own = arrange_server(topology, work, server, ranks, resident is not None)
         server = server._replace(max_sequences=max(shape.micro_batch for shape in own.shapes))

@@ -1,6 +1,6 @@
 """The best launch on pools that are already placed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import Literal, NamedTuple
 
@@ -21,9 +21,21 @@ class Trial(NamedTuple):
     step: Step
 
 
+def trial_of(evaluator: Evaluator, launch: Launch, placement: Placement) -> Trial:
+    arranged = arrange(evaluator, launch, ranks_of(evaluator.topology, placement))
+    return Trial(evaluator, launch, placement, step_of(evaluator, arranged))
+
+
 class Tuner:
-    def __init__(self, evaluator: Evaluator, pins: Pins | None = None, even: bool = False) -> None:
-        self.evaluator, self._pins, self._even = evaluator, pins or {}, even
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        pins: Pins | None = None,
+        even: bool = False,
+        check_time: Callable[[], None] = lambda: None,
+    ) -> None:
+        """On a large cluster one pool takes long, so `check_time` is called often, and may raise."""
+        self.evaluator, self._pins, self._even, self.check_time = evaluator, pins or {}, even, check_time
         self._models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.works if task in ROLE_OF))
         self._trainers: dict[tuple[Ranks, tuple[ModelRole, ...]], Fitted | None] = {}
         self._alone: dict[tuple[Task, tuple[Group, ...]], Served | None] = {}
@@ -79,9 +91,7 @@ class Tuner:
                 if not (served := self.server(name, placement.get(name, placement["trainer"]), beside)):
                     return None
                 servers.append(served.server)
-        launch = Launch(evaluator.workload, pools, trainer.roles, *servers)
-        arranged = arrange(evaluator, launch, ranks_of(evaluator.topology, placement))
-        return Trial(evaluator, launch, placement, step_of(evaluator, arranged))
+        return trial_of(evaluator, Launch(evaluator.workload, pools, trainer.roles, *servers), placement)
 
 
 def _best(trials: Sequence[Trial | None]) -> Trial | None:

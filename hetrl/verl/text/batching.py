@@ -47,6 +47,8 @@ class _Passes:
         self._check_critic_mini_batch(fixed=bool(written.sequences))
         if not settings.flag(f"{engine}.use_dynamic_bsz", True):
             sizes = (f"{engine}.infer_micro_batch_size_per_gpu", f"{engine}.micro_batch_size_per_gpu")
+            for key in (key for key in sizes if key not in settings.given):
+                settings.require(f"{key} is not set; add it, with a +", settings.notes.broken)
             scoring, training = (Batching(settings.whole(key, written.sequences or 1)) for key in sizes)
             return scoring, training
         if settings.dated or not self._schedule.v1:
@@ -67,7 +69,7 @@ class _Passes:
         if size == schedule.mini_batch:
             return
         if fixed and size > schedule.prompts:
-            notes.broken.append(
+            notes.refused.append(
                 f"{key}={size} is more than {keys.BATCH}={schedule.prompts}; use {schedule.prompts}"
             )
         else:
@@ -82,12 +84,11 @@ class _Passes:
         if each and total:
             settings.notes.broken.append(f"both {old_key} and {key} are set; remove the first")
         elif total:
-            settings.old[old_key] = key
+            settings.notes.warnings.append(f"verl {VERSION} spells {old_key} as {key}")
             self._check_total(old_key, total)
         elif not each:
-            settings.notes.broken.append(
-                f"{key} is not set; set it, to 1 at the least, or {names.dynamic}=True"
-            )
+            problem = f"{key} is not set; set it, to 1 at the least, or {names.dynamic}=True"
+            settings.require(problem, settings.notes.broken)
         return each or max(1, (total or 0) // self._replicas)
 
     def _check_total(self, key: str, total: int) -> None:

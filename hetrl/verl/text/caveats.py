@@ -1,20 +1,17 @@
-"""Warnings about a launch: keys that verl no longer takes, and what HetRL does not model."""
+"""Warnings about a launch: what HetRL does not model, and settings that surprise."""
 
 import re
 from collections.abc import Callable, Iterator
 
 from hetrl.spec.wording import show
-from hetrl.verl import VERSION, keys
+from hetrl.verl import keys
 from hetrl.verl.launch import Launch
-from hetrl.verl.text.known_keys import exists
 from hetrl.verl.text.settings import Settings
-from hetrl.verl.text.spellings import mistyped
 from hetrl.verl.text.values import Unknown
 
 _SLOWER, _FASTER = "steps will take longer than predicted", "steps may be faster than predicted"
 _SMALLER, _LARGER = "it needs less memory than predicted", "it needs more memory than predicted"
 _EITHER = "the prediction may be off either way"
-_MOST_LISTED = 8
 
 
 def _above(limit: int) -> Callable[[object], bool]:
@@ -53,7 +50,7 @@ _UNMODELLED: tuple[tuple[str, Callable[[object], bool], str, str], ...] = (
     (r"optimizer_offload_fraction", _other_than(1), "a partly offloaded optimizer", _LARGER),
     (r"rollout\.name", _other_than("vllm"), "an engine other than vLLM", _EITHER),
     (r"ref\.rollout\.enforce_eager", bool, "rollout without CUDA graphs", _SLOWER),
-    (r"rollout\.quantization", bool, "quantised rollout", _FASTER),
+    (r"rollout\.quantization", bool, "the speed of quantised rollout", _FASTER),
     (r"rollout\.expert_parallel_size", _above(1), "expert-parallel rollout", _FASTER),
     (r"multi_turn\.enable", bool, "multi-turn rollout", _SLOWER),
     (r"filter_groups\.enable", bool, "DAPO's resampling", _SLOWER),
@@ -78,34 +75,13 @@ def unmodelled(settings: Settings, launch: Launch) -> Iterator[str]:
 def surprises(settings: Settings, launch: Launch) -> Iterator[str]:
     """Settings that do not do what they seem to."""
     checkpointing = f"{keys.MODEL}.enable_gradient_checkpointing"
-    if launch.megatron and settings.peek(checkpointing) and not launch.roles["actor"].recompute:
+    if launch.megatron and settings.peek(checkpointing) is True and not launch.roles["actor"].recompute:
         yield f"Megatron ignores {checkpointing}; it needs {keys.TRANSFORMER}.recompute_granularity=full."
-    key, longest = f"{keys.ROLLOUT}.max_model_len", launch.workload.prompt.max + launch.workload.response.max
+    key, longest = keys.CONTEXT_LENGTH, launch.workload.prompt.max + launch.workload.response.max
     if isinstance(context := settings.peek(key), int) and context < longest:
         yield f"{key}={context} cuts sequences short of their {longest} tokens: {_FASTER}"
-    if settings.peek(f"{keys.ROLLOUT}.mode") == "sync":
-        yield f"verl {VERSION} no longer takes {keys.ROLLOUT}.mode=sync; remove it to run on that version"
     if config := settings.unread_config:
-        yield f"The config {show(config)} was not read; what it sets is taken to be verl's default."
-
-
-def check_keys(settings: Settings) -> None:
-    """After all the sizing keys have been asked for."""
-    notes, strange = settings.notes, []
-    notes.warnings += [f"verl {VERSION} spells {old} as {new}" for old, new in settings.old.items() if new]
-    for key in settings.given:
-        if key in settings.asked or exists(key):
-            continue
-        meant = mistyped(key, settings.asked)
-        if meant and key in settings.added:
-            notes.warnings.append(f"verl has no key {key}, so it sets nothing; did you mean {meant}?")
-        elif meant:
-            notes.broken.append(f"verl has no key {key}; did you mean {meant}?")
-        elif key not in settings.added:
-            strange.append(key)
-    if gone := [old for old, new in settings.old.items() if not new] + strange:
-        more = f" and {len(gone) - _MOST_LISTED} more" if len(gone) > _MOST_LISTED else ""
-        names = ", ".join(gone[:_MOST_LISTED]) + more
-        notes.warnings.append(
-            f"verl {VERSION} has no use for {names}; remove such keys to run on that version"
+        yield (
+            f"The {config} was not read. What the launch leaves to it is taken to be verl's default, "
+            "with micro-batches of one sequence, and no critic unless the launch sets one up."
         )

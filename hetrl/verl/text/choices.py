@@ -3,12 +3,11 @@
 import re
 
 from hetrl.spec.wording import nearest, show
-from hetrl.verl import VERSION, keys
+from hetrl.verl import keys
 from hetrl.verl.hook import MODULE, MODULES_VARIABLE, VARIABLES_KEY
 from hetrl.verl.text.settings import Settings
 
 _MEGATRON_KEY = re.compile(r"(actor_rollout_ref\.(actor|ref)|critic)\.megatron\.")
-_FSDP_KEY = re.compile(r"(actor_rollout_ref\.(actor|ref)\.fsdp_config|critic\.fsdp)\.")
 _ESTIMATOR = "algorithm.adv_estimator"
 _ESTIMATORS = (
     "gae",
@@ -33,8 +32,7 @@ def is_megatron(settings: Settings) -> bool:
     engine, strategy = settings.text("model_engine"), settings.text(f"{keys.ACTOR}.strategy")
     chosen = "megatron" in (engine or settings.options.get("name", ""))
     if engine or (settings.entry and not settings.unread_config):
-        _check_engine_keys(settings, chosen)
-        return chosen or (not engine and "megatron" in strategy)
+        return chosen
     if chosen or "megatron" in strategy:
         return True
     if strategy or not any(map(_MEGATRON_KEY.match, settings.given)):
@@ -45,17 +43,9 @@ def is_megatron(settings: Settings) -> bool:
     return True
 
 
-def _check_engine_keys(settings: Settings, megatron: bool) -> None:
-    """Hydra loads the keys of one engine only."""
-    foreign = _FSDP_KEY if megatron else _MEGATRON_KEY
-    if stray := [key for key in settings.given if foreign.match(key) and key not in settings.added]:
-        where = "under Megatron" if megatron else "without model_engine=megatron"
-        remedy = "remove FSDP's keys" if megatron else "add that, or remove Megatron's keys"
-        settings.notes.broken.append(f"verl {VERSION} has no key {stray[0]} {where}; {remedy}")
-
-
 def read_estimator(settings: Settings) -> str:
-    name = settings.text(_ESTIMATOR, "gae")
+    has_critic = not settings.unread_config or any(key.startswith("critic.") for key in settings.given)
+    name = settings.text(_ESTIMATOR, "gae" if has_critic else "grpo")
     if name in _ESTIMATORS:
         return name
     swapped = (known for known in _ESTIMATORS if sorted(known) == sorted(name))
@@ -64,11 +54,11 @@ def read_estimator(settings: Settings) -> str:
     if _has_own_code(settings):
         settings.notes.warnings.append(f"{problem}, unless your code registers it; did you mean {meant}?")
     else:
-        settings.notes.broken.append(f"{problem}; did you mean {meant}?")
+        settings.notes.refused.append(f"{problem}; did you mean {meant}?")
     return name
 
 
 def _has_own_code(settings: Settings) -> bool:
     modules = settings.peek(f"{VARIABLES_KEY}.{MODULES_VARIABLE}") or settings.env.get(MODULES_VARIABLE)
-    own_entry = settings.entry and not re.search(r"verl[./](trainer|experimental)[./]", settings.entry)
-    return bool(own_entry or modules not in (None, MODULE) or settings.peek(f"{keys.MODEL}.external_lib"))
+    own_model = settings.peek(f"{keys.MODEL}.external_lib")
+    return bool(settings.unread_config or modules not in (None, MODULE) or own_model)

@@ -15,7 +15,7 @@ def check_context(settings: Settings, workload: Workload) -> None:
         _check_rollout(settings, workload)
     reward, section = workload.models.get("reward"), f"{keys.REWARD}.rollout"
     if reward and _is_as_published(settings, workload.reward, f"{keys.REWARD}.model_path", (keys.REWARD,)):
-        settings.notes.broken += filter(None, [_too_long(settings, section, reward)])
+        settings.notes.refused += filter(None, [_too_long(settings, section, reward)])
 
 
 def _check_rollout(settings: Settings, workload: Workload) -> None:

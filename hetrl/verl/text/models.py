@@ -1,41 +1,62 @@
 """The models behind the paths of a launch, which are often folders on another machine."""
 
+import os
 from pathlib import Path
 
-from hetrl.catalog.models import find_model
+from hetrl.catalog.models import CatalogModel, find_model
 from hetrl.errors import InputError
 from hetrl.spec.model_files import find_config
-from hetrl.spec.model_source import resolve_model
-from hetrl.spec.wording import show, within
+from hetrl.spec.model_source import load_model, resolve_model
+from hetrl.spec.wording import show
 from hetrl.spec.workload import ModelSource
-from hetrl.verl.text.settings import Settings, unknowable
+from hetrl.verl import keys
+from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.values import Unknown
+
+ACTOR_PATH = f"{keys.MODEL}.path"
+_REMEDY = "give --model, with a catalog name or the config.json of a model of that shape"
 
 
 def read_model(settings: Settings, key: str, folder: Path) -> ModelSource | None:
     """None if the launch names none."""
-    settings.asked.add(key)
-    value = settings.peek(key)
-    if value is None:
+    if (path := _path(settings, key)) is None:
         return None
-    path = value.text if isinstance(value, Unknown) else str(value)
     if not path.strip():
         raise InputError("is empty; give a model's hub id or folder", key)
-    exact = not isinstance(value, Unknown) and (find_config(path, folder) or find_model(path))
-    if not exact and (name := _namesake(path)):
+    value = settings.peek(key)
+    here = os.path.expandvars(path) if isinstance(value, Unknown) else path
+    if not (find_config(here, folder) or find_model(here)) and (namesake := _namesake(path)):
         settings.notes.assumptions.append(
-            f"The model {show(path)} is not here, and is taken to have the shape of {name}."
+            f"The model {show(path)} is not here, and is taken to have the shape of {namesake[0].name}."
         )
-        return name
-    if isinstance(value, Unknown):
-        raise unknowable(key, value)
-    with within(key):
-        return resolve_model(path, folder=folder)
+        return namesake[0].name
+    if isinstance(value, Unknown) and "$" in here.rstrip("/").rpartition("/")[2]:
+        remedy = f", or {_REMEDY}" if key == ACTOR_PATH else ""
+        raise InputError(f"depends on {value.reason}; write the value{remedy}", key)
+    try:
+        return resolve_model(here, folder=folder)
+    except InputError as error:
+        problem = f"{str(error).partition('; use ')[0]}; {_REMEDY}" if key == ACTOR_PATH else str(error)
+        raise InputError(problem, key) from None
 
 
-def _namesake(path: str) -> str | None:
+def read_context(settings: Settings, key: str, source: ModelSource) -> int | None:
+    """The `max_position_embeddings` that verl will find, where that is known."""
+    extended = settings.peek(f"{key.rpartition('.')[0]}.override_config.max_position_embeddings")
+    if isinstance(extended, int):
+        return extended
+    namesake = _namesake(_path(settings, key) or "")
+    if namesake and namesake[0].name == source:
+        return namesake[0].context_of(namesake[1])
+    return load_model(source).context
+
+
+def _path(settings: Settings, key: str) -> str | None:
+    value = settings.peek(key)
+    return value.text if isinstance(value, Unknown) else None if value is None else str(value)
+
+
+def _namesake(path: str) -> tuple[CatalogModel, str] | None:
     """The last folder that is named after a catalog model, as it is or as a hub's cache spells it."""
-    for part in reversed(path.split("/")):
-        if model := find_model(part.rpartition("--")[2].replace("___", ".")):
-            return model.name
-    return None
+    names = (part.rpartition("--")[2].replace("___", ".") for part in reversed(path.split("/")))
+    return next(((model, name) for name in names if (model := find_model(name))), None)

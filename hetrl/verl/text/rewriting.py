@@ -34,6 +34,7 @@ class _Launch(NamedTuple):
     words: list[str]
     env: dict[str, str]
     entry: str
+    exits: int  # those met before it, as a script may check its own variables and stop
     chosen: bool  # whether it is the one to change
     callers: list[list[Token]]
 
@@ -49,9 +50,8 @@ def rewrite(
     wanted = dict.fromkeys(removed) | {_key(change): change for change in changes}
     editor = _Editor(resized(text, nodes, gpus_per_node))
     editor.apply(_restoring(before, editor.chosen) | wanted)
-    if [_others(each.words, wanted) for each in before] != [
-        _others(each.words, wanted) for each in editor.chosen
-    ]:
+    kept = [[(_others(each.words, wanted), each.exits) for each in side] for side in (before, editor.chosen)]
+    if kept[0] != kept[1]:
         raise _refusal("its #SBATCH lines")
     return editor.text
 
@@ -114,10 +114,10 @@ class _Editor:
         missing = sum(len(self._missing(launch)) for launch in chosen)
         return self._stale(launches, self._wanted), missing, sum(_runs(launch.words) for launch in chosen)
 
-    def _fixed(self, launches: list[_Launch]) -> list[object]:
+    def _fixed(self, launches: list[_Launch]) -> list[_Launch]:
         """All that must stay as it is."""
         return [
-            (_others(each.words, self._wanted if each.chosen else ()), each.env, each.entry, each.chosen)
+            each._replace(words=_others(each.words, self._wanted if each.chosen else ()), callers=[])
             for each in launches
         ]
 
@@ -147,12 +147,14 @@ def _launches(text: str) -> list[_Launch]:
     def bare(word: str) -> str:
         return MARK.sub(lambda mark: unknown("", unpacked(mark)[1]), word)
 
-    commands, launches = launches_of(followed(text)), []
+    script = followed(text)
+    commands, launches = launches_of(script), []
     for at, command in enumerate(commands):
         words, env, entry, *_ = after_entry(command.wrapper + command.words, command.env)
         env = {name: bare(value) for name, value in env.items()}
+        exits = sum(other.words[0] == "exit" for other in script.commands[: script.commands.index(command)])
         chosen = at < count_chosen(commands)
-        launches.append(_Launch(list(map(bare, words)), env, bare(entry), chosen, command.callers))
+        launches.append(_Launch(list(map(bare, words)), env, bare(entry), exits, chosen, command.callers))
     return launches
 
 

@@ -4,7 +4,7 @@ from math import gcd
 
 from hetrl.spec.limits import MAX_TOKENS
 from hetrl.spec.workload import Workload
-from hetrl.verl import keys
+from hetrl.verl import VERSION, keys
 from hetrl.verl.launch import Batching, ModelRole, Role
 from hetrl.verl.text.batching import read_batching
 from hetrl.verl.text.schedule import Schedule
@@ -12,6 +12,7 @@ from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.stages import read_layers
 
 _PLAIN = Role(Batching())
+_READ_LOGITS = ("entropy_coeff", "calculate_entropy", "calculate_sum_pi_squared")
 
 
 def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> dict[ModelRole, Role]:
@@ -35,6 +36,7 @@ def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> di
             training=training,
             fused_logits=fused and name != "critic",
             lora=bool(names.training) and _has_adapters(settings, names.model),
+            padded=not settings.flag(f"{names.model}.{keys.PACKED}", True),
         )
     return roles
 
@@ -51,6 +53,7 @@ def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:
         sequence=_ulysses(settings, names),
         shard=shard if 0 < shard <= gpus else None,
         offloads_weights=settings.flag(f"{names.fsdp}.param_offload"),
+        flash_attention=settings.text(f"{names.model}.{keys.ATTENTION}", "flash").startswith("flash"),
     )
     if not names.training:
         return role._replace(weights_on_cpu=True)
@@ -59,18 +62,26 @@ def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:
         recompute=settings.flag(f"{names.model}.enable_gradient_checkpointing", True),
         offloads_optimizer=settings.flag(f"{names.fsdp}.optimizer_offload"),
         weights_on_cpu=streams and settings.text(f"{names.section}.strategy") == "fsdp2",
+        logit_copies=_logit_copies(settings) if names.section == keys.ACTOR else None,
     )
+
+
+def _logit_copies(settings: Settings) -> int | None:
+    """flash-attn's cross-entropy writes their gradient over the logits, unless an entropy needs them too."""
+    packed = settings.flag(f"{keys.MODEL}.{keys.PACKED}", True)
+    if not packed or any(settings.peek(f"{keys.ACTOR}.{key}") for key in _READ_LOGITS):
+        return None
+    return 1 if settings.peek(f"{keys.ROLLOUT}.temperature") in (None, 1) else 2
 
 
 def _ulysses(settings: Settings, names: keys.RoleKeys) -> int:
     inner = f"{names.fsdp}.{keys.ULYSSES}"
     outer = settings.size(names.ulysses, 1 if names.training else settings.size(keys.ROLES["actor"].ulysses))
-    if names.section == "critic" and outer > 1 and inner not in settings.given:
-        settings.old[names.ulysses] = inner
-    size = outer if outer > 1 else settings.size(inner)
-    if size > 1 and not settings.flag(f"{names.model}.use_remove_padding", True):
-        settings.notes.broken.append(f"Ulysses needs {names.model}.use_remove_padding=True")
-    return size
+    if names.section == "critic" and not settings.dated:
+        if outer not in (1, settings.size(inner)):
+            settings.notes.warnings.append(f"verl {VERSION} ignores {names.ulysses}; write it as {inner}")
+        return settings.size(inner)
+    return outer if outer > 1 else settings.size(inner)
 
 
 def _megatron(settings: Settings, names: keys.RoleKeys, usual: Role, layers: int, gpus: int) -> Role:

@@ -41,8 +41,7 @@ class Schedule(NamedTuple):
         return min(divisors(self.prompts), key=lambda count: abs(count - wanted))
 
 
-def read_schedule(settings: Settings) -> Schedule:
-    trainer = _trainer(settings)
+def read_schedule(settings: Settings, trainer: str) -> Schedule:
     mini_batch = settings.whole(keys.MINI_BATCH, 256, high=MAX_PROMPTS)
     schedule = Schedule(
         trainer, _prompts(settings, trainer, mini_batch), mini_batch, _pools(settings, trainer)
@@ -51,11 +50,11 @@ def read_schedule(settings: Settings) -> Schedule:
     if trainer == "separate_async":
         _check_separate(settings, schedule)
     if schedule.experimental and settings.flag(keys.HYBRID, True):
-        settings.notes.broken.append(f"the {trainer} trainer needs {keys.HYBRID}=False")
+        settings.notes.refused.append(f"the {trainer} trainer needs {keys.HYBRID}=False")
     return schedule
 
 
-def _trainer(settings: Settings) -> str:
+def read_trainer(settings: Settings) -> str:
     started = f"{settings.entry} {settings.options.get('name', '')}"
     if named := next((name for name in _EXPERIMENTAL if name in started), None):
         return named
@@ -75,7 +74,7 @@ def _prompts(settings: Settings, trainer: str, mini_batch: int) -> int:
         return settings.whole(keys.BATCH, 1024, high=MAX_PROMPTS)
     for key, default, needed in ((keys.BATCH, 1024, 0), ("data.gen_batch_size", 1, 1)):
         if (value := settings.whole(key, default, low=0)) != needed:
-            settings.notes.broken.append(
+            settings.notes.refused.append(
                 f"{key}={value}, but the fully_async trainer streams prompts; use {needed}"
             )
     settings.notes.assumptions.append(
@@ -118,7 +117,7 @@ def _check_mini_batch(settings: Settings, schedule: Schedule) -> None:
     )
     refused = mini_batch > prompts and not settings.flag(f"{keys.ACTOR}.use_dynamic_bsz")
     if refused or schedule.trainer not in ("sync", "colocate_async"):
-        settings.notes.broken.append(f"{problem}; {remedy}")
+        settings.notes.refused.append(f"{problem}; {remedy}")
     else:
         settings.notes.warnings.append(f"{problem}, so verl pads each step with empty sequences; {remedy}")
 
@@ -126,12 +125,12 @@ def _check_mini_batch(settings: Settings, schedule: Schedule) -> None:
 def _check_separate(settings: Settings, schedule: Schedule) -> None:
     notes, step = settings.notes, settings.whole(keys.SYNC_STEP, 4)
     if step * schedule.mini_batch != schedule.prompts and schedule.prompts % schedule.mini_batch == 0:
-        notes.broken.append(
+        notes.refused.append(
             f"{keys.SYNC_STEP}={step} x ppo_mini_batch_size={schedule.mini_batch} is not "
             f"{keys.BATCH}={schedule.prompts}; use {schedule.updates}"
         )
     if settings.text(keys.BACKEND, "naive") == "naive":
-        notes.broken.append(f"{keys.BACKEND}=naive cannot reach a separate rollout pool; use nccl")
+        notes.refused.append(f"{keys.BACKEND}=naive cannot reach a separate rollout pool; use nccl")
     if settings.flag(keys.HYBRID, True):
         notes.warnings.append(
             f"Without {keys.HYBRID}=False the training GPUs hold rollout engines too, so they need more "

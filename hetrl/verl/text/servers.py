@@ -3,25 +3,62 @@
 from hetrl.spec.model import Model
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.wording import counted
+from hetrl.spec.workload import Workload
 from hetrl.verl import VERSION, keys
-from hetrl.verl.launch import Pool, Server
+from hetrl.verl.launch import UNSET_CONTEXT, Pool, Server
 from hetrl.verl.legal import divisors, listed
+from hetrl.verl.text.models import ACTOR_PATH, read_context
 from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
 
-
-def read_rollout(settings: Settings, schedule: Schedule, model: Model) -> Server:
-    pool = schedule.pools.get("rollout", schedule.pools["trainer"])
-    server = _server(settings, keys.ROLLOUT, 256, sleeps=schedule.trainer != "one_step_off")
-    _check(settings, keys.ROLLOUT, server.tensor, pool, "rollout" in schedule.pools)
-    return _with_experts_split(settings, keys.ROLLOUT, server, model, pool)
+_BATCHED_TOKENS = 8192
+_QUANTISED_BITS = {"fp8": 8, "torchao": 8}
 
 
-def read_reward(settings: Settings, schedule: Schedule, model: Model) -> Server:
+def read_rollout(settings: Settings, schedule: Schedule, workload: Workload) -> Server:
+    section, pool = keys.ROLLOUT, schedule.pools.get("rollout", schedule.pools["trainer"])
+    server = _server(settings, section, 256, sleeps=schedule.trainer != "one_step_off")
+    _check(settings, section, server.tensor, pool, "rollout" in schedule.pools)
+    if schedule.trainer == "separate_async" and settings.flag(keys.HYBRID, True):
+        _check_hybrid(settings, server.tensor, schedule.pools["trainer"])
+    if settings.peek(f"{section}.mode") == "sync":
+        settings.notes.refused.append(f"verl {VERSION} no longer takes {section}.mode=sync; remove it")
+    context = _context(settings, section, read_context(settings, ACTOR_PATH, workload.actor))
+    server = server._replace(
+        context=None if context == workload.prompt.max + workload.response.max else context,
+        weight_bits=_QUANTISED_BITS.get(settings.text(f"{section}.quantization")),
+    )
+    return _with_experts_split(settings, section, server, workload.models["rollout"], pool)
+
+
+def read_reward(settings: Settings, schedule: Schedule, workload: Workload) -> Server:
     section, pool = f"{keys.REWARD}.rollout", schedule.pools.get("reward", schedule.pools["trainer"])
     server = _server(settings, section, 1024, sleeps=True)
     _check(settings, section, server.tensor, pool, standalone=False)
-    return _with_experts_split(settings, section, server, model, pool)
+    context = _context(
+        settings, section, read_context(settings, f"{keys.REWARD}.model_path", workload.reward)
+    )
+    server = server._replace(context=context)
+    return _with_experts_split(settings, section, server, workload.models["reward"], pool)
+
+
+def _context(settings: Settings, section: str, whole: int | None) -> int:
+    """By default verl asks vLLM for the model's `whole` context. Other engines start with any cache."""
+    if not _is_vllm(settings, section):
+        return UNSET_CONTEXT
+    own = settings.peek(f"{section}.engine_kwargs.vllm.max_model_len")
+    return (
+        own
+        if isinstance(own, int)
+        else settings.optional(f"{section}.max_model_len") or whole or UNSET_CONTEXT
+    )
+
+
+def _check_hybrid(settings: Settings, tensor: int, trainer: Pool) -> None:
+    if trainer.gpus % tensor:
+        gpus = f"the {counted(trainer.gpus, 'training GPU')}, which hold engines too"
+        problem = f"{keys.ROLLOUT}.{keys.TENSOR}={tensor} does not divide {gpus}"
+        settings.notes.broken.append(f"{problem}; set {keys.HYBRID}=False")
 
 
 def _with_experts_split(settings: Settings, section: str, server: Server, model: Model, pool: Pool) -> Server:
@@ -47,15 +84,26 @@ def _is_legal(size: int, model: Model, pool: Pool) -> bool:
 
 def _server(settings: Settings, section: str, sequences: int, sleeps: bool) -> Server:
     if f"{section}.name" not in settings.given:
-        settings.notes.warnings.append(
-            f"verl {VERSION} needs {section}.name, as earlier ones did not; add it, as vllm"
-        )
-    return Server(
+        problem = f"verl {VERSION} needs {section}.name, as earlier ones did not; add it, as vllm"
+        settings.require(problem, settings.notes.refused)
+    server = Server(
         tensor=settings.size(f"{section}.{keys.TENSOR}", 2),
         memory_share=settings.share(f"{section}.gpu_memory_utilization", 0.5),
         max_sequences=settings.whole(f"{section}.max_num_seqs", sequences),
-        sleeps=settings.flag(f"{section}.free_cache_engine", sleeps),
+        sleeps=settings.flag(f"{section}.free_cache_engine", sleeps)
+        and settings.flag(f"{section}.enable_sleep_mode", True),
     )
+    batched = f"{section}.max_num_batched_tokens"
+    if settings.whole(batched, _BATCHED_TOKENS) < server.max_sequences and _is_vllm(settings, section):
+        problem = f"is less than max_num_seqs={server.max_sequences}, and vLLM needs a token for each"
+        settings.notes.broken.append(
+            f"{batched}={settings.whole(batched, _BATCHED_TOKENS)} {problem}; raise it"
+        )
+    return server
+
+
+def _is_vllm(settings: Settings, section: str) -> bool:
+    return settings.text(f"{section}.name", "vllm") == "vllm"
 
 
 def _check(settings: Settings, section: str, tensor: int, pool: Pool, standalone: bool) -> None:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_flag, read_number, read_whole
 from hetrl.spec.limits import MAX_GPUS, MAX_TOKENS
 from hetrl.spec.wording import show, within
-from hetrl.verl import keys
 from hetrl.verl.text.arguments import OVERRIDE, Arguments
 from hetrl.verl.text.notes import Notes
 from hetrl.verl.text.spellings import respelt
@@ -16,7 +16,24 @@ from hetrl.verl.text.values import Alias, Unknown, read_value
 
 _OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 _OPTIONS |= {"--config-dir": "path", "-cd": "path"}
-_OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?(ppo|dapo)(_megatron)?_trainer(\.yaml)?")
+_OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?ppo(_megatron)?_trainer(\.yaml)?")
+_OWN_ENTRIES = re.compile(r"\bverl[./](trainer|experimental[./]\w+)[./](main_ppo|fully_async_main)(\.py)?\Z")
+
+
+class Typed(NamedTuple):
+    """One override, with its key as it is spelt."""
+
+    sign: str
+    key: str
+    value: object
+
+    @property
+    def leaves(self) -> Iterator[tuple[str, object]]:
+        if not isinstance(self.value, dict):
+            yield self.key, self.value
+            return
+        for name, entry in self.value.items():
+            yield from Typed(self.sign, f"{self.key}.{name}", entry).leaves
 
 
 class Settings:
@@ -26,10 +43,9 @@ class Settings:
         self.notes = notes
         self.entry = readable(arguments.entry)
         self.env = arguments.env
-        self.given: dict[str, object] = {}
-        self.added: set[str] = set()  # with a +, which lets Hydra take any key
-        self.asked: set[str] = set()
-        self.old: dict[str, str | None] = {}  # keys of earlier versions, with their spelling now
+        self.typed: list[Typed] = []
+        self.given: dict[str, object] = {}  # by the key's spelling now
+        self.defaulted: set[str] = set()  # the keys that were asked for, and are not given
         self.options: dict[str, str] = {}  # the name and path of Hydra's config
         words = iter(filter(str.strip, arguments.words))
         for word in words:
@@ -46,26 +62,29 @@ class Settings:
                 raise InputError(f"{show(word)} is not an override; write key=value")
             self.notes.assumptions.append(f"No sizes are in an argument that depends on {reason_of(word)}.")
             return
-        for typed, value in _leaves(found[2], read_value(found[3] or "")):
-            key = respelt(typed)
-            if key != typed:
-                self.old[typed] = key
-            if found[1] == "~":
-                self.given.pop(key or typed, None)
-            elif key:
+        self.typed.append(typed := Typed(found[1], found[2], read_value(found[3] or "")))
+        for spelt, value in typed.leaves:
+            if typed.sign == "~":
+                self.given.pop(respelt(spelt) or spelt, None)
+            elif key := respelt(spelt):
                 self.given[key] = value
-                self.added |= {key} if found[1] else set()
 
     @property
     def dated(self) -> bool:
-        """Whether the launch was written for an earlier verl."""
-        return bool(self.old) or f"{keys.ROLLOUT}.name" not in self.given
+        """Whether the launch is for another verl than ours, which refuses it."""
+        return bool(self.notes.refused)
 
     @property
     def unread_config(self) -> str:
-        """The name of Hydra's config, unless it is one of verl's own."""
-        name = self.options.get("name", "")
-        return "" if _OWN_CONFIGS.fullmatch(name) else name
+        """Hydra's config in words, unless it is one of verl's own."""
+        if (name := self.options.get("name")) and not _OWN_CONFIGS.fullmatch(name):
+            return f"config {show(name)}"
+        return f"config of {show(self.entry)}" if self.entry and not _OWN_ENTRIES.search(self.entry) else ""
+
+    def require(self, problem: str, into: list[str]) -> None:
+        """For a key that verl needs and the launch lacks, unless its config may have it."""
+        if not self.unread_config:
+            into.append(problem)
 
     def peek(self, key: str) -> object:
         """The value, which may be `Unknown`. None if it is null or not given."""
@@ -79,10 +98,13 @@ class Settings:
         return value
 
     def get(self, key: str) -> object:
-        self.asked.add(key)
         value = self.peek(key)
+        if key not in self.given:
+            self.defaulted.add(key)
         if isinstance(value, Unknown):
-            raise unknowable(key, value)
+            raise InputError(
+                f"depends on {value.reason}; HetRL does not run the launch, so write the value", key
+            )
         return value
 
     def text(self, key: str, default: str = "") -> str:
@@ -111,15 +133,3 @@ class Settings:
         value = self.get(key)
         with within(key):
             return default if value is None else float(read_number(value, 0.01, 1))
-
-
-def unknowable(key: str, value: Unknown) -> InputError:
-    return InputError(f"depends on {value.reason}; HetRL does not run the launch, so write the value", key)
-
-
-def _leaves(key: str, value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict):
-        for name, entry in value.items():
-            yield from _leaves(f"{key}.{name}", entry)
-    else:
-        yield key, value

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hetrl.spec.fields import NUMBER
 from hetrl.spec.wording import show
-from hetrl.verl.text.unknown import is_known, readable, reason_of
+from hetrl.verl.text.unknown import as_typed, is_known, reason_of
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PIECE = re.compile(rf"{_QUOTED}|\\.|\w+|.", re.S)
@@ -15,7 +15,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 class Unknown(NamedTuple):
-    """A value that only a run would know. `text` has ... for the parts that are missing."""
+    """A value that only a run would know. `text` has the shell's source for the parts that are missing."""
 
     text: str
     reason: str
@@ -46,7 +46,7 @@ def read_value(text: str) -> object:
             return [read_value(item) for item in items]
         return {key.strip(" '\""): read_value(value) for key, _, value in (i.partition(":") for i in items)}
     if not is_known(text):
-        return Unknown(readable(text).strip("'\""), reason_of(text))
+        return Unknown(as_typed(text).strip("'\""), reason_of(text))
     if re.fullmatch(_QUOTED, text, re.S):
         return _interpolated(_unquoted(text))
     if NUMBER.fullmatch(text):
@@ -54,6 +54,18 @@ def read_value(text: str) -> object:
     if variable := re.search(r"\$[A-Za-z_(][^/]*", text):
         return Unknown(text, f"{show(variable[0])}, which only a shell could fill in")
     return _WORDS[text.lower()] if text.lower() in _WORDS else _interpolated(text)
+
+
+def plain(value: object) -> Any:
+    """As JSON can hold it, with what only a run would know as it was typed."""
+    match value:
+        case Unknown(text):
+            return text
+        case Alias(key):
+            return f"${{{key}}}"
+        case list():
+            return list(map(plain, value))
+    return value
 
 
 def _unquoted(text: str) -> str:

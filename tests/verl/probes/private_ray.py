@@ -1,14 +1,25 @@
-"""Keeps a private Ray until its standard input is closed."""
+"""Keeps a private Ray until its standard input is closed, and prints its address.
+
+Its argument lists the nodes, as in '[["a", 2, 12], ["b", 1, 6]]': each one's name, GPUs and CPUs.
+"""
 
 import json
+import os
 import sys
+from unittest import mock
 
-from hetrl.launcher.local import local_ray
-from hetrl.nodes.matching import LABEL, LiveNode
+from hetrl.launcher import local, local_main
+from hetrl.nodes.matching import LABEL
 
-nodes = [
-    LiveNode(name, "", "", {LABEL: name}, gpus, gpus, cpus) for name, gpus, cpus in json.loads(sys.argv[1])
-]
-with local_ray(nodes) as started:
-    print(started.address, flush=True)
-    sys.stdin.read()
+
+def start_node(folder, address, head=None, start=local_main.start_node, **settings):
+    """verl prints its steps in an actor. The head's log monitor forwards those of every node here."""
+    with mock.patch.dict(local_main._COMMON, include_log_monitor=not head):
+        return start(folder, address, head, **settings)
+
+
+os.environ.update(local.environment())
+nodes = json.loads(sys.argv[1])
+sys.argv[1] = json.dumps([{"labels": {LABEL: name}, "num_gpus": g, "num_cpus": c} for name, g, c in nodes])
+with mock.patch.object(local_main, "start_node", start_node):
+    local_main.main()

@@ -49,7 +49,9 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, object]]:
 
     try:
         with path.open("rb") as file:  # given a name, pyarrow would take some for URLs
-            rows = pyarrow.parquet.ParquetFile(file).read().to_pylist()
+            rows = (
+                row for batch in pyarrow.parquet.ParquetFile(file).iter_batches() for row in batch.to_pylist()
+            )
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise InputError(f"is not a whole Parquet file ({error})", source=str(path)) from None
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,128 @@
+"""The user's reward function: where it is, and how it is called."""
+
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from hetrl.errors import InputError
+from hetrl.inputs.paths import find_path
+from hetrl.spec.wording import either, show
+
+FIELD = "training.reward_function"
+
+
+def missing_reward() -> InputError:
+    return InputError("missing; add it, as in `reward_function: rewards.py:reward`, or a reward model", FIELD)
+
+
+class Prompt(Protocol):
+    @property
+    def content(self) -> object: ...
+
+    @property
+    def row(self) -> Mapping[str, Any]: ...
+
+
+class LoadedReward:
+    """It gets those of `prompt`, `response` and the row's columns that it names."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self._name = function, name
+        parameters = inspect.signature(function).parameters.values()
+        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def __call__(self, prompt: Prompt, response: str) -> float:
+        with failure_named(response):
+            result = self.function(**self.arguments(prompt.row, prompt.content, response))
+        return finite(result, response)
+
+    def arguments(self, row: Mapping[str, Any], prompt: object, response: str) -> dict[str, Any]:
+        offered = {**row, "prompt": prompt, "response": response}
+        return {key: value for key, value in offered.items() if self.takes_all or key in self.named}
+
+    def check(self, columns: Collection[str]) -> None:
+        """That data with these columns has what it needs."""
+        offered = list(dict.fromkeys(["prompt", "response", *columns]))
+        for name, parameter in self.named.items():
+            if name not in offered and parameter.default is parameter.empty:
+                problem = f"{self._name} needs {show(name)}, which not every row has"
+                raise InputError(f"{problem}; it can take {either(offered)}", FIELD)
+
+
+@dataclass(frozen=True)
+class RewardFunction:
+    """Where to find it."""
+
+    module: str  # or the absolute path of a file
+    name: str
+    folders: Sequence[str] = ()  # in which to look for a module too
+
+    def load(self) -> LoadedReward:
+        path = Path(self.module)
+        folders = [str(path.parent)] if path.is_absolute() else self.folders
+        sys.path.extend(folder for folder in folders if folder not in sys.path)
+        try:
+            if path.is_absolute():
+                spec = importlib.util.spec_from_file_location("hetrl_reward", path)
+                assert spec
+                assert spec.loader
+                module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+            else:
+                module = importlib.import_module(self.module)
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{self.module} cannot be loaded: {_raised(error)}", FIELD) from None
+        function = getattr(module, self.name, None)
+        if not callable(function):
+            problem = f"{self.module} has no function {show(self.name)}; give it as FILE.py:NAME"
+            raise InputError(problem, FIELD)
+        return LoadedReward(function, self.name)
+
+
+def split_name(given: str) -> tuple[str, str]:
+    """The file or module, and the function's name."""
+    module, _, name = given.rpartition(":") if ":" in given else (given, "", "reward")
+    if not (module.endswith(".py") or all(part.isidentifier() for part in module.split("."))):
+        raise InputError(f"expected FILE.py:NAME or MODULE:NAME, not {show(given)}", FIELD)
+    return module, name
+
+
+def find_reward_function(given: str, folders: Sequence[Path]) -> RewardFunction:
+    module, name = split_name(given)
+    if module.endswith(".py"):
+        return RewardFunction(str(find_path(module, folders)), name)
+    return RewardFunction(module, name, [str(folder) for folder in folders])
+
+
+@contextmanager
+def failure_named(response: str) -> Iterator[None]:
+    """Around a call of the function."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{_raised(error)}, for the response {show(response)}", FIELD) from None
+
+
+def finite(result: Any, response: str) -> float:
+    if not hasattr(result, "__float__") or not math.isfinite(result):
+        raise InputError(f"gave {show(result)} for {show(response)}; return a finite number", FIELD)
+    return float(result)
+
+
+def _raised(error: BaseException) -> str:
+    """With its last line in the user's own file, which is the first that is neither ours nor importlib's."""
+    stack, ours = traceback.extract_tb(error.__traceback__), Path(__file__).parents[1]
+    frames = [f for f in stack if "importlib" not in f.filename and ours not in Path(f.filename).parents]
+    places = [
+        f" at {frame.filename}:{frame.lineno}" for frame in frames if frame.filename == frames[0].filename
+    ]
+    return f"{type(error).__name__} ({error}){''.join(places[-1:])}"
