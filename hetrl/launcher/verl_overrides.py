@@ -4,8 +4,10 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from hetrl.errors import InputError
+from hetrl.inputs.paths import find_path
 from hetrl.spec.wording import show
 from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY
@@ -24,6 +26,7 @@ _UNPLANNED = (  # no prediction depends on them
 )
 _INTERPOLATION = re.compile(r"\$\{(?:(?P<resolver>[\w.]+):)?(?P<argument>[^${}]*)\}")
 _NAMES = {"trainer.project_name": "verl_examples", "trainer.experiment_name": "gsm8k"}  # verl's defaults
+_PATHS = ("_files", "path", "_dir")  # how the keys of files and folders end
 _MOST_NESTED = 100
 _PINNING = "would undo the pinning"
 _KEPT = {
@@ -37,6 +40,30 @@ class Unresolved(str):
     """Text in which `${...}` has yet to be filled in."""
 
     __slots__ = ()
+
+
+def key_of(word: str) -> str:
+    """Empty for a word that is no override, such as one of Hydra's options."""
+    found = _OVERRIDE.fullmatch(word)
+    return found["key"] if found and (found["value"] is not None or found["sign"] == "~") else ""
+
+
+def anchored(overrides: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    """With the whole path of each file that is found here, since verl's actors work in other folders."""
+
+    def whole(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(whole, value))
+        is_relative = isinstance(value, str) and value and not value.startswith(("/", "~"))
+        return str(path) if is_relative and os.path.lexists(path := find_path(str(value), folders)) else value
+
+    def moved(found: re.Match[str]) -> str:
+        if not found["key"].endswith(_PATHS) or "${" in (text := found["value"] or ""):
+            return found[0]
+        value = read_value(text)
+        return found[0] if whole(value) == value else f"{found['sign']}{found['key']}={spelt(whole(value))}"
+
+    return [moved(_read(text)) for text in overrides]
 
 
 def extended(planned: Sequence[str], further: Sequence[str]) -> list[str]:

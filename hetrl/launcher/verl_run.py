@@ -12,14 +12,15 @@ from hetrl.launcher.applying import Target
 from hetrl.launcher.connection import check_listening
 from hetrl.launcher.placement import Claim
 from hetrl.launcher.verl_folder import VerlFolder, is_megatron
-from hetrl.launcher.verl_overrides import Settings, departures, extended, read_settings, with_supplied
+from hetrl.launcher.verl_launch import to_start
+from hetrl.launcher.verl_overrides import Settings, anchored, departures, extended, key_of, read_settings, with_supplied
 from hetrl.launcher.verl_process import follow
 from hetrl.nodes.matching import LiveNode
 from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import within
 from hetrl.verl import VERSION, keys
-from hetrl.verl.export import ENTRY, export
+from hetrl.verl.export import Export, export
 from hetrl.verl.hook import MODULE, RUN_ID_VARIABLE, WAIT_VARIABLE, merged
 from hetrl.verl.learning import NO_DATA
 from hetrl.verl.placement import PoolName
@@ -41,13 +42,14 @@ class VerlRun:
     ) -> None:
         """It starts nothing. Raises `InputError` for a plan, an override or a folder that cannot be used."""
         with within(source=plan_path):
-            self._export = export(plan, plan_path)
+            self._export = to_start(plan, plan_path, further)
         if not target.address:
             remedy = "start Ray from verl's environment on each node, and give --ray"
             raise InputError(f"cannot run verl, which needs the very GPUs of the plan; {remedy}", "--local")
         self._plan, self._python, self._address = plan, python, target.address
         self._wait = target.wait_seconds
-        planned = self._export.overrides
+        self._options, planned = _parted(self._export)
+        self._planned, further = planned, anchored(further, [Path.cwd()])
         # verl also stops when its epochs run out, and an epoch has at least one step.
         length = {keys.STEPS: steps, keys.EPOCHS: steps} if steps else {}
         length = {key: value for key, value in length.items() if key not in read_settings(further)}
@@ -67,7 +69,8 @@ class VerlRun:
     @property
     def command(self) -> list[str]:
         supplied = self.folder.supplied | self._length
-        return [self._python, "-m", ENTRY, *with_supplied(self._export.overrides, self._further, supplied)]
+        overrides = with_supplied(self._planned, self._further, supplied)
+        return [self._python, *self._export.program, *self._options, *overrides]
 
     def check_python(self) -> None:
         if not shutil.which(self._python):
@@ -148,6 +151,14 @@ class VerlRun:
 
 def _ignore(_: str) -> None:
     pass
+
+
+def _parted(started: Export) -> tuple[list[str], list[str]]:
+    """Hydra's options, and the overrides."""
+    overrides = list(filter(key_of, started.overrides))
+    if launch := started.launch:
+        overrides = anchored(overrides, [Path.cwd(), Path(launch.path).parent])
+    return [word for word in started.overrides if not key_of(word)], overrides
 
 
 def _settings(planned: Sequence[str], further: Sequence[str]) -> Settings:

@@ -66,12 +66,12 @@ def changes_to(reading: Reading, target: Launch) -> Changes | None:
     return changes
 
 
-def lasting_problems(reading: Reading, target: Launch) -> list[str]:
-    """What stops the launch however it is laid out on the `target`'s engine."""
+def on_engine_of(reading: Reading, target: Launch) -> Reading:
+    """The launch on the `target`'s engine. What is refused in it is so however it is laid out."""
     changes = dict.fromkeys(_clashing(reading, target)) | {
         "model_engine": _layout(reading, target)["model_engine"]
     }
-    return reading.with_words(edited_words(reading.arguments.words, changes)).notes.refused
+    return reading.with_words(edited_words(reading.arguments.words, changes))
 
 
 def pinning_changes(reading: Reading, placement: Placement) -> Changes:

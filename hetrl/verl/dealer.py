@@ -9,7 +9,11 @@ from hetrl.errors import RunError
 from hetrl.spec.wording import counted
 from hetrl.verl.placement import Group, Placement, PoolName
 
-_WHOLE_POOLS: dict[str, PoolName] = {"global_pool": "trainer", "reward_pool": "reward"}
+_WHOLE_POOLS: dict[str, PoolName] = {
+    "global_pool": "trainer",
+    "trainer_pool": "trainer",  # as the experimental trainers call it
+    "reward_pool": "reward",
+}
 _REPLICA = re.compile(r"rollout_pool_\d+")
 _REMEDY = "launch with the overrides that were exported with this placement, or plan again"
 

@@ -58,6 +58,11 @@ class Role(NamedTuple):
         return self.tensor * self.sequence * self.pipeline
 
 
+def logit_copies(temperature: object) -> int:
+    """Under FSDP, flash-attn's cross-entropy writes the gradient over the logits, once they are scaled."""
+    return 1 if temperature in (None, 1) else 2
+
+
 class Server(NamedTuple):
     """The inference engines of rollout, or of a reward model."""
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import ray
 import verl
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetrl.errors import InputError, RunError
 from hetrl.nodes.listing import await_nodes
@@ -33,7 +34,7 @@ from hetrl.verl.hook import (
 )
 from hetrl.verl.placement import VARIABLE, Placement, decode
 from hetrl.verl.reservation import Landing, Reservation, here, reserve
-from hetrl.verl.room import find_room
+from hetrl.verl.room import find_room, queue_hosts
 
 _SEAT_VARIABLE = "HETRL_SEAT"
 
@@ -105,6 +106,13 @@ def _check_seat(init: Callable[..., None], *arguments: Any, **keywords: Any) -> 
     init(*arguments, **keywords)
 
 
+def _seat_queue(spread: Callable[..., Any], units: int, required_node_resource: str | None = None) -> Any:
+    if required_node_resource:  # the user has said where
+        return spread(units, required_node_resource=required_node_resource)
+    hosts = await_nodes(lambda nodes: queue_hosts(_PLACEMENT, nodes, units), _WAIT_SECONDS)
+    return [NodeAffinitySchedulingStrategy(host.id, soft=False) for host in hosts]
+
+
 def _pass_on(init: Callable[..., Any], *arguments: Any, runtime_env: Any = None, **keywords: Any) -> Any:
     """Or a job with our variables only in its shell would make its pools in an actor that has none."""
     # Ray refuses a variable that a submitted job has already.
@@ -133,6 +141,10 @@ def _patch() -> None:
     _wrap(base.RayClassWithInitArgs, "__call__", _start_seated)
     _wrap(base.Worker, "__init__", _check_seat)
     _wrap(ray, "init", _pass_on)
+    with suppress(ImportError):  # only verl's V1 trainers need the queue
+        from transfer_queue.storage.bootstrap import simple_storage_bootstrap
+
+        _wrap(simple_storage_bootstrap, "get_node_round_robin_scheduling_strategies", _seat_queue)
 
 
 _patch()

@@ -8,7 +8,8 @@ from typing import Self
 
 from hetrl.errors import InputError
 from hetrl.spec.document import decode_text
-from hetrl.spec.limits import MIB
+from hetrl.spec.fields import read_number
+from hetrl.spec.limits import MAX_TOKENS, MIB
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Workload
 from hetrl.verl.hook import VARIABLES_KEY
@@ -61,6 +62,9 @@ class Reading:
 
 
 def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - it is a tuple
+    for kind, mean in {"prompt": hints.mean_prompt, "response": hints.mean_response}.items():
+        with within(f"--mean-{kind}"):
+            read_number(1 if mean is None else mean, 1, MAX_TOKENS)
     text, notes = _text(path), Notes()
 
     def workload(settings: Settings, schedule: Schedule, engine: str) -> Workload:

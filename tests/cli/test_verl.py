@@ -24,9 +24,7 @@ def test_an_export_is_checked_in_both_of_its_forms(hetrl, planned):
     assert checked["estimate"]["step_seconds"] == approx(planned["estimate"]["step_seconds"])
     shown = hetrl("check cluster.json --verl launch.sh --mean-response 100 -o checked.json")
     assert shown.code == 0
-    assert all(
-        words in shown.out for words in ("fit in every phase", "The best plan found for verl", "Peak GiB")
-    )
+    assert shown.out.index("fit in every phase") < shown.out.index("Peak GiB")
     assert json.loads(hetrl("evaluate checked.json --json").out)["workload"]["response_tokens"]["mean"] == 100
 
 
@@ -51,7 +49,7 @@ def test_a_launch_that_will_not_start_or_fit_is_exit_3(hetrl, planned, override,
         ("export torch.json --to verl", "torch.json: tasks"),
         ("export torch.json --to trl", "--to"),
         ("check cluster.json --verl missing.sh", "missing.sh"),
-        ("check cluster.json --verl workload.json --mean-prompt none", "--mean-prompt"),
+        ("check cluster.json --verl missing.sh --mean-prompt none", "--mean-prompt"),
         ("check cluster.json --verl workload.json --placement cluster.json", "has no HETRL_PLACEMENT"),
     ],
 )

@@ -34,7 +34,7 @@ def launch(gpus=(1, 8), role=ONE, others=None, rollout=1, pools=None, reward_ten
         {"trainer": Pool(*gpus)} | (pools or {}),
         {"actor": role} | (others or {}),
         Server(rollout, 0.5, 256),
-        reward_tensor and Server(reward_tensor, 0.3, 64),
+        reward_tensor and Server(reward_tensor, 0.3, 64, context=40960),
     )
 
 
@@ -90,6 +90,7 @@ def _any_role(pick, name, megatron):
         return role._replace(weights_on_cpu=not megatron)
     own = ("distributed_optimizer", "optimizer_on_cpu") if megatron else ("weights_on_cpu",)
     fused = name == "actor" and pick([False, True])
+    role = role._replace(logit_copies=1 if name == "actor" and not megatron else None)
     return role._replace(
         training=pick(kind), fused_logits=fused, **flags("recompute", "offloads_optimizer", *own)
     )

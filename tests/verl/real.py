@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from contextlib import contextmanager
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ PROBES = Path(__file__).with_name("probes")
 needs_verl = pytest.mark.skipif(
     not (PYTHON.parents[1] / ".installed").exists(), reason="needs .venv-verl, which `make test` sets up"
 )
+needs_vllm = [needs_verl, pytest.mark.skipif(not find_library("numa"), reason="vLLM needs libnuma")]
 
 
 def variables(**more):

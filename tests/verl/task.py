@@ -17,6 +17,28 @@ REWARD = """
 def reward(response, answer):
     return sum(character in answer for character in response) / 6
 """
+VERL_REWARD = """
+def score(data_source, solution_str, ground_truth, extra_info=None):
+    return sum(character in ground_truth for character in solution_str) / 6
+"""
+SCRIPT = r"""#!/bin/bash
+set -x
+GPUS=${GPUS:-1}
+python3 -m verl.trainer.main_ppo \
+    algorithm.adv_estimator=grpo \
+    data.train_files=prompts.parquet data.val_files=prompts.parquet \
+    data.train_batch_size=6 data.max_prompt_length=8 data.max_response_length=6 \
+    actor_rollout_ref.model.path=tiny \
+    actor_rollout_ref.actor.optim.lr=0.003 \
+    actor_rollout_ref.actor.ppo_mini_batch_size=6 \
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
+    actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=4 \
+    actor_rollout_ref.rollout.tensor_model_parallel_size=1 \
+    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8 \
+    reward.custom_reward_function.path=rewards.py reward.custom_reward_function.name=score \
+    trainer.logger=console trainer.val_before_train=False \
+    trainer.nnodes=1 trainer.n_gpus_per_node=$GPUS trainer.total_epochs=4 "$@"
+"""
 
 
 def write_task(folder):
@@ -37,6 +59,19 @@ def write_task(folder):
             "learning_rate": 0.003,
         },
     }
+
+
+def write_launch(folder):
+    """The same task as a user of verl has it, for one GPU, with paths that start from the script."""
+    write_model(folder / "tiny")
+    rows = [
+        {"prompt": row["prompt"], "data_source": "digits", "reward_model": {"ground_truth": row["answer"]}}
+        for row in ROWS
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "prompts.parquet")
+    (folder / "rewards.py").write_text(VERL_REWARD)
+    (folder / "train.sh").write_text(SCRIPT)
+    return folder / "train.sh"
 
 
 def write_model(folder):

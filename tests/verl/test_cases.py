@@ -33,6 +33,7 @@ GRPO = {
     "trainer.nnodes": 1,
     "trainer.n_gpus_per_node": 8,
 }
+CAPPED = {"A.rollout.max_model_len": 1024}
 OFFLOAD = {"A.actor.fsdp_config.param_offload": True, "A.actor.fsdp_config.optimizer_offload": True}
 
 
@@ -115,7 +116,7 @@ def test_a_7b_sync_over_90_mbit_takes_22_minutes(verdict):
             "252 or 266",
         ),
         (nodes("H100-SXM", 1), {}, r"8 GPUs.*\b1\b"),
-        (nodes("L4", 8), {"A.model.path": "Qwen/Qwen3-8B"}, r"utilization=0.5 does not hold.*at least 0\.7"),
+        (nodes("L4", 8), CAPPED | {"A.model.path": "Qwen/Qwen3-8B"}, r"utilization=0.5 does not hold.*at least 0\.7"),
     ],
 )
 def test_a_launch_that_will_not_start_is_told_the_nearest_that_would(verdict, cluster, changes, words):
@@ -134,7 +135,7 @@ def test_ppo_of_3b_does_not_fit_on_four_a10s_at_any_batch_size(verdict):
     model = "meta-llama/Llama-3.2-3B"
     ppo = {"algorithm.adv_estimator": "gae", "A.model.path": model, "critic.model.path": model}
     ppo |= {"critic.ppo_micro_batch_size_per_gpu": 1, "trainer.n_gpus_per_node": 4}
-    found = verdict(nodes("A10", 4), ppo | {"A.rollout.gpu_memory_utilization": 0.4})
+    found = verdict(nodes("A10", 4), ppo | CAPPED | {"A.rollout.gpu_memory_utilization": 0.4})
     assert all(
         found.phases[name].needed > found.phases[name].available for name in ("actor_train", "critic_train")
     )
@@ -158,7 +159,7 @@ def test_an_engine_that_wakes_beside_resident_training_state_is_a_phase_of_its_o
 
 def test_72b_does_not_wake_on_eight_40gb_gpus(verdict):
     launch = {"A.model.path": "Qwen/Qwen2.5-72B", "A.rollout.tensor_model_parallel_size": 8}
-    rollout = verdict(nodes("A100-SXM-40GB", 8), launch).phases["rollout"]
+    rollout = verdict(nodes("A100-SXM-40GB", 8), launch | CAPPED).phases["rollout"]
     assert rollout.terms["weights"] / GIB == approx(17, abs=0.2)
     assert rollout.needed > rollout.available
 
@@ -176,11 +177,11 @@ def test_logits_overflow_in_the_log_probability_pass_of_32b(verdict):
         "A.rollout.checkpoint_engine.backend": "nccl",
     }
     launch |= {"A.rollout.n": 2}
-    found = verdict(nodes("H800", 8, 8), launch)
+    found = verdict(nodes("H800", 8, 8), launch, means=(512, 5632))
     scoring = found.phases["actor_logprob"]
     assert scoring.needed > scoring.available
     assert scoring.terms["logits"] / GIB == approx(2 * 13.91, rel=0.05)
-    fused = verdict(nodes("H800", 8, 8), launch | {"A.model.use_fused_kernels": True})
+    fused = verdict(nodes("H800", 8, 8), launch | {"A.model.use_fused_kernels": True}, means=(512, 5632))
     assert fused.phases["actor_logprob"].needed < scoring.available
 
 

@@ -12,11 +12,13 @@ from hetrl.verl.placement import Group
 from tests.cases import TINY, cluster, replica, task, workload
 
 NODES = cluster(("a", 4), ("b", 4), ("m", 2, {"gpu": ["round", "L4"]}))
+SAVED = TINY | {"_name_or_path": "/models/tiny"}
 FOUR = task(*(replica(64, f"a:{gpu}") for gpu in range(4)))
 
 
 def typed(others=FOUR, job=None, **tasks):
-    job = workload(**{"engine": "verl", "reference": TINY, "old_logprobs": "recompute"} | (job or {}))
+    models = {"actor": SAVED, "reference": SAVED}
+    job = workload(**models | {"engine": "verl", "old_logprobs": "recompute"} | (job or {}))
     names = ("rollout", "reference", "actor_logprob", "actor_train")
     return load_plan({"cluster": NODES, "workload": job, "tasks": dict.fromkeys(names, others) | tasks})
 

@@ -26,9 +26,9 @@ def test_overrides_read_back_as_the_launch(form, tmp_path):
     for _ in range(30):
         written = random_launch(random)
         path.write_text(FORMS[form](to_overrides(written)), encoding="utf-8")
-        reading = read_launch(str(path), None, None)
+        reading = read_launch(str(path))
         assert reading.launch == written
-        assert reading.broken + reading.warnings == []
+        assert reading.notes.broken + reading.notes.refused + reading.notes.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from hetrl.errors import RunError
+from hetrl.nodes.matching import LABEL, LiveNode
 from hetrl.verl.dealer import Dealer
 from hetrl.verl.hook import pinning_variables
 from hetrl.verl.placement import Group
+from hetrl.verl.room import queue_hosts
 
 PLACEMENT = {
     "trainer": (Group("a", (0, 1)), Group("b", (0, 1))),
@@ -59,6 +61,14 @@ def test_a_missing_or_wrong_variable_stops_it(variables, words):
     done = load(variables)
     assert done.returncode
     assert words in done.stderr
+
+
+def test_the_queue_takes_the_cpus_that_the_trainers_nodes_can_spare_and_then_the_nearest():
+    free = {"head": 0, "far": 9, "a": 6 + 3, "b": 6 + 1, "c": 8 + 1, "d": 4}
+    nodes = [LiveNode(name, "", "", {LABEL: name}, 8, 8, cpus) for name, cpus in free.items()]
+    assert [host.id for host in queue_hosts(PLACEMENT, nodes, 6)] == ["a", "b", "a", "a", "c", "far"]
+    with pytest.raises(RunError, match="needs 15 CPUs beside those of the pools, and Ray has 14 free"):
+        queue_hosts(PLACEMENT, nodes, 15)
 
 
 def test_replicas_take_the_rollout_gpus_in_turn_until_none_is_left():

@@ -176,9 +176,11 @@ def test_files_from_windows(read, encoding):
         (f"{FIXED} A.rollout.max_model_len=50000", "use at most 40960"),
         (
             f"{FIXED} reward.reward_model={{enable:True,model_path:Qwen3-0.6B}} "
-            "reward.reward_model.rollout.max_model_len=50000",
+            "reward.reward_model.rollout.name=vllm reward.reward_model.rollout.max_model_len=50000",
             "context of Qwen3-0.6B",
         ),
+        (f"{FIXED} A.actor.fsdp_config.grad_offload=True", "grad_offload; remove it"),
+        (FIXED.replace("A.rollout.name=vllm", ""), "actor_rollout_ref.rollout.name"),
         (f"{FIXED} algorithm.adv_estimator=grop", "did you mean grpo?"),
         (f"{VERL} {FIXED} A.actor.megatron.param_offload=True", "without model_engine=megatron"),
         (f"{PIPELINE} A.actor.fsdp_config.param_offload=True", "remove FSDP's keys"),
@@ -202,13 +204,10 @@ def test_what_stops_a_launch(read, text, phrase):
     [
         (f"{FIXED} A.actor.ppo_mini_batch_size=96", "verl pads each step"),
         (f"{FIXED} +trainer.nnode=2", "did you mean trainer.nnodes?"),
-        (f"{FIXED} A.actor.fsdp_config.grad_offload=True", "no use for"),
         (f"{FIXED} custom_reward_function.path=r.py", "as reward.custom_reward_function.path"),
-        (FIXED.replace("A.rollout.name=vllm", ""), "needs actor_rollout_ref.rollout.name"),
         (f"{FIXED} A.model.lora_rank=32", "the time is that of full training"),
         (f"{SEPARATE} {POOL}".replace("=WARN", "=INFO"), "VERL_LOGGING_LEVEL=WARN"),
         (f"{FIXED} data.max_response_length=50000", "stops at the 40960"),
-        (f"python -m mine.main_ppo {FIXED} algorithm.adv_estimator=mine", "unless your code registers it"),
         (f"{FIXED} A.rollout.enforce_eager=True", "longer than predicted"),
         (f"{FIXED} A.rollout.max_model_len=600", "cuts sequences short"),
         (f"{SEPARATE} {POOL} A.rollout.n_gpus_per_node=3", "leave 1 of"),
@@ -232,7 +231,7 @@ def test_what_only_needs_a_warning(read, text, phrase):
             f"\nN=$(nproc)\n{VERL} {FIXED} trainer.nnodes=$N",
             r"trainer.nnodes: depends on the variable N.*line 2",
         ),
-        (f"{VERL} {FIXED} A.model.path=$HOME", r"model.path: depends on the variable HOME at line 1"),
+        (f"{VERL} {FIXED} A.model.path=$MINE", r"model.path: depends on the variable MINE at line 1"),
         (f"if probe; then {VERL} {FIXED} A.rollout.n=2; else {VERL} {FIXED}; fi", "condition at line 1"),
         (f"{FIXED} trainer.nnodes=$NODES", r"\$NODES"),
         (f"{FIXED} trainer.nnodes=two", "trainer.nnodes: expected a number"),
@@ -265,6 +264,12 @@ def test_old_spellings_are_read(read):
     assert reading.launch.roles["reference"].scoring == Batching(16)
     assert reading.launch.workload.reward == "Qwen3-0.6B"
     assert reading.settings.given["critic.fsdp.param_offload"] is True
+    assert "write it as critic.fsdp.param_offload" in problems(reading)[0]
+
+
+def test_an_entry_of_ones_own_may_register_an_estimator(read):
+    reading = read(f"python -m mine.main_ppo {FIXED} algorithm.adv_estimator=mine")
+    assert any("unless your code registers it" in warning for warning in reading.notes.warnings)
     assert problems(reading) == []
 
 

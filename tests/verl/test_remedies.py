@@ -9,7 +9,8 @@ pytestmark = pytest.mark.usefixtures("no_comparison")
 
 CLUSTER = load_cluster({"nodes": [{"name": "n", "gpu": "H100-SXM", "gpus": 8, "host_memory_gib": 2048}]})
 BASE = """algorithm.adv_estimator=grpo data.train_batch_size=256 data.max_response_length=4096
-A.model.path=Qwen/Qwen3-8B A.rollout.name=vllm A.rollout.n=4 A.rollout.tensor_model_parallel_size=4"""
+A.model.path=Qwen/Qwen3-8B A.rollout.name=vllm A.rollout.n=4 A.rollout.tensor_model_parallel_size=4
+A.rollout.max_model_len=4608"""
 FIXED = f"{BASE} A.rollout.log_prob_micro_batch_size_per_gpu=1"
 CRITIC = "algorithm.adv_estimator=gae critic.model.path=Qwen/Qwen3-8B A.actor.use_dynamic_bsz=True"
 AT_CAPS = Hints(512, 4096)

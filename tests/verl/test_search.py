@@ -13,6 +13,8 @@ from hetrl.spec.load import load_cluster
 from hetrl.verl import checking
 from hetrl.verl.export import export
 from hetrl.verl.expressing import express
+from hetrl.verl.reading import read_launch
+from hetrl.verl.text.problem import Hints
 from tests.cases import gpus_of
 from tests.verl.jobs import CLUSTERS, job
 
@@ -31,6 +33,10 @@ JOBS += [
 pytestmark = pytest.mark.usefixtures("no_comparison")
 
 
+def checked_plan(cluster, path, hints):
+    return checking.check(load_cluster(cluster), read_launch(str(path), hints), hints).plan
+
+
 @pytest.mark.parametrize(("place", "workload"), list(enumerate(JOBS)))
 def test_an_export_checks_to_the_step_of_its_plan(tmp_path, place, workload):
     cluster = list(CLUSTERS.values())[place % 3]
@@ -40,7 +46,7 @@ def test_an_export_checks_to_the_step_of_its_plan(tmp_path, place, workload):
     forms = {"launch.sh": exported.script, "launch.json": json.dumps(exported.overrides)}
     for name, text in forms.items():
         (tmp_path / name).write_text(text)
-        checked = checking.check(load_cluster(cluster), str(tmp_path / name), means, None).plan
+        checked = checked_plan(cluster, tmp_path / name, Hints(*means))
         assert checked.tasks == plan.tasks
         assert checked.estimate.step_seconds == approx(plan.estimate.step_seconds)
 
@@ -50,7 +56,7 @@ def test_on_like_gpus_and_whole_sequences_the_sizing_overrides_alone_give_the_st
     (path := tmp_path / "overrides").write_text(
         "\n".join(o for o in export(plan).overrides if "env_vars" not in o)
     )
-    checked = checking.check(plan.cluster, str(path), (None, None), None).plan
+    checked = checked_plan(plan.cluster, path, Hints())
     assert checked.estimate.step_seconds == approx(plan.estimate.step_seconds)
 
 

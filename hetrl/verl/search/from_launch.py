@@ -19,7 +19,7 @@ from hetrl.verl.changes import (
     can_become,
     changes_to,
     edited_words,
-    lasting_problems,
+    on_engine_of,
     pinning_changes,
 )
 from hetrl.verl.checking import as_launched, checked_evaluator, not_starting
@@ -74,7 +74,7 @@ class LaunchOutcome(VerlOutcome):
         own = checked_evaluator(cluster, reading)
         wanted = own if engine in (None, workload.engine) else _on_engine(own, engine)
         only = reading.launch._replace(workload=wanted.workload) if engine != "verl" else reading.launch
-        if problems := lasting_problems(reading, only):
+        if problems := on_engine_of(reading, only).notes.refused:
             raise not_starting(reading, problems)
         failure = ""
         try:
@@ -197,10 +197,11 @@ def _check_plannable(reading: Reading, engine: Engine | None) -> None:
 def _pins(reading: Reading, engine: Engine) -> dict[str, dict[str, Any]]:
     """What the search must leave as the launch has it."""
     launch, settings = reading.launch, reading.settings
-    kept = ["lora", "padded", "fused_logits"]
-    kept += ["logit_copies", "flash_attention"] if engine == launch.workload.engine else []
+    target = launch._replace(workload=launch.workload.model_copy(update={"engine": engine}))
+    roles = on_engine_of(reading, target).launch.roles
+    kept = ["lora", "padded", "fused_logits", "logit_copies", "flash_attention"]
     pins: dict[str, dict[str, Any]] = {
-        name: {field: getattr(role, field) for field in kept} for name, role in launch.roles.items()
+        name: {field: getattr(role, field) for field in kept} for name, role in roles.items()
     }
     pins["rollout"] = {}
     if launch.rollout.weight_bits:  # in blocks, which another TP may not cut evenly

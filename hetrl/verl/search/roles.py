@@ -21,7 +21,7 @@ from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import TRAINING_TASKS, Task
 from hetrl.verl.arranging import ROLE_OF, Arrangement, Ranks, arrange_role
 from hetrl.verl.gpu_rules import before_ampere
-from hetrl.verl.launch import Batching, ModelRole, Role
+from hetrl.verl.launch import Batching, ModelRole, Role, logit_copies
 
 Pins = Mapping[str, Mapping[str, Any]]
 """What a typed plan or a launch has settled: fields of a `Role` or a `Server`, by the name of each."""
@@ -89,6 +89,9 @@ class RoleFitter:
         self._trainings = [task for task in self._tasks if task in TRAINING_TASKS]
         self._seats: dict[tuple[tuple[int, ...], int], Seats] = {}
         self._cut_is_pinned = "tensor" in pins.get("actor", {})
+        if not self._megatron:
+            temperature = (evaluator.workload.training or {}).get("temperature")
+            self._pins = {**pins, "actor": {"logit_copies": logit_copies(temperature), **pins.get("actor", {})}}
         if not self._megatron and before_ampere(self._topology, ranks):
             plain = {"flash_attention": False, "padded": True, "logit_copies": None}
             self._pins = {name: {**pins.get(name, {}), **plain} for name in ROLE_OF.values()}

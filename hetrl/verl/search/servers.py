@@ -11,7 +11,7 @@ from hetrl.cost.topology import Floats, Topology
 from hetrl.cost.work import Work
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.verl.arranging import Ranks, arrange_server, least_share
-from hetrl.verl.launch import Server
+from hetrl.verl.launch import UNSET_CONTEXT, Server
 
 _MOST_TENSOR, _MOST_SEQUENCES, _MOST_SHARE = 32, 1024, 0.9
 
@@ -43,10 +43,11 @@ def best_server(
         topology.reserve[list(ranks)] + (0 if resident is None else resident),
     )
     free = float((SAFE_MEMORY_SHARE - (taken + sync_bucket(work)) / memory).min())
-    found = []
+    # A reward model's own template lengthens a sequence, so its engine keeps verl's default: the whole context.
+    found, context = [], None if work.kind == "rollout" else work.model.context or UNSET_CONTEXT
     for size in [pins["tensor"]] if "tensor" in pins else tensor_sizes(work, len(ranks), group_size):
         most = min(_MOST_SEQUENCES, math.ceil(work.sequences / (len(ranks) // size)))
-        server = Server(size, 0.0, most)._replace(**pins)
+        server = Server(size, 0.0, most, context=context)._replace(**pins)
         least = least_share(topology, work, server, ranks)
         share = min(1.0, max(least, min(_MOST_SHARE, math.floor(100 * free) / 100)))
         server = server._replace(memory_share=server.memory_share or share)

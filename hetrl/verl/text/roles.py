@@ -5,7 +5,7 @@ from math import gcd
 from hetrl.spec.limits import MAX_TOKENS
 from hetrl.spec.workload import Workload
 from hetrl.verl import VERSION, keys
-from hetrl.verl.launch import Batching, ModelRole, Role
+from hetrl.verl.launch import Batching, ModelRole, Role, logit_copies
 from hetrl.verl.text.batching import read_batching
 from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
@@ -67,11 +67,11 @@ def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:
 
 
 def _logit_copies(settings: Settings) -> int | None:
-    """flash-attn's cross-entropy writes their gradient over the logits, unless an entropy needs them too."""
+    """The loss cannot work in place if an entropy needs the logits too."""
     packed = settings.flag(f"{keys.MODEL}.{keys.PACKED}", True)
     if not packed or any(settings.peek(f"{keys.ACTOR}.{key}") for key in _READ_LOGITS):
         return None
-    return 1 if settings.peek(f"{keys.ROLLOUT}.temperature") in (None, 1) else 2
+    return logit_copies(settings.peek(f"{keys.ROLLOUT}.temperature"))
 
 
 def _ulysses(settings: Settings, names: keys.RoleKeys) -> int:

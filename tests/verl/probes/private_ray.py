@@ -18,7 +18,9 @@ def start_node(folder, address, head=None, start=local_main.start_node, **settin
         return start(folder, address, head, **settings)
 
 
-os.environ.update(local.environment())
+settings = local.environment()
+os.environ.clear()
+os.environ.update(settings)
 nodes = json.loads(sys.argv[1])
 sys.argv[1] = json.dumps([{"labels": {LABEL: name}, "num_gpus": g, "num_cpus": c} for name, g, c in nodes])
 with mock.patch.object(local_main, "start_node", start_node):

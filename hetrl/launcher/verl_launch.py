@@ -1,0 +1,67 @@
+"""What `apply` starts for a plan: its export, or the user's own launch as its script would give it here."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+
+from hetrl.errors import InputError
+from hetrl.launcher.verl_overrides import departures, key_of, read_settings
+from hetrl.spec.plan import Plan
+from hetrl.verl import VERSION, keys
+from hetrl.verl.export import Export, export, launch_export
+from hetrl.verl.hook import merged, pinning_variables
+from hetrl.verl.saving import edited_arguments
+from hetrl.verl.text.arguments import Arguments
+from hetrl.verl.text.spellings import respelt
+from hetrl.verl.text.unknown import as_typed, is_known, reason_of
+
+# `apply` joins the Ray that it has checked, and Ray refuses these from a driver that joins one.
+_OWN_RAY = tuple(f"ray_kwargs.ray_init.{name}" for name in ("address", "num_cpus", "num_gpus"))
+_REWARDS = (f"{keys.REWARD_FUNCTION}.path", f"{keys.REWARD}.enable", "reward.reward_manager.name")
+
+
+def to_start(plan: Plan, plan_path: str, further: Sequence[str]) -> Export:
+    """`further` are the user's overrides. Raises `InputError` for what only running the script would tell."""
+    if not plan.launch:
+        exported = export(plan, plan_path)
+        for word in filter(lambda word: "\\${" in word, exported.overrides):
+            raise InputError("has ${ in it, which verl fills in even where it is escaped; rename it", key_of(word))
+        return exported
+    arguments, given = edited_arguments(plan, os.environ), read_settings(further)
+    words = [word for word in arguments.words if key_of(word) not in _OWN_RAY]
+    for word in words:
+        if not is_known(word) and key_of(word) not in given:
+            remedy = "give its value after --, or run the script that `hetrl export` prints"
+            problem = f"depends on {reason_of(word)}, and apply runs no script; {remedy}"
+            raise InputError(problem, key_of(word) or as_typed(word))
+    words = list(filter(is_known, words))
+    if "fully_async" not in arguments.entry:  # the one trainer that still reads the old spellings
+        _check_rewards([*words, *further])
+
+    env = {name: value for name, value in arguments.env.items() if is_known(value)}
+    started = launch_export(plan, arguments._replace(words=words, env=env))
+    planned = [word for word in edited_arguments(plan).words if is_known(word) and key_of(word)]
+    moved = [word for word in words if key_of(word) and word not in planned]
+    return started._replace(
+        env=merged(env, pinning_variables(started.placement)),
+        warnings=[*started.warnings, *departures(planned, moved), *_left_out(arguments)],
+    )
+
+
+def _check_rewards(words: Sequence[str]) -> None:
+    typed, settings = set(map(key_of, words)), read_settings(words)
+    for key in sorted(typed):
+        if (new := respelt(key)) in _REWARDS and new not in typed and settings[new] not in (None, False, "naive"):
+            problem = f"verl {VERSION} ignores it, and would learn from another reward"
+            raise InputError(f"{problem}; write it as {new}, and the keys beside it likewise", key)
+
+
+def _left_out(arguments: Arguments) -> Iterator[str]:
+    if arguments.wrapper:
+        yield f"apply starts verl itself, without `{shlex.join(map(as_typed, arguments.wrapper))}`."
+    if lines := arguments.skipped:
+        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
+        yield f"apply starts only verl, and not the script's commands at {where}."
+    for name, value in arguments.env.items():
+        if not is_known(value):
+            yield f"verl does not get the script's {name}, which depends on {reason_of(value)}."
