@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike, fspath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator
@@ -46,6 +46,7 @@ def plan(
     mean_prompt: float | None = None,
     mean_response: float | None = None,
     model: str | None = None,
+    reward_model: str | None = None,
     solver: str = "hybrid",
     engine: str | None = None,
     time_limit_seconds: float | None = None,
@@ -68,7 +69,8 @@ def plan(
     time limit; it begins from the hybrid's plan if `warm_start`, and hands its programmes to `backend`.
 
     `verl` is the path of a launch of verl, in place of a workload. The plan then carries it, with changes to
-    its layout alone. A mean length that is not given is its cap, and `model` gives the actor's shape.
+    its layout alone. A mean length that is not given is its cap, and `model` and `reward_model` give the
+    shapes of models whose paths are private.
 
     With `objective="cost"` it is the plan with the lowest price per step, paying for the nodes that it uses.
     `from_plan` is an earlier plan, perhaps for another cluster: the search is then brief, keeps that plan
@@ -87,11 +89,11 @@ def plan(
     limits = limits._replace(earlier=earlier)
     if (workload is None) == (verl is None):
         raise InputError("give either a workload or a launch of verl")
+    hints: dict[str, Any] = {"mean_prompt": mean_prompt, "mean_response": mean_response}
+    hints |= {"model": model, "reward_model": reward_model}
     if verl is not None:
-        return _for_launch(
-            cluster, verl, (mean_prompt, mean_response, model), engine, method, limits, progress
-        )
-    for name, hint in {"mean_prompt": mean_prompt, "mean_response": mean_response, "model": model}.items():
+        return _for_launch(cluster, verl, hints, engine, method, limits, progress)
+    for name, hint in hints.items():
         if hint is not None:
             raise InputError("is only for a launch of verl; a workload says it itself", name)
 
@@ -109,7 +111,7 @@ def plan(
 def _for_launch(
     cluster: Source | Cluster,
     launch: "str | PathLike[str] | Reading",
-    hints: tuple[float | None, float | None, str | None],
+    hints: dict[str, Any],
     engine: str | None,
     solver: Solver,
     limits: Limits,
@@ -120,7 +122,7 @@ def _for_launch(
     from hetrl.verl.text.problem import Hints
 
     began, nodes = time.monotonic(), load_cluster(cluster)
-    reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(*hints))
+    reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(**hints))
     if limits.goal.objective == "cost":
         check_prices(Evaluator(nodes, reading.launch.workload), cluster)
     outcome = LaunchOutcome(nodes, reading, read_engine(engine), solver, limits, progress)

@@ -11,7 +11,7 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.job import LAUNCH_HELP, MeanPrompt, MeanResponse, Shape
+from hetrl.cli.job import LAUNCH_HELP, MeanPrompt, MeanResponse, RewardShape, Shape
 from hetrl.cli.options import AsJson, Output
 from hetrl.errors import HetRLError, NoFitError
 from hetrl.spec.wording import within
@@ -27,6 +27,7 @@ def check(
     mean_prompt: MeanPrompt = None,
     mean_response: MeanResponse = None,
     model: Shape = None,
+    reward_model: RewardShape = None,
     placement: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="What `export` printed. Default: verl places its own pools."),
@@ -54,7 +55,7 @@ def check(
     from hetrl.verl.text.problem import Hints
 
     pinned = None if placement is None else checking.read_placement(placement)
-    reading = read_launch(launch, hints := Hints(mean_prompt, mean_response, model))
+    reading = read_launch(launch, hints := Hints(mean_prompt, mean_response, model, reward_model))
     try:
         verdict = checking.check(nodes, replace(reading, placement=pinned or reading.placement), hints)
     except NoFitError as error:
@@ -69,7 +70,7 @@ def check(
     fails = _give_verdict(verdict, as_json)
 
     if verdict.shortened:
-        hints = Hints(f"{plan.workload.prompt.mean:g}", f"{plan.workload.response.mean:g}", model)
+        hints = Hints(f"{plan.workload.prompt.mean:g}", f"{plan.workload.response.mean:g}", *hints[2:])
     if seconds and (better := _give_better(verdict, seconds, _command(cluster, launch, *hints), as_json)):
         assert plan.search and better.estimate  # noqa: PT018
         search = plan.search.model_copy(update={"alternatives": {"verl": better.estimate.step_seconds}})
@@ -129,7 +130,7 @@ def _give_better(verdict: "Verdict", seconds: float, command: str, as_json: bool
 
 def _command(cluster: str, launch: str, *hints: object) -> str:
     """That plans the launch, into a file that is not there yet."""
-    given = zip(("--mean-prompt", "--mean-response", "--model"), hints, strict=True)
+    given = zip(("--mean-prompt", "--mean-response", "--model", "--reward-model"), hints, strict=True)
     options = [word for flag, value in given if value is not None for word in (flag, str(value))]
     names = (f"plan{f'-{number}' * (number > 1)}.json" for number in count(1))
     output = next(name for name in names if not Path(name).exists())

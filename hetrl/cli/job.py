@@ -34,11 +34,15 @@ Shape = Annotated[
     str | None,
     typer.Option("--model", metavar="NAME_OR_CONFIG", help="The shape of a launch's actor. Its path stays."),
 ]
+RewardShape = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_CONFIG", help="The same, for its reward model.")
+]
 
 SEARCH_FLAGS = {
     "mean_prompt": "--mean-prompt",
     "mean_response": "--mean-response",
     "model": "--model",
+    "reward_model": "--reward-model",
     "solver": "--solver",
     "engine": "--engine",
     "time_limit_seconds": "--time-limit",

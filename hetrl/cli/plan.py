@@ -17,6 +17,7 @@ from hetrl.cli.job import (
     Gap,
     MeanPrompt,
     MeanResponse,
+    RewardShape,
     Seed,
     Shape,
     TimeLimit,
@@ -38,6 +39,7 @@ def plan(
     mean_prompt: MeanPrompt = None,
     mean_response: MeanResponse = None,
     model: Shape = None,
+    reward_model: RewardShape = None,
     solver: Annotated[
         str,
         typer.Option(
@@ -92,7 +94,8 @@ def plan(
     options = limits(time_limit, evaluations, seed, gap)
     options.update(warm_start=not cold, backend=backend, objective=objective)
     options.update(max_step_seconds=max_step_seconds, from_plan=earlier)
-    options.update(verl=launch, mean_prompt=mean_prompt, mean_response=mean_response, model=model)
+    options.update(verl=launch, mean_prompt=mean_prompt, mean_response=mean_response)
+    options.update(model=model, reward_model=reward_model)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
         best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
     deliver(best, output, as_json)

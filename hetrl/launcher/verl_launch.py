@@ -25,7 +25,9 @@ def to_start(plan: Plan, plan_path: str, further: Sequence[str]) -> Export:
     if not plan.launch:
         exported = export(plan, plan_path)
         for word in filter(lambda word: "\\${" in word, exported.overrides):
-            raise InputError("has ${ in it, which verl fills in even where it is escaped; rename it", key_of(word))
+            raise InputError(
+                "has ${ in it, which verl fills in even where it is escaped; rename it", key_of(word)
+            )
         return exported
     arguments, given = edited_arguments(plan, os.environ), read_settings(further)
     words = [word for word in arguments.words if key_of(word) not in _OWN_RAY]
@@ -51,7 +53,11 @@ def to_start(plan: Plan, plan_path: str, further: Sequence[str]) -> Export:
 def _check_rewards(words: Sequence[str]) -> None:
     typed, settings = set(map(key_of, words)), read_settings(words)
     for key in sorted(typed):
-        if (new := respelt(key)) in _REWARDS and new not in typed and settings[new] not in (None, False, "naive"):
+        if (
+            (new := respelt(key)) in _REWARDS
+            and new not in typed
+            and settings[new] not in (None, False, "naive")
+        ):
             problem = f"verl {VERSION} ignores it, and would learn from another reward"
             raise InputError(f"{problem}; write it as {new}, and the keys beside it likewise", key)
 

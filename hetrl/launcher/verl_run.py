@@ -13,7 +13,15 @@ from hetrl.launcher.connection import check_listening
 from hetrl.launcher.placement import Claim
 from hetrl.launcher.verl_folder import VerlFolder, is_megatron
 from hetrl.launcher.verl_launch import to_start
-from hetrl.launcher.verl_overrides import Settings, anchored, departures, extended, key_of, read_settings, with_supplied
+from hetrl.launcher.verl_overrides import (
+    Settings,
+    anchored,
+    departures,
+    extended,
+    key_of,
+    read_settings,
+    with_supplied,
+)
 from hetrl.launcher.verl_process import follow
 from hetrl.nodes.matching import LiveNode
 from hetrl.spec.load import load_plan

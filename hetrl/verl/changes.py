@@ -162,7 +162,11 @@ def _clashing(reading: Reading, target: Launch) -> list[str]:
             gone = not key.startswith(kept)
         else:
             gone = of_a_role and (launch.megatron != target.megatron or (recut and bool(_STAGES.search(key))))
+        # The other engine's keys tell of a forgotten model_engine, which is the user's to mend.
         stale = of_a_role and not (typed.sign or key in known or reading.settings.unread_config)
+        stale &= (".fsdp" if target.megatron else ".megatron.") not in key and not key.endswith(
+            "model_engine"
+        )
         clashing += [key] * (is_listed(key) and (gone or stale))
     return clashing
 

@@ -8,7 +8,7 @@ from hetrl.cost.reading import read_step
 from hetrl.errors import InputError
 from hetrl.inputs.paths import search_folders
 from hetrl.spec.plan import CHECK, Plan, SavedLaunch
-from hetrl.verl import VERSION
+from hetrl.verl import VERSION, keys
 from hetrl.verl.expressing import express
 from hetrl.verl.hook import pinning_overrides, pinning_variables
 from hetrl.verl.learning import NO_DATA, own_folder_overrides
@@ -16,9 +16,12 @@ from hetrl.verl.overrides import context_warnings, to_overrides
 from hetrl.verl.placement import Placement, decode
 from hetrl.verl.saving import edited_arguments, edited_script
 from hetrl.verl.text.arguments import Arguments
+from hetrl.verl.text.notes import Notes
+from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.unknown import as_typed
 
 ENTRY = "verl.trainer.main_ppo"
+_UNSAVED = f"The launch sets no {keys.SAVE_EVERY}, so verl will save no model; set it, or use `hetrl apply`."
 
 
 class Export(NamedTuple):
@@ -62,7 +65,10 @@ class Export(NamedTuple):
 def export(plan: Plan, path: str | None = None) -> Export:
     """Raises `InputError` if verl cannot run the plan as it is. `path` is the plan's file."""
     if plan.launch:
-        return launch_export(plan, edited_arguments(plan))
+        exported = launch_export(plan, arguments := edited_arguments(plan))
+        every = Settings(arguments, Notes()).peek(keys.SAVE_EVERY)
+        unsaved = every is None or (isinstance(every, int) and every <= 0)
+        return exported._replace(warnings=exported.warnings + [_UNSAVED] * unsaved)
     if plan.search and plan.search.solver == CHECK:
         remedy = "run `hetrl plan CLUSTER --verl FILE` on the launch, and export that plan"
         raise InputError(

@@ -32,7 +32,9 @@ def queue_hosts(placement: Placement, nodes: Sequence[LiveNode], units: int) -> 
         for turn in range(min(units, node.free_cpus - taken.get(node.id, 0)))
     )
     if len(seats) < units:
-        raise RunError(f"verl's queue needs {units} CPUs beside those of the pools, and Ray has {len(seats)} free")
+        raise RunError(
+            f"verl's queue needs {units} CPUs beside those of the pools, and Ray has {len(seats)} free"
+        )
     return [nodes[place] for *_, place in seats[:units]]
 
 

@@ -116,7 +116,11 @@ def test_a_7b_sync_over_90_mbit_takes_22_minutes(verdict):
             "252 or 266",
         ),
         (nodes("H100-SXM", 1), {}, r"8 GPUs.*\b1\b"),
-        (nodes("L4", 8), CAPPED | {"A.model.path": "Qwen/Qwen3-8B"}, r"utilization=0.5 does not hold.*at least 0\.7"),
+        (
+            nodes("L4", 8),
+            CAPPED | {"A.model.path": "Qwen/Qwen3-8B"},
+            r"utilization=0.5 does not hold.*at least 0\.7",
+        ),
     ],
 )
 def test_a_launch_that_will_not_start_is_told_the_nearest_that_would(verdict, cluster, changes, words):

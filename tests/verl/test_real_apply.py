@@ -115,7 +115,9 @@ def test_a_script_is_planned_and_trains_on_its_nodes_to_a_model_and_a_log_that_c
     assert digit_share(tmp_path / "job/tiny") < 0.35 < 0.6 < digit_share(tmp_path / answer["model"])
 
     times = answer["times"]
-    assert times["step"]["predicted_seconds"] == pytest.approx(plan.estimate.step_seconds, rel=1e-3)
+    assert (
+        0 < times["step"]["predicted_seconds"] < plan.estimate.step_seconds
+    )  # at the log's lengths, not the caps
     assert all(times[phase]["measured_seconds"] > 0 for phase in ("rollout", "actor_train", "step"))
     command = ["calibrate", "plan.json", "--from", answer["log"], "-o", "cluster.json"]
     subprocess.run([sys.executable, "-m", "hetrl", *command], cwd=tmp_path, check=True)
@@ -170,7 +172,9 @@ def test_an_export_saves_its_model_and_each_start_is_from_step_0(address, tmp_pa
     settings = variables(RAY_ADDRESS=address, PATH=f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}")
     for _ in range(2):
         command = ["sh", "-c", export(plan).script]
-        done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=1800)
+        done = subprocess.run(
+            command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=1800
+        )
         assert done.returncode == 0, done.stderr
         assert list(rewards(done.stdout)) == [1, 2]
     models = list(tmp_path.glob("checkpoints/*/*/global_step_2/actor/huggingface"))

@@ -12,7 +12,7 @@ from hetrl.solver.solve import Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import Estimate, SavedLaunch, TaskPlan
 from hetrl.spec.workload import Engine, Task
-from hetrl.verl import keys
+from hetrl.verl import VERSION, keys
 from hetrl.verl.arranging import ranks_of
 from hetrl.verl.changes import (
     Changes,
@@ -34,6 +34,7 @@ from hetrl.verl.search.tuner import Trial, Tuner, trial_of
 
 WORTH_CHANGING = 0.02  # a launch that works stays as it is, unless a plan is better by this share
 _WORTH_A_KEY = 0.01  # the share of the best plan that is given up, in all, to keep the launch's own choices
+_SEARCH_SHARE = 0.6  # of a time limit; the rest is for undoing needless changes, and for writing the plan
 
 _CUT = ("tensor", "layers", "sequence", "expert", "expert_tensor", "shard")
 _ROLE_CHOICES = (
@@ -129,8 +130,12 @@ class LaunchOutcome(VerlOutcome):
         assert changes is not None  # since only such trials are kept
         return changes | pinning_changes(self._reading, self.winner.placement)
 
+    def _search(self) -> None:
+        with self.budget.hurried(_SEARCH_SHARE):
+            super()._search()
+
     def _tuner(self, evaluator: Evaluator, even: bool = False) -> Tuner:
-        return Tuner(evaluator, _pins(self._reading, evaluator.workload.engine), even, self._check_time)
+        return Tuner(evaluator, _pins(self._reading, evaluator.workload.engine), even)
 
     def _check_time(self) -> None:
         """A launch that works is a first plan already."""
@@ -167,6 +172,8 @@ class LaunchOutcome(VerlOutcome):
         """Each of the launch's own choices comes back, where that costs next to nothing."""
         *rank, value, _ = self._score(best)
         for step in range(len(list(_reverted(best.launch, self._reading.launch)))):
+            if self.budget.out_of_time:
+                break
             launch = list(_reverted(best.launch, self._reading.launch))[step]
             if launch == best.launch or not can_become(self._reading, launch):
                 continue
@@ -188,6 +195,13 @@ def _check_plannable(reading: Reading, engine: Engine | None) -> None:
     unplanned = [(key, what) for key, what in _UNPLANNED.items() if settings.peek(key)]
     if (name := settings.text("model_engine", "dp")) not in ("dp", "megatron"):
         unplanned.append(("model_engine", f"{name}, which is neither FSDP nor Megatron"))
+    old = next(
+        (each.key for each in settings.typed if each.key == "reward_model.enable" and each.value), None
+    )
+    if old and reading.schedule.trainer != "fully_async":
+        unplanned.append(
+            (old, f"a reward model that verl {VERSION} ignores, unless it is under {keys.REWARD}")
+        )
     for key, what in unplanned:
         raise InputError(
             f"HetRL cannot plan for {what}; `hetrl check` still reads the rest", key, reading.path

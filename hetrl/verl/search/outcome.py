@@ -129,7 +129,7 @@ class VerlOutcome:
         self._check_time()
 
     def _tuner(self, evaluator: Evaluator, even: bool = False) -> Tuner:
-        return Tuner(evaluator, even=even, check_time=self._check_time)
+        return Tuner(evaluator, even=even)
 
     def _check_time(self) -> None:
         self.budget.check_time()

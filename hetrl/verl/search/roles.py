@@ -91,7 +91,10 @@ class RoleFitter:
         self._cut_is_pinned = "tensor" in pins.get("actor", {})
         if not self._megatron:
             temperature = (evaluator.workload.training or {}).get("temperature")
-            self._pins = {**pins, "actor": {"logit_copies": logit_copies(temperature), **pins.get("actor", {})}}
+            self._pins = {
+                **pins,
+                "actor": {"logit_copies": logit_copies(temperature), **pins.get("actor", {})},
+            }
         if not self._megatron and before_ampere(self._topology, ranks):
             plain = {"flash_attention": False, "padded": True, "logit_copies": None}
             self._pins = {name: {**pins.get(name, {}), **plain} for name in ROLE_OF.values()}

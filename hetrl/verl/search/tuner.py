@@ -1,6 +1,6 @@
 """The best launch on pools that are already placed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Literal, NamedTuple
 
@@ -27,15 +27,8 @@ def trial_of(evaluator: Evaluator, launch: Launch, placement: Placement) -> Tria
 
 
 class Tuner:
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        pins: Pins | None = None,
-        even: bool = False,
-        check_time: Callable[[], None] = lambda: None,
-    ) -> None:
-        """On a large cluster one pool takes long, so `check_time` is called often, and may raise."""
-        self.evaluator, self._pins, self._even, self.check_time = evaluator, pins or {}, even, check_time
+    def __init__(self, evaluator: Evaluator, pins: Pins | None = None, even: bool = False) -> None:
+        self.evaluator, self._pins, self._even = evaluator, pins or {}, even
         self._models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.works if task in ROLE_OF))
         self._trainers: dict[tuple[Ranks, tuple[ModelRole, ...]], Fitted | None] = {}
         self._alone: dict[tuple[Task, tuple[Group, ...]], Served | None] = {}

@@ -113,7 +113,10 @@ def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None,
             f"verl is started {len(launches)} times; this is the first, at line {first.line}"
         )
     if cut := _cut(text, first, commands[commands.index(first) + 1 :]):
-        notes.warnings.append(f"{cut[0].upper()}{cut[1:]}.")
+        if any(map(str.isspace, first.words)):
+            notes.refused.append(cut)
+        else:
+            notes.warnings.append(f"{cut[0].upper()}{cut[1:]}.")
     words = doubted([rival.words for rival in rivals], first.doubt)
     skipped = {command.line for command in commands if command not in rivals and _matters(command)}
     arguments = after_entry(first.wrapper + words, first.env)

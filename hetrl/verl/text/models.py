@@ -7,22 +7,28 @@ from hetrl.catalog.models import CatalogModel, find_model
 from hetrl.errors import InputError
 from hetrl.spec.model_files import find_config
 from hetrl.spec.model_source import load_model, resolve_model
-from hetrl.spec.wording import show
+from hetrl.spec.wording import show, within
 from hetrl.spec.workload import ModelSource
 from hetrl.verl import keys
 from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.values import Unknown
 
 ACTOR_PATH = f"{keys.MODEL}.path"
-_REMEDY = "give --model, with a catalog name or the config.json of a model of that shape"
+REWARD_PATH = f"{keys.REWARD}.model_path"
+_OPTIONS = {ACTOR_PATH: "--model", REWARD_PATH: "--reward-model"}
 
 
-def read_model(settings: Settings, key: str, folder: Path) -> ModelSource | None:
-    """None if the launch names none."""
+def read_model(settings: Settings, key: str, folder: Path, shape: str | None = None) -> ModelSource | None:
+    """None if the launch names none. `shape` is a model that the user says it is like."""
+    option = _OPTIONS.get(key, "--model")  # a critic is then taken to be like the actor
+    if shape is not None:
+        with within(option):
+            return resolve_model(shape, folder=Path())
+    remedy = f"give {option}, with a catalog name or the config.json of a model of that shape"
     if (path := _path(settings, key)) is None:
         return None
     if not path.strip():
-        raise InputError("is empty; give a model's hub id or folder", key)
+        raise InputError(f"is empty; write the model's hub id or folder, or {remedy}", key)
     value = settings.peek(key)
     here = os.path.expandvars(path) if isinstance(value, Unknown) else path
     if not (find_config(here, folder) or find_model(here)) and (namesake := _namesake(path)):
@@ -31,13 +37,11 @@ def read_model(settings: Settings, key: str, folder: Path) -> ModelSource | None
         )
         return namesake[0].name
     if isinstance(value, Unknown) and "$" in here.rstrip("/").rpartition("/")[2]:
-        remedy = f", or {_REMEDY}" if key == ACTOR_PATH else ""
-        raise InputError(f"depends on {value.reason}; write the value{remedy}", key)
+        raise InputError(f"depends on {value.reason}; write the value, or {remedy}", key)
     try:
         return resolve_model(here, folder=folder)
     except InputError as error:
-        problem = f"{str(error).partition('; use ')[0]}; {_REMEDY}" if key == ACTOR_PATH else str(error)
-        raise InputError(problem, key) from None
+        raise InputError(f"{str(error).partition('; use ')[0]}; {remedy}", key) from None
 
 
 def read_context(settings: Settings, key: str, source: ModelSource) -> int | None:

@@ -9,13 +9,12 @@ from hetrl.inputs.reward_function import split_name
 from hetrl.spec.fields import read_number
 from hetrl.spec.limits import MAX_RESPONSES, MAX_TOKENS
 from hetrl.spec.load import load_workload
-from hetrl.spec.model_source import resolve_model
 from hetrl.spec.training import Training
 from hetrl.spec.wording import show, within
 from hetrl.spec.workload import ModelSource, Workload
 from hetrl.verl import keys
 from hetrl.verl.text.choices import read_estimator
-from hetrl.verl.text.models import ACTOR_PATH, read_model
+from hetrl.verl.text.models import ACTOR_PATH, REWARD_PATH, read_model
 from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.spellings import mistyped
@@ -30,13 +29,14 @@ class Hints(NamedTuple):
     mean_prompt: float | str | None = None
     mean_response: float | str | None = None
     model: str | None = None  # one of the actor's shape
+    reward_model: str | None = None
 
 
 def read_workload(
     settings: Settings, schedule: Schedule, engine: str, folder: Path, hints: Hints
 ) -> Workload:
     half = any(settings.text(f"{keys.ACTOR}.{key}") in ("fp16", "float16") for key in _PRECISIONS)
-    workload = _models(settings, folder, hints.model) | {
+    workload = _models(settings, folder, hints) | {
         "mode": schedule.mode,
         "engine": engine,
         "prompts_per_step": schedule.prompts,
@@ -51,12 +51,8 @@ def read_workload(
     return load_workload(workload | ({"training": training} if training else {}), allow_files=False)
 
 
-def _models(settings: Settings, folder: Path, shape: str | None) -> dict[str, object]:
-    if shape is None:
-        actor = read_model(settings, ACTOR_PATH, folder)
-    else:
-        with within("--model"):
-            actor = resolve_model(shape, folder=Path())
+def _models(settings: Settings, folder: Path, hints: Hints) -> dict[str, object]:
+    actor = read_model(settings, ACTOR_PATH, folder, hints.model)
     if actor is None:
         if typed := mistyped(ACTOR_PATH, settings.given):
             raise InputError(f"verl has no key {show(typed)}; did you mean {ACTOR_PATH}?")
@@ -66,9 +62,9 @@ def _models(settings: Settings, folder: Path, shape: str | None) -> dict[str, ob
     if not (settings.flag(f"{keys.ACTOR}.use_kl_loss") | settings.flag("algorithm.use_kl_in_reward")):
         models["reference"] = "none"
     if settings.flag("critic.enable", read_estimator(settings) == "gae"):
-        models |= {"algorithm": "ppo", **_critic(settings, folder, actor, shape is not None)}
+        models |= {"algorithm": "ppo", **_critic(settings, folder, actor, hints.model is not None)}
     if settings.flag(f"{keys.REWARD}.enable"):
-        if reward := read_model(settings, f"{keys.REWARD}.model_path", folder):
+        if reward := read_model(settings, REWARD_PATH, folder, hints.reward_model):
             models["reward"] = reward
         else:
             problem = f"the reward model is on, but {keys.REWARD}.model_path is not set; set it"

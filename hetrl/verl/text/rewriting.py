@@ -225,7 +225,7 @@ def _deletions(text: str, span: _Span) -> Iterator[str]:
     """With the gap after the word if its line goes on, or else with the gap before it."""
     for start, end in (_with_quotes(text, span), span):
         before, after = text[:start], text[end:]
-        gap = re.match(r"(?:\s|\n\\)*", before[::-1])
+        gap = re.match(r"(?:\n\\|\s)*", before[::-1])
         assert gap
         if re.match(r"[ \t]+[^\s\\]", after):
             yield before + after.lstrip(" \t")

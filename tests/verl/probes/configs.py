@@ -1,5 +1,6 @@
 """Composes and validates each list of overrides as verl's `main` does, and builds what its workers would."""
 
+import argparse
 import json
 import sys
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from verl.utils.config import omega_conf_to_dataclass as built
 from verl.utils.config import validate_config
 from verl.workers.config import HFModelConfig
 
+VERL = Path(verl.__file__).parent
 HFModelConfig.__post_init__ = lambda _: None  # which would download the model
 
 
@@ -27,8 +29,20 @@ def reference(config):
     return built(section)
 
 
-def outcome(overrides):
-    config = hydra.compose("ppo_trainer", overrides)
+def composed_config(words):
+    """Of main_ppo, or of an experimental trainer if the words name its config."""
+    options = argparse.ArgumentParser()
+    options.add_argument("--config-name", "-cn", default="ppo_trainer")
+    options.add_argument("--config-path", "-cp")
+    given, overrides = options.parse_known_args(words)
+    name = given.config_name.strip("'\"").removesuffix(".yaml")
+    folder = next(VERL.glob(f"**/config/{name}.yaml")).parent
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        return hydra.compose(name, overrides)
+
+
+def outcome(words):
+    config = composed_config(words)
     validate_config(config, need_reference_policy(config), need_critic(config))
     OmegaConf.resolve(config)
     composed = OmegaConf.to_container(config)
@@ -45,10 +59,9 @@ def outcome(overrides):
 
 
 answers = {}
-with hydra.initialize_config_dir(str(Path(verl.__file__).with_name("trainer") / "config"), version_base=None):
-    for name, overrides in json.loads(Path(sys.argv[2]).read_text()).items():
-        try:
-            answers[name] = outcome(overrides)
-        except Exception as error:
-            answers[name] = {"error": repr(error)}
+for name, words in json.loads(Path(sys.argv[2]).read_text()).items():
+    try:
+        answers[name] = outcome(words)
+    except Exception as error:
+        answers[name] = {"error": repr(error)}
 Path(sys.argv[1]).write_text(json.dumps(answers, default=str))
