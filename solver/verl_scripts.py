@@ -119,7 +119,7 @@ def main() -> None:
         errors = composed(options.verl, rows)
         refused = {name for name in errors if "refused" in rows[name].verdict}
         print(
-            f"verl's config judged {len(errors)}, and refused {sum(map(bool, errors.values()))}. It differs on:"
+            f"verl's config judged {len(errors)} and refused {sum(map(bool, errors.values()))}. It differs on:"
         )
         for name, error in errors.items():
             if bool(error) != (name in refused):

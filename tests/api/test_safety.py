@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -156,6 +157,12 @@ def test_planning_and_drawing_do_not_look_at_the_paths_in_a_workload(monkeypatch
     assert work.draw(found.document)
     assert not (tmp_path / "seen").exists()
     assert {name for name in touched if name.startswith(str(tmp_path))} == {str(tmp_path / "seen")}
+
+
+def test_a_plan_that_carries_a_launch_is_not_run(config):
+    plan = json.loads((Path(__file__).parents[1] / "fixtures/plan-launch-v1.json").read_text())
+    with pytest.raises(InputError, match="launch: could name any file or code"):
+        admitted(plan, config)
 
 
 def test_a_run_gets_what_the_configuration_gives_for_each_name(plan, tiny_plan, config):

@@ -1,10 +1,8 @@
 """What `hetrl apply` says before any Ray is there. Runs are in tests/on_ray, launcher and verl."""
 
 import json
-import re
 import signal
 import socket
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,16 +11,6 @@ from hetrl import planner
 from tests.cases import TINY, cluster, replica, task, workload
 
 EXPERTS = TINY | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
-# A Python whose verl loads, whose Ray has every node, and whose steps all take as long.
-WITH_VERL = f"""#!{sys.executable}
-import json, sys
-if sys.argv[2].endswith("verl_main"):
-    nodes = dict.fromkeys(["café", "l4"], ["id", "10.0.0.1", "", {{}}, 2, 2, 6])
-    print("hetrl-answer:" + json.dumps({{"nodes": nodes}}))
-elif sys.argv[2].endswith("main_ppo"):
-    for step in range(int(sys.argv[-1].partition("=")[2])):
-        print(f"step:{{step + 1}} - timing_s/gen:31.0 - timing_s/update_actor:12.0 - timing_s/step:45.0")
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -128,15 +116,13 @@ def test_what_would_stop_verl_is_named_before_any_ray_is_asked(hetrl, monkeypatc
     assert not Path("runs").exists()
 
 
-def test_a_verl_run_shows_its_phases_once_it_has_a_step_after_warm_up(hetrl):
-    save_for_verl()
-    Path("python").write_text(WITH_VERL)
-    Path("python").chmod(0o700)
-    code, out, errors = hetrl("apply plan.json --ray auto --python ./python --steps 1")
-    assert (code, out) == (0, "")
-    assert "Warning: verl finished, but no phase was measured" in errors
-
-    code, out, _ = hetrl("apply plan.json --ray auto --python ./python --steps 3")
-    assert code == 0
-    assert re.search(r"Phase +Predicted +Measured.*\nactor_train +[\d.]+ s +12.0 s", out, re.DOTALL)
-    assert hetrl("calibrate plan.json --from runs/plan/verl.log").code == 0
+@pytest.mark.parametrize("plan", ["run.json", "plan.json"])
+def test_a_folder_of_the_users_is_not_taken_for_a_run(hetrl, plan):
+    Path("plan.json").rename(plan)
+    for name in ("model", "scratch"):
+        Path(name).mkdir()
+        Path(name, "mine").write_text(name)
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    code, _, errors = hetrl(f"apply {plan} --local -o .")
+    assert (code, "is not a run" in errors) == (2, True)
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before

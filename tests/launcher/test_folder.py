@@ -52,6 +52,27 @@ def test_another_job_is_refused_and_another_learning_rate_is_not(path):
         folder_at(path, seed=1)
 
 
+def test_a_run_does_not_resume_on_data_that_has_changed(tmp_path):
+    (data := tmp_path / "rows.jsonl").write_text("one")
+    with (folder := folder_at(tmp_path / "run", data=str(data))).opened(), folder.new_checkpoint(1):
+        pass
+    assert folder_at(folder.path, data=str(data)).steps_saved == 1
+    data.write_text("two")
+    with pytest.raises(InputError, match="the data have changed"):
+        folder_at(folder.path, data=str(data))
+
+
+def test_a_new_model_replaces_only_what_the_run_wrote(path):
+    for name in ("first.safetensors", "second.safetensors"):
+        with (folder := folder_at(path)).opened():
+            with folder.new_model() as draft:
+                (draft / name).write_text("weights")
+            (path / "model/README.md").touch()
+            (path / "scratch/notes").touch()
+    left = sorted(each.name for each in (*path.glob("model/*"), *path.glob("scratch/*")))
+    assert left == ["README.md", "notes", "second.safetensors"]
+
+
 def test_what_is_not_ours_to_replace_is_refused(path):
     with folder_at(path).opened(), pytest.raises(InputError, match="another run"), folder_at(path).opened():
         pass

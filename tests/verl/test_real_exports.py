@@ -125,7 +125,7 @@ def test_the_plans_are_varied(outcomes):
 def test_the_users_text_arrives_as_it_was(outcomes):
     config = tree(outcomes["uneven/verl-fsdp"]["config"])
     assert (config.data.train_files, config.data.prompt_key) == (AWKWARD, "null")
-    assert config.reward.custom_reward_function.path == "/my rewards/a.py"
+    assert config.reward.custom_reward_function.name == "/my rewards/a.py:score"
 
 
 def test_each_stage_of_the_check_can_fail(outcomes):

@@ -40,6 +40,9 @@ class Admitted(NamedTuple):
 
 def admit(stored: bytes, config: Config) -> Admitted:
     plan = parse_plan(stored)
+    if plan.launch:
+        problem = "could name any file or code, so the service does not run it; use `hetrl apply`"
+        raise InputError(problem, "launch", "plan")
     workload, on_verl = plan.workload, plan.workload.engine != "torch"
     for problem in () if on_verl else (*foreign_models(workload), *foreign_choices(plan.tasks)):
         raise InputError(problem, source="plan")

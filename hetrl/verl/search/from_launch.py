@@ -148,9 +148,11 @@ class LaunchOutcome(VerlOutcome):
         yield from (own for own in super()._placements(name, tuner) if ("rollout" in own) == apart)
 
     def _runnable(self, trial: Trial) -> Trial | None:
-        """An engine on GPUs of its own never sleeps, whatever it is told."""
         launch, own = trial.launch, self._reading.launch
-        if "rollout" in launch.pools:
+        # An engine runs what its cache holds, so a lower limit gains nothing, and slows shorter responses.
+        most = max(launch.rollout.max_sequences, own.rollout.max_sequences)
+        launch = launch._replace(rollout=launch.rollout._replace(max_sequences=most))
+        if "rollout" in launch.pools:  # where it never sleeps, whatever it is told
             launch = launch._replace(rollout=launch.rollout._replace(sleeps=own.rollout.sleeps))
         ranks = ranks_of(trial.evaluator.topology, trial.placement)
         runs = can_become(self._reading, launch) and not broken_gpu_rules(trial.evaluator, launch, ranks)

@@ -43,7 +43,9 @@ def best_server(
         topology.reserve[list(ranks)] + (0 if resident is None else resident),
     )
     free = float((SAFE_MEMORY_SHARE - (taken + sync_bucket(work)) / memory).min())
-    # A reward model's own template lengthens a sequence, so its engine keeps verl's default: the whole context.
+    if pins.get("tensor", 1) > len(ranks):
+        return None
+    # A reward model's own template lengthens a sequence, so its engine keeps the whole context.
     found, context = [], None if work.kind == "rollout" else work.model.context or UNSET_CONTEXT
     for size in [pins["tensor"]] if "tensor" in pins else tensor_sizes(work, len(ranks), group_size):
         most = min(_MOST_SEQUENCES, math.ceil(work.sequences / (len(ranks) // size)))

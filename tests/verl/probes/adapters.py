@@ -1,4 +1,4 @@
-"""Takes each list of overrides through verl's own data set, agent loop and reward worker, with a made-up response."""
+"""Takes overrides through verl's own data set, agent loop and reward worker, with a made-up response."""
 
 import asyncio
 import json

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from contextlib import chdir
 from dataclasses import asdict
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def composed_config(words):
     given, overrides = options.parse_known_args(words)
     name = given.config_name.strip("'\"").removesuffix(".yaml")
     folder = next(VERL.glob(f"**/config/{name}.yaml")).parent
-    with hydra.initialize_config_dir(str(folder), version_base=None):
+    # An experimental trainer looks for the rest of its config from verl's parent.
+    with chdir(VERL.parent), hydra.initialize_config_dir(str(folder), version_base=None):
         return hydra.compose(name, overrides)
 
 

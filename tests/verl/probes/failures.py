@@ -1,4 +1,4 @@
-"""What verl's replay buffers do, under our manager, once a reward function has raised. Its queue is a dict."""
+"""What verl's replay buffers do, under our manager, once a reward has raised. Its queue is a dict."""
 
 import json
 import sys

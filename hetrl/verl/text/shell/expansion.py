@@ -139,7 +139,9 @@ class Expander:
             if operator.endswith("="):
                 self.variables[name] = [self.text(operand, line)]
             yield from self._parts(operand if quoted else self._home(operand), line, quoted, splits)
-        elif (absent and operator.endswith("?")) or (values is None and not (self._complete or name in self.variables)):
+        elif (absent and operator.endswith("?")) or (
+            values is None and not (self._complete or name in self.variables)
+        ):
             yield unset(name, piece, line)
         else:
             edited = self._edited(found, [""] if values is None else values, line)

@@ -20,6 +20,7 @@ class _DeviceModule:
     empty_cache = set_device = reset_peak_memory_stats = staticmethod(_nothing)
     memory_allocated = memory_reserved = staticmethod(_no_bytes)
     max_memory_allocated = max_memory_reserved = staticmethod(_no_bytes)
+    set_rng_state = staticmethod(torch.set_rng_state)
 
     def __getattr__(self, name):
         return getattr(torch.cpu, name)
