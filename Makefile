@@ -21,7 +21,7 @@ train: $(TRAINING)
 test: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
-# The long runs of verl's training: PPO, async, and resuming.
+# The long runs of verl's training: PPO, async, resuming, and an export by itself.
 test-verl: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -m long tests/verl
 

@@ -103,7 +103,7 @@ def main() -> None:
     options, rows = parser.parse_args(), {}
     shapes = tomllib.loads(options.shapes.read_text()) if options.shapes else {}
     for script in sorted(options.folder.rglob("*.sh")):
-        given = next((own for pattern, own in shapes.items() if script.match(pattern)), {})
+        given: dict[str, str] = next((own for pattern, own in shapes.items() if script.match(pattern)), {})
         row = rows[str(script)] = measure(script, Hints(**given), options.seconds)
         print(
             f"{script.relative_to(options.folder)}: {row.verdict}; {row.plan.partition(':')[0]}", flush=True
@@ -119,7 +119,7 @@ def main() -> None:
         errors = composed(options.verl, rows)
         refused = {name for name in errors if "refused" in rows[name].verdict}
         print(
-            f"verl's config judged {len(errors)} and refused {sum(map(bool, errors.values()))}. It differs on:"
+            f"verl's config judged {len(errors)} and refused {sum(map(bool, errors.values()))}. Unlike check:"
         )
         for name, error in errors.items():
             if bool(error) != (name in refused):

@@ -40,7 +40,7 @@ def prompt_tokens(
         raise InputError("has half of a surrogate pair; remove it") from None
     if not (text and (tokens := tokenizer.encode(text, add_special_tokens=text is content, verbose=False))):
         raise InputError("its prompt is empty; remove it")
-    return tokens
+    return list(tokens)
 
 
 def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

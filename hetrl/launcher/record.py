@@ -205,7 +205,8 @@ class RunRecord:
         found = _json_object(self.path / RUN_FILE)
         if found.get("written_by") == _WRITER:
             self.fields = read_record(self.path / RUN_FILE)
-            engine, self._files = self.fields.get("engine"), self.fields.pop("files", {})
+            self._files |= self.fields.pop("files", {})
+            engine = self.fields.get("engine")
         elif engine := self._unlisted_engine(found):
             self.is_unlisted = True
             self._adopt(found)

@@ -20,7 +20,8 @@ from pathlib import Path
 from hetrl.verl.placement import decode
 if sys.argv[2].endswith("verl_main"):
     names = [group.node for pool in decode(os.environ["HETRL_PLACEMENT"]).values() for group in pool]
-    print("hetrl-answer:" + json.dumps({{"nodes": dict.fromkeys(names, ["id", "10.0.0.1", "", {{}}, 2, 2, 6])}}))
+    nodes = dict.fromkeys(names, ["id", "10.0.0.1", "", {{}}, 2, 2, 6])
+    print("hetrl-answer:" + json.dumps({{"nodes": nodes}}))
 elif sys.argv[1] == "-m":
     Path("started.json").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
     given = dict(word.partition("=")[::2] for word in sys.argv[3:])

@@ -29,16 +29,19 @@ EXPERIMENTS = {
     "kl": f"{FIXED} {KL} A.ref.log_prob_micro_batch_size_per_gpu=1 A.actor.entropy_coeff=0.001",
     "dapo": f"{DYNAMIC} A.actor.clip_ratio_high=0.28 A.actor.loss_agg_mode=token-mean "
     "reward.reward_manager.name=dapo +reward.reward_kwargs.max_resp_len=2048",
-    "gspo": f"{DYNAMIC} A.actor.policy_loss.loss_mode=gspo A.actor.ppo_epochs=2 A.actor.optim.lr_warmup_steps=10",
+    "gspo": f"{DYNAMIC} A.actor.policy_loss.loss_mode=gspo A.actor.ppo_epochs=2 "
+    "A.actor.optim.lr_warmup_steps=10",
     "logged": f"{DYNAMIC} trainer.logger=[console,wandb] trainer.default_local_dir=/ckpt/out "
     "trainer.resume_mode=disable trainer.test_freq=5",
-    "own reward": f"{FIXED} reward.custom_reward_function.path=/code/r.py reward.custom_reward_function.name=f",
+    "own reward": f"{FIXED} reward.custom_reward_function.path=/code/r.py "
+    "reward.custom_reward_function.name=f",
     "multi-turn": f"{DYNAMIC} A.rollout.multi_turn.enable=True A.rollout.multi_turn.max_assistant_turns=5",
     "fp8": f"{DYNAMIC} A.rollout.quantization=fp8",
     "lora": f"{FIXED} A.model.lora_rank=32 A.model.lora_alpha=64 A.rollout.load_format=safetensors",
     "total micro-batch": "A.actor.ppo_micro_batch_size=4 A.rollout.log_prob_micro_batch_size=4",
     "ulysses": f"{DYNAMIC} {KL} A.actor.strategy=fsdp2 A.actor.ulysses_sequence_parallel_size=4",
-    "offloaded": f"{DYNAMIC} A.actor.fsdp_config.param_offload=True A.actor.fsdp_config.optimizer_offload=True",
+    "offloaded": f"{DYNAMIC} A.actor.fsdp_config.param_offload=True "
+    "A.actor.fsdp_config.optimizer_offload=True",
     "too large": f"{DYNAMIC} A.model.path=Qwen/Qwen3-32B",
     "own modules": f"{DYNAMIC} +ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES=mine",
     "ppo": f"{DYNAMIC} {CRITIC} trainer.critic_warmup=5",
@@ -48,7 +51,8 @@ EXPERIMENTS = {
     "megatron experts": f"{DYNAMIC} {MEGATRON} A.model.path=Qwen/Qwen3-30B-A3B",
     "colocated async": f"{DYNAMIC} trainer.v1.trainer_mode=colocate_async",
     "async apart": f"{DYNAMIC} {APART} A.hybrid_engine=False",
-    "one step off": f"{ONE_STEP_OFF} {DYNAMIC} A.hybrid_engine=False rollout.nnodes=1 rollout.n_gpus_per_node=4",
+    "one step off": f"{ONE_STEP_OFF} {DYNAMIC} A.hybrid_engine=False "
+    "rollout.nnodes=1 rollout.n_gpus_per_node=4",
 }
 
 

@@ -1,4 +1,4 @@
-"""A script and its export, run by bash and composed by verl's own Hydra config, differ in listed keys alone."""
+"""A script and its export, run by bash and composed by verl's Hydra config, differ only in listed keys."""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""A script as a tree of commands, whose words are still as they were typed."""
+"""A script as a tree of commands, whose words are still as they were typed.
+
+tree-sitter-bash 0.25 does not serve: it fails on `${X:-$(((a + b) * c))}`, and drops the blank argument
+that a stray backslash gives, for which Hydra refuses a launch.
+"""
 
 import re
 from dataclasses import dataclass
