@@ -72,3 +72,14 @@ def _register_gloo(module):
     from verl_on_cpu.checkpoint_engine import GlooCheckpointEngine
 
     module.CheckpointEngineRegistry.register("nccl")(GlooCheckpointEngine)
+
+
+@when_imported("vllm.v1.engine.async_llm")
+def _pause_as_in_verls_vllm(module):
+    """verl is written for vLLM 0.24, which needs another PyTorch. 0.32 has dropped this argument."""
+    pause = module.AsyncLLM.pause_generation
+
+    def pause_generation(engine, wait_for_inflight_requests=False, **rest):
+        return pause(engine, **{"mode": "wait" if wait_for_inflight_requests else "abort"} | rest)
+
+    module.AsyncLLM.pause_generation = pause_generation
