@@ -6,6 +6,7 @@ It goes by the final list of overrides, so it serves a workload's plan and a use
 import fcntl
 import os
 import re
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from hetrl.spec.wording import show
 from hetrl.verl import keys
 
 _TRACKER = "latest_checkpointed_iteration.txt"
+_OWNER = "hetrl-run-id"  # in a folder of checkpoints that lies outside its run's
 _LOG_HEAD = "# The log of verl, as hetrl apply ran it\n"
 # A checkpoint is of no use to a job that differs in one of these. Each has verl's default.
 _JOB: dict[str, object] = {
@@ -48,15 +50,23 @@ _MEGATRON_SIZES = (keys.TENSOR, keys.PIPELINE, keys.EXPERT)
 
 class VerlFolder:
     def __init__(
-        self, path: Path, plan_path: str, settings: Settings, earlier: Callable[[Path], Settings]
+        self,
+        path: Path,
+        plan_path: str,
+        settings: Settings,
+        earlier: Callable[[Path], Settings],
+        experiment: Settings,
+        start: Path,
     ) -> None:
         """It only looks. Raises `InputError` if the folder holds something else.
 
         `earlier` gives the settings of a plan's file, where a folder has only that to tell its job.
+        `experiment` are further settings that may not change within a run. verl starts in `start`.
         """
         self.record = RunRecord(path, "verl", plan_path)
         self._settings, self._earlier = settings, earlier
-        self._job, self._layout = _job(settings), _layout(settings)
+        self._job, self._layout, self._start = experiment | _job(settings), _layout(settings), start
+        self.warnings: list[str] = []
         self.log = self.record.path / LOG_FILE
         self._resumes = settings.get(keys.RESUME, "auto") == "auto"
         self._look()
@@ -124,6 +134,9 @@ class VerlFolder:
             job=self._job, layout=self._layout, checkpoints=str(folder), finished=None, running=sorted(before)
         )
 
+        if not inside:
+            self.record.update(id=self.record.fields.get("id") or secrets.token_hex(8))
+            (self.checkpoints / _OWNER).write_text(self.record.fields["id"])
         if not (self._resumes and seen):  # so the model's step may be saved again, with other weights
             self.record.update(model_step=None)
 
@@ -172,21 +185,36 @@ class VerlFolder:
         if self._own or fields.get("finished"):
             self._check_job(fields["job"])
         elif self._settings.get(keys.SAVE_FOLDER):
-            self.checkpoints = find_path(resolved(self._settings, keys.SAVE_FOLDER), [Path.cwd()])
+            self.checkpoints = find_path(resolved(self._settings, keys.SAVE_FOLDER), [self._start])
         else:
             self.checkpoints = record.path / CHECKPOINTS
         fields["steps"] = sorted(self._own)
+        if theirs := self._steps() - self._own:
+            self._check_others(max(theirs))
 
-        theirs = sorted(self._steps() - self._own)
-        if theirs and self._settings.get(keys.RESUME) not in ("auto", "resume_path"):
-            problem = f"{self.checkpoints} holds global_step_{theirs[-1]}, which this run did not write"
-            remedy = f"give another {keys.SAVE_FOLDER} after --, or {keys.RESUME}=auto to go on from it"
-            raise InputError(f"{problem}; {remedy}")
+    def _check_others(self, step: int) -> None:
+        """Of the latest checkpoint that the run did not write. It may go on from that, but never over it."""
+        mode, owner = self._settings.get(keys.RESUME), self.checkpoints / _OWNER
+        problem = f"{self.checkpoints} holds global_step_{step}, which this run did not write"
+        remedy = f"give another {keys.SAVE_FOLDER} after --"
+        if owner.is_file() and owner.read_text() != self.record.fields.get("id"):
+            raise InputError(f"{problem}, but another; {remedy}")
+        if mode not in ("auto", "resume_path"):
+            raise InputError(f"{problem}; {remedy}, or {keys.RESUME}=auto to go on from it")
+        named = re.search(r"global_step_([0-9]+)/*$", str(self._settings.get("trainer.resume_from_path")))
+        start = max(self._own, default=self.steps_saved) if mode == "auto" else int(named[1]) if named else 0
+        if step > start:
+            raise InputError(f"{problem}, and could write over; {remedy}")
+        if not self._own:
+            self.warnings[:] = [
+                f"As {keys.RESUME} asks, verl resumes from step {start}, which this run did not take."
+            ]
 
     def _check_job(self, earlier: Mapping[str, object]) -> None:
         """Where the data's contents are known, its path does not matter."""
         is_known = earlier.get(DATA_DIGEST) and self._job[DATA_DIGEST]
-        job = {key: value for key, value in self._job.items() if not (is_known and key == keys.TRAIN_FILES)}
+        job = dict.fromkeys(earlier) | self._job
+        job = {key: value for key, value in job.items() if not (is_known and key == keys.TRAIN_FILES)}
         self.record.check_job(earlier, job)
 
     def _note_checkpoint(self, step: int) -> None:

@@ -30,6 +30,9 @@ def to_start(plan: Plan, plan_path: str, further: Sequence[str]) -> Export:
             )
         return exported
     arguments, given = edited_arguments(plan, os.environ), read_settings(further)
+    if not is_known(arguments.folder):
+        remedy = "start from the folder that the script needs, or run the one that `hetrl export` prints"
+        raise InputError(f"verl would start in {reason_of(arguments.folder)}, which is not here; {remedy}")
     words = [word for word in arguments.words if key_of(word) not in _OWN_RAY]
     for word in words:
         if not is_known(word) and key_of(word) not in given:
@@ -41,6 +44,7 @@ def to_start(plan: Plan, plan_path: str, further: Sequence[str]) -> Export:
         _check_rewards([*words, *further])
 
     env = {name: value for name, value in arguments.env.items() if is_known(value)}
+    env.pop("CUDA_VISIBLE_DEVICES", None)  # the plan chooses them
     started = launch_export(plan, arguments._replace(words=words, env=env))
     planned = [word for word in edited_arguments(plan).words if is_known(word) and key_of(word)]
     moved = [word for word in words if key_of(word) and word not in planned]

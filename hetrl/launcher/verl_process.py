@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import Thread
 from typing import NamedTuple
 
@@ -34,10 +35,15 @@ class Ending(NamedTuple):
         return last[-1].strip()
 
 
-def follow(command: Sequence[str], variables: Mapping[str, str], hear: Callable[[str], object]) -> Ending:
+def follow(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    hear: Callable[[str], object],
+    folder: Path | None = None,
+) -> Ending:
     """Passes on each line of either stream as it comes, without its colours."""
     tail = deque[str](maxlen=_KEPT_LINES)
-    with _running(command, variables) as process:
+    with _running(command, variables, folder) as process:
         assert process.stdout
         for line in process.stdout:
             tail.append(Text.from_ansi(line.rstrip("\n")).plain if "\x1b" in line else line.rstrip("\n"))
@@ -46,9 +52,12 @@ def follow(command: Sequence[str], variables: Mapping[str, str], hear: Callable[
 
 
 @contextmanager
-def _running(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[subprocess.Popen[str]]:
+def _running(
+    command: Sequence[str], variables: Mapping[str, str], folder: Path | None
+) -> Iterator[subprocess.Popen[str]]:
     with subprocess.Popen(
         command,
+        cwd=folder,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -28,12 +28,14 @@ from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import within
 from hetrl.verl import VERSION, keys
-from hetrl.verl.export import Export, export
+from hetrl.verl.changes import is_listed
+from hetrl.verl.export import export
 from hetrl.verl.hook import MODULE, RUN_ID_VARIABLE, WAIT_VARIABLE, merged
 from hetrl.verl.learning import NO_DATA
 from hetrl.verl.placement import PoolName
 
 _REFUSAL = f"{InputError.__module__}.{InputError.__name__}: "  # as verl's traceback ends
+_NOT_LEARNT = ("trainer.", "ray_kwargs.", "global_profiler.", "hydra.", "data.val_")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
@@ -54,9 +56,17 @@ class VerlRun:
         if not target.address:
             remedy = "start Ray from verl's environment on each node, and give --ray"
             raise InputError(f"cannot run verl, which needs the very GPUs of the plan; {remedy}", "--local")
-        self._plan, self._python, self._address = plan, python, target.address
+        self._plan, self._address = plan, target.address
+        self._python = (
+            str(Path(python).absolute()) if os.sep in python else python
+        )  # verl may start elsewhere
         self._wait = target.wait_seconds
-        self._options, planned = _parted(self._export)
+        self._start, planned = (
+            Path(self._export.folder).absolute(),
+            list(filter(key_of, self._export.overrides)),
+        )
+        if plan.launch:
+            planned = anchored(planned, [self._start, Path(plan.launch.path).parent])
         self._planned, further = planned, anchored(further, [Path.cwd()])
         # verl also stops when its epochs run out, and an epoch has at least one step.
         length = {keys.STEPS: steps, keys.EPOCHS: steps} if steps else {}
@@ -67,9 +77,10 @@ class VerlRun:
         def earlier(path: Path) -> Settings:
             return _settings(export(load_plan(path), plan_path).overrides, further)
 
-        self.folder = VerlFolder(output, plan_path, self._settings, earlier)
+        own = _experiment(planned) if plan.launch else {}
+        self.folder = VerlFolder(output, plan_path, self._settings, earlier, own, self._start)
         self._further, self._length = further, length
-        warnings = [*self._export.warnings, *departures(planned, further)]
+        warnings = [*self._export.warnings, *departures(planned, further), *self.folder.warnings]
         self.warnings = [
             each for each in warnings if each != NO_DATA or keys.TRAIN_FILES not in self._settings
         ]
@@ -77,8 +88,9 @@ class VerlRun:
     @property
     def command(self) -> list[str]:
         supplied = self.folder.supplied | self._length
+        options = [word for word in self._export.overrides if not key_of(word)]
         overrides = with_supplied(self._planned, self._further, supplied)
-        return [self._python, *self._export.program, *self._options, *overrides]
+        return [self._python, *self._export.program, *options, *overrides]
 
     def check_python(self) -> None:
         if not shutil.which(self._python):
@@ -118,7 +130,7 @@ class VerlRun:
                 log(line)
                 tell(line)
 
-            if not (ending := follow(self.command, self._variables(), hear)).code:
+            if not (ending := follow(self.command, self._variables(), hear, self._start)).code:
                 return
             where = f"Its log is {folder.log}."
             if ending.reason.startswith(_REFUSAL):
@@ -161,12 +173,10 @@ def _ignore(_: str) -> None:
     pass
 
 
-def _parted(started: Export) -> tuple[list[str], list[str]]:
-    """Hydra's options, and the overrides."""
-    overrides = list(filter(key_of, started.overrides))
-    if launch := started.launch:
-        overrides = anchored(overrides, [Path.cwd(), Path(launch.path).parent])
-    return [word for word in started.overrides if not key_of(word)], overrides
+def _experiment(overrides: Sequence[str]) -> Settings:
+    """What a launch says of its learning. The trainer's own keys are about its length, logs and saving."""
+    settings = read_settings(overrides).items()
+    return {key: value for key, value in settings if not (is_listed(key) or key.startswith(_NOT_LEARNT))}
 
 
 def _settings(planned: Sequence[str], further: Sequence[str]) -> Settings:

@@ -9,7 +9,7 @@ from rich.text import Text
 from hetrl.report.text import TIMES, grid, headings, paragraph, seconds
 from hetrl.spec.plan import CHECK, Plan
 from hetrl.verl.hook import VARIABLES_KEY
-from hetrl.verl.placement import decode
+from hetrl.verl.placement import gpus_by_node
 
 _SECTION = "actor_rollout_ref."  # which nearly every key starts with
 _MOST_NODES = 4
@@ -29,9 +29,7 @@ def changes_view(plan: Plan) -> Group:
         if not change.key.startswith(VARIABLES_KEY):
             cells = change.key.removeprefix(_SECTION), _value(change.before), _value(change.after)
             table.add_row(*map(paragraph, cells))
-    nodes = list(
-        dict.fromkeys(group.node for pool in decode(plan.launch.placement).values() for group in pool)
-    )
+    nodes = list(gpus_by_node(plan.launch.placement))
     more = f" and {len(nodes) - _MOST_NODES:,} more" if len(nodes) > _MOST_NODES else ""
     pinned = paragraph(f"It is pinned to {', '.join(nodes[:_MOST_NODES])}{more}.")
     return Group(_gain(plan, plan.launch.step_seconds), *[table] * (table.row_count > 1), pinned)

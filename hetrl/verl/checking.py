@@ -64,7 +64,7 @@ def check(cluster: Cluster, reading: Reading, hints: Hints) -> Verdict:
         "warnings": (*memory, *remedies(reading, at_caps), *_understated(launch), *reading.notes.warnings),
         "assumptions": (*assumptions, *[_UNPINNED] * unpinned, *figures.assumptions),
     }
-    works = step.fits != "no" and not reading.notes.refused
+    seconds = None if step.fits == "no" else step.seconds
     with within(source=reading.path):
         plan = Plan(
             cluster=cluster,
@@ -72,9 +72,9 @@ def check(cluster: Cluster, reading: Reading, hints: Hints) -> Verdict:
             tasks=tasks,
             estimate=figures.model_copy(update=notes),
             search=Search(solver=CHECK, seed=0, seconds=time.monotonic() - began, evaluations=1),
-            launch=saved_launch(
-                reading, {}, placement, launch.workload, tasks, step.seconds if works else None
-            ),
+            launch=None
+            if reading.notes.refused
+            else saved_launch(reading, {}, placement, launch.workload, tasks, seconds),
         )
     return Verdict(plan, phases, replace(reading, launch=launch), trial is not at_caps)
 

@@ -8,20 +8,18 @@ from hetrl.cost.reading import read_step
 from hetrl.errors import InputError
 from hetrl.inputs.paths import search_folders
 from hetrl.spec.plan import CHECK, Plan, SavedLaunch
-from hetrl.verl import VERSION, keys
+from hetrl.verl import VERSION
 from hetrl.verl.expressing import express
 from hetrl.verl.hook import pinning_overrides, pinning_variables
 from hetrl.verl.learning import NO_DATA, own_folder_overrides
+from hetrl.verl.loose_ends import loose_ends
 from hetrl.verl.overrides import context_warnings, to_overrides
 from hetrl.verl.placement import Placement, decode
 from hetrl.verl.saving import edited_arguments, edited_script
 from hetrl.verl.text.arguments import Arguments
-from hetrl.verl.text.notes import Notes
-from hetrl.verl.text.settings import Settings
 from hetrl.verl.text.unknown import as_typed
 
 ENTRY = "verl.trainer.main_ppo"
-_UNSAVED = f"The launch sets no {keys.SAVE_EVERY}, so verl will save no model; set it, or use `hetrl apply`."
 
 
 class Export(NamedTuple):
@@ -31,6 +29,7 @@ class Export(NamedTuple):
     warnings: list[str]
     entry: str = ENTRY  # the module or file that is started
     launch: SavedLaunch | None = None  # the user's own
+    folder: str = ""  # that its script starts verl in
 
     @property
     def program(self) -> list[str]:
@@ -66,14 +65,10 @@ def export(plan: Plan, path: str | None = None) -> Export:
     """Raises `InputError` if verl cannot run the plan as it is. `path` is the plan's file."""
     if plan.launch:
         exported = launch_export(plan, arguments := edited_arguments(plan))
-        every = Settings(arguments, Notes()).peek(keys.SAVE_EVERY)
-        unsaved = every is None or (isinstance(every, int) and every <= 0)
-        return exported._replace(warnings=exported.warnings + [_UNSAVED] * unsaved)
+        return exported._replace(warnings=[*exported.warnings, *loose_ends(plan.launch, arguments)])
     if plan.search and plan.search.solver == CHECK:
         remedy = "run `hetrl plan CLUSTER --verl FILE` on the launch, and export that plan"
-        raise InputError(
-            f"was saved by `check` without its launch, whose experiment it would change; {remedy}"
-        )
+        raise InputError(f"was saved by `check` without a launch that starts; {remedy}")
     launch, placement, evaluator, tasks = express(plan)
     warnings = [
         *estimate(evaluator, read_step(evaluator, tasks)).warnings,
@@ -96,4 +91,4 @@ def launch_export(plan: Plan, arguments: Arguments) -> Export:
     words, env = list(map(as_typed, arguments.words)), {k: as_typed(v) for k, v in arguments.env.items()}
     warnings = list(plan.estimate.warnings if plan.estimate else ())
     entry = as_typed(arguments.entry) or ENTRY
-    return Export(words, env, decode(plan.launch.placement), warnings, entry, plan.launch)
+    return Export(words, env, decode(plan.launch.placement), warnings, entry, plan.launch, arguments.folder)

@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import zlib
+from collections import Counter
 from typing import Any, Literal, NamedTuple, get_args
 
 from hetrl.errors import InputError
@@ -67,3 +68,7 @@ def _placement(data: Any) -> Placement:
     ):
         raise ValueError
     return placement
+
+
+def gpus_by_node(encoded: str) -> Counter[str]:
+    return Counter(group.node for pool in decode(encoded).values() for group in pool for _ in group.gpus)

@@ -1,9 +1,7 @@
 """A user's launch as a plan carries it, and as it comes out again."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Mapping
-from itertools import chain
 from pathlib import Path
 
 from hetrl.errors import InputError
@@ -11,7 +9,7 @@ from hetrl.spec.metrics import placement_digest
 from hetrl.spec.plan import Change, Plan, SavedLaunch, TaskPlan
 from hetrl.spec.workload import Task, Workload
 from hetrl.verl.changes import Changes, edited_words, override
-from hetrl.verl.placement import Placement, decode, encode
+from hetrl.verl.placement import Placement, encode, gpus_by_node
 from hetrl.verl.reading import Reading
 from hetrl.verl.text.arguments import Arguments, read_arguments
 from hetrl.verl.text.notes import Notes
@@ -69,8 +67,7 @@ def edited_script(saved: SavedLaunch) -> str | None:
         return None
     if not (changes := _changes(saved)):
         return saved.text
-    groups = chain.from_iterable(decode(saved.placement).values())
-    gpus = Counter(node for node, own in groups for _ in own)
+    gpus = gpus_by_node(saved.placement)
     overrides = [override(key, value) for key, value in changes.items() if value is not None]
     removed = [key for key, value in changes.items() if value is None]
     return rewrite(saved.text, overrides, removed, len(gpus), max(gpus.values()))

@@ -53,8 +53,8 @@ def _python(_folder):
     signal.signal(signal.SIGTERM, handler)
 
 
-def plan_launch(more=""):
-    Path("job/train.sh").write_text(SCRIPT.replace(" A.", " actor_rollout_ref.") + more)
+def plan_launch(more="", before=""):
+    Path("job/train.sh").write_text(before + SCRIPT.replace(" A.", " actor_rollout_ref.") + more)
     planner.plan("cluster.json", verl="job/train.sh", evaluations=3).save("plan.json")
 
 
@@ -141,8 +141,61 @@ def test_a_launchs_own_folder_is_used_and_not_resumed_by_another_run(hetrl):
     assert hetrl(f"{APPLY} 2").code == 0
     assert Path("mine/global_step_2").is_dir()
     assert [word for word in started()[0] if "save_freq" in word] == ["trainer.save_freq=7"]
-    code, _, errors = hetrl(f"{APPLY} 3 -o other")
-    assert (code, "which this run did not write" in errors) == (2, True)
+    for mode in ("disable", "auto"):
+        code, _, errors = hetrl(f"{APPLY} 3 -o other -- trainer.resume_mode={mode}")
+        assert (code, "which this run did not write" in errors) == (2, True)
+
+
+def test_the_users_own_checkpoints_are_resumed_only_when_asked_and_never_written_over(hetrl):
+    for step in (1, 2):
+        Path(f"mine/global_step_{step}").mkdir(parents=True)
+    Path("mine/latest_checkpointed_iteration.txt").write_text("2")
+    plan_launch("trainer.default_local_dir=mine")
+    assert "resume_mode=auto to go on" in hetrl(f"{APPLY} 3").err
+    earlier = "trainer.resume_mode=resume_path trainer.resume_from_path=mine/global_step_1"
+    assert "could write over" in hetrl(f"{APPLY} 3 -- {earlier}").err
+    errors = hetrl(f"{APPLY} 3 -- trainer.resume_mode=auto").err
+    assert (steps_in(errors), "resumes from step 2, which this run did not take" in errors) == ([3], True)
+
+
+@pytest.mark.parametrize("first", ["", "actor_rollout_ref.actor.clip_ratio=0.1"])
+def test_another_experiment_does_not_take_over_a_run(hetrl, first):
+    plan_launch(first)
+    hetrl(f"{APPLY} 1")
+    assert hetrl(f"{APPLY} 2 -- actor_rollout_ref.actor.optim.lr=1e-7").code == 0
+    plan_launch("" if first else "actor_rollout_ref.actor.clip_ratio=0.3")
+    code, _, errors = hetrl(f"{APPLY} 2")
+    assert (code, "is a run whose actor_rollout_ref.actor.clip_ratio" in errors) == (2, True)
+
+
+def test_the_scripts_folder_and_the_files_that_it_reads_count(hetrl):
+    Path("train.parquet").write_text("others")
+    Path("job/settings.sh").write_text("LR=5e-06")
+    plan_launch(
+        "actor_rollout_ref.actor.optim.lr=${LR:-1e-6} trainer.default_local_dir=out",
+        "cd job\n. ./settings.sh\n",
+    )
+    assert hetrl(f"{APPLY} 1").code == 0
+    words, _ = json.loads(Path("job/started.json").read_text())
+    assert {
+        f"data.train_files=[{Path('job/train.parquet').absolute()}]",
+        "actor_rollout_ref.actor.optim.lr=5e-06",
+    } < set(words)
+    assert Path("job/out/global_step_1").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        (". ./absent.sh", "reads './absent.sh', which is not here"),
+        ("cd absent", "which is not here"),
+        ("[ $# -ge 1 ] || exit 1", "exits before verl"),
+    ],
+)
+def test_a_script_that_would_not_reach_verl_here_is_refused(hetrl, before, words):
+    plan_launch(before=f"{before}\n")
+    code, _, errors = hetrl(f"{APPLY} 1")
+    assert (code, words in errors) == (2, True)
 
 
 def test_the_users_files_in_a_run_are_left_alone(hetrl):

@@ -66,6 +66,37 @@ def test_the_engine_changes_only_when_asked(hetrl, more, engine):
     )
 
 
+@pytest.mark.parametrize(
+    ("more", "kept"),
+    [
+        ("A.actor.loss_agg_mode=seq-mean-token-sum-norm A.actor.loss_scale_factor=1024", set()),
+        ("A.actor.loss_agg_mode=seq-mean-token-sum-norm", {"batch"}),
+        ("A.actor.policy_loss.loss_mode=kl_cov", {"batch"}),
+        ("A.actor.policy_loss.loss_mode=geo_mean", {"batch", "nodes"}),
+    ],
+)
+def test_a_loss_that_depends_on_its_micro_batches_keeps_them(hetrl, more, kept):
+    write(f"data.train_batch_size=1024 A.actor.ppo_mini_batch_size=1024 {more}", count=2)
+    changed = {change["key"] for change in json.loads(hetrl(f"{PLAN} --json").out)["launch"]["changes"]}
+    kinds = {"batch": r"actor\.(use_dynamic_bsz|ppo_m)", "nodes": "nnodes"}
+    assert {kind for kind, key in kinds.items() if not re.search(key, " ".join(changed))} == kept
+
+
+def test_adapters_are_not_lost_to_the_other_engine(hetrl):
+    write("A.model.lora_rank=32")
+    result = hetrl(f"{PLAN} --engine verl")
+    assert (result.code, "LoRA" in result.err) == (2, True)
+
+
+def test_an_export_names_what_no_listed_key_can_mend(hetrl):
+    write("trainer.n_gpus_per_node=4 'trainer.experiment_name=on${trainer.n_gpus_per_node}'")
+    Path("launch.sh").write_text("export CUDA_VISIBLE_DEVICES=4,5,6,7\n" + Path("launch.sh").read_text())
+    hetrl(f"{PLAN} -o plan.json")
+    told = said(hetrl("export plan.json --to verl"))
+    for words in ("chose its GPUs at line 1", "experiment_name is made from", "will save no model"):
+        assert words in told
+
+
 def test_the_cheapest_plan_of_a_launch_leaves_nodes_out(hetrl):
     write("trainer.nnodes=2", count=2, price_per_hour=30)
     hetrl(f"{PLAN} --objective cost -o plan.json")
@@ -119,14 +150,19 @@ def test_flash_attention_is_kept_off_a_v100(hetrl):
     [
         ("trainer.use_legacy_worker_impl=auto", "has no key trainer.use_legacy_worker_impl"),
         ("A.actor.megatron.param_offload=True", "without model_engine=megatron"),
+        ("+A.actor.clip_ratio_hihg=0.28", "did you mean actor_rollout_ref.actor.clip_ratio_high?"),
+        ("+A.rollout.mine=1", "that section takes no other"),
+        ("trainer.experiment_name=lr=3", "Hydra takes no bare = in trainer.experiment_name"),
+        ("A.rollout.quantization=awq", "use fp8 or torchao"),
         ("+trainer.nnodes=1", "Hydra refuses to add it"),
     ],
 )
 def test_what_hydra_would_refuse_is_exit_3_and_is_not_planned(hetrl, more, words):
     write(more)
     for command in (CHECK, PLAN):
-        result = hetrl(command)
+        result = hetrl(f"{command} -o plan.json")
         assert (result.code, words in said(result), "breaks none" in result.out) == (3, True, False)
+    assert hetrl("export plan.json --to verl").code == 2
 
 
 @pytest.mark.parametrize("path", ["/ckpt/step_400/hf", "$HOME/models/mine"])

@@ -326,7 +326,7 @@ def test_an_expert_parallel_engine_holds_one_copy(read, gpus, size, words):
     ("more", "adapted"),
     [
         ("A.model.lora_rank=8", ["actor"]),
-        ("critic.model.lora.rank=8", ["critic"]),
+        ("critic.model.lora_rank=8", ["critic"]),
         ("A.model.lora_rank=0", []),
     ],
 )

@@ -21,6 +21,8 @@ VERL = "python3 -m verl.trainer.main_ppo"
             f'{VERL} \\\n  a.m=1 \\\n  "$@" | tee log\n',
             f'{VERL} \\\n  a.m=1 \\\n  a.n=4 \\\n  "$@" | tee log\n',
         ),
+        (f"N=1\n{VERL} a.n=$N\nevaluate $N\n", f"N=1\n{VERL} a.n=4\nevaluate $N\n"),
+        (f"for x in 1 2; do {VERL} a.n=1 a.x=$x; done", f"for x in 1 2; do {VERL} a.n=4 a.x=$x; done"),
         (f'srun bash -c "{VERL} a.n=1"\n', f'srun bash -c "{VERL} a.n=4"\n'),
         (f"{VERL} a.n=1\n{VERL} a.n=1\n", f"{VERL} a.n=4\n{VERL} a.n=1\n"),
     ],
@@ -47,6 +49,23 @@ def test_a_batch_that_follows_slurms_sizes_keeps_its_value():
     script = f"#SBATCH -N 2 --gpus-per-node=4\n{VERL} a.n=$SLURM_NNODES a.batch=$((SLURM_NNODES * 64))\n"
     edited = rewrite(script, ["a.n=4"], [], 4, 8)
     assert edited == f"#SBATCH -N 4 --gpus-per-node=8\n{VERL} a.n=$SLURM_NNODES a.batch=128\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('--nodes="1" --gres="gpu:4090:4"', '--nodes="2" --gres="gpu:4090:8"'),
+        ("-N 1 --ntasks-per-node=4 --gpus-per-task=1", "-N 2 --ntasks-per-node=8 --gpus-per-task=1"),
+        ("-N 1 -n 1 --gpus=h100:4", "-N 2 -n 2 --gpus=h100:16"),
+    ],
+)
+def test_slurm_is_asked_for_the_new_sizes_in_the_form_that_it_had(before, after):
+    assert rewrite(f"#SBATCH {before}\n{VERL} a.n=1\n", [], [], 2, 8).startswith(f"#SBATCH {after}\n")
+
+
+def test_ray_is_started_with_a_pools_new_size():
+    script = f"G=4\nray start --num-gpus $G\n{VERL} trainer.n_gpus_per_node=$G\n"
+    assert rewrite(script, ["trainer.n_gpus_per_node=8"], [], 1, 8) == script.replace("G=4", "G=8")
 
 
 def test_what_cannot_be_edited_is_refused():

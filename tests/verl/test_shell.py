@@ -24,6 +24,9 @@ SCRIPTS = [
     'f() { local a=$1; shift; go $a "$@"; return; go no; }\nfunction g { f x "y z"; }\ng',
     'for k in a b; do L="${L:-} $k=1"; done; go $L',
     ": <<'END'\nit's go no\nEND\nC='go \"a b\"'; eval \"$C\"",
+    "for n in 4 2 1; do [ $n = 4 ] && continue; N=$n; break; done; go $N",
+    'I=0; L=; while [ $I -lt 3 ]; do L="$L $I"; I=$((I + 1)); done; until true; do L=; done; go $L',
+    "for a in 1 2; do while true; do break; done; N=$a; done; go $N",
     "while [ $# -gt 0 ]; do N=1; shift; done; X=1; unset X; go ${N:-0} ${X:-2}",
 ]
 
@@ -99,3 +102,12 @@ def test_a_command_sees_exported_variables_and_its_own():
 def test_a_script_that_cannot_be_followed_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         commands(text)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["for n in 1 2; do N=$n; probe && break; done", "while probe; do N=2; done", "for ((;;)); do N=2; done"],
+)
+def test_what_a_loop_of_unknown_length_changes_is_unknown(loop):
+    changed, kept = arguments(f"N=0; M=5; {loop}; go $N $M")
+    assert ("loop at line 1" in reason_of(changed), kept) == (True, "5")

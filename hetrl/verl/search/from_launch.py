@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.fullest import fullest
-from hetrl.errors import InputError, NoFitError
+from hetrl.errors import NoFitError
 from hetrl.solver.outcome import Limits
 from hetrl.solver.solve import Solver
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import Estimate, SavedLaunch, TaskPlan
 from hetrl.spec.workload import Engine, Task
-from hetrl.verl import VERSION, keys
 from hetrl.verl.arranging import ranks_of
 from hetrl.verl.changes import (
     Changes,
@@ -29,6 +27,7 @@ from hetrl.verl.placement import Placement
 from hetrl.verl.reading import Reading
 from hetrl.verl.saving import saved_launch
 from hetrl.verl.search.dispatch import Report
+from hetrl.verl.search.keeping import check_plannable, launch_pins, learns_alike
 from hetrl.verl.search.outcome import VerlOutcome
 from hetrl.verl.search.tuner import Trial, Tuner, trial_of
 
@@ -52,11 +51,6 @@ _SERVER_CHOICES = (
     ("sleeps",),
     ("context",),
 )
-# Each key, and what it turns on that takes GPUs which a plan knows nothing of.
-_UNPLANNED = {
-    "distillation.enabled": "a teacher's pool",
-    f"{keys.ROLLOUT}.disaggregation.enabled": "separate engines for prefill and decoding",
-}
 
 
 class LaunchOutcome(VerlOutcome):
@@ -71,7 +65,7 @@ class LaunchOutcome(VerlOutcome):
     ) -> None:
         """Raises `NoFitError` if no layout is found with which the launch starts and fits."""
         self._reading, workload = reading, reading.launch.workload
-        _check_plannable(reading, engine)
+        check_plannable(reading, engine)
         own = checked_evaluator(cluster, reading)
         wanted = own if engine in (None, workload.engine) else _on_engine(own, engine)
         only = reading.launch._replace(workload=wanted.workload) if engine != "verl" else reading.launch
@@ -135,7 +129,7 @@ class LaunchOutcome(VerlOutcome):
             super()._search()
 
     def _tuner(self, evaluator: Evaluator, even: bool = False) -> Tuner:
-        return Tuner(evaluator, _pins(self._reading, evaluator.workload.engine), even)
+        return Tuner(evaluator, launch_pins(self._reading, evaluator.workload.engine), even)
 
     def _check_time(self) -> None:
         """A launch that works is a first plan already."""
@@ -154,6 +148,8 @@ class LaunchOutcome(VerlOutcome):
         launch = launch._replace(rollout=launch.rollout._replace(max_sequences=most))
         if "rollout" in launch.pools:  # where it never sleeps, whatever it is told
             launch = launch._replace(rollout=launch.rollout._replace(sleeps=own.rollout.sleeps))
+        if not learns_alike(self._reading, launch):
+            return None
         ranks = ranks_of(trial.evaluator.topology, trial.placement)
         runs = can_become(self._reading, launch) and not broken_gpu_rules(trial.evaluator, launch, ranks)
         return trial._replace(launch=launch) if runs else None
@@ -187,63 +183,6 @@ class LaunchOutcome(VerlOutcome):
 
 def _on_engine(evaluator: Evaluator, engine: Engine | None) -> Evaluator:
     return Evaluator(evaluator.topology.cluster, evaluator.workload.model_copy(update={"engine": engine}))
-
-
-def _check_plannable(reading: Reading, engine: Engine | None) -> None:
-    settings = reading.settings
-    if engine == "torch":
-        remedy = "use verl-fsdp or verl-megatron, or write a workload"
-        raise InputError(f"the torch engine would not follow a launch's other settings; {remedy}", "engine")
-    unplanned = [(key, what) for key, what in _UNPLANNED.items() if settings.peek(key)]
-    if (name := settings.text("model_engine", "dp")) not in ("dp", "megatron"):
-        unplanned.append(("model_engine", f"{name}, which is neither FSDP nor Megatron"))
-    old = next(
-        (each.key for each in settings.typed if each.key == "reward_model.enable" and each.value), None
-    )
-    if old and reading.schedule.trainer != "fully_async":
-        unplanned.append(
-            (old, f"a reward model that verl {VERSION} ignores, unless it is under {keys.REWARD}")
-        )
-    for key, what in unplanned:
-        raise InputError(
-            f"HetRL cannot plan for {what}; `hetrl check` still reads the rest", key, reading.path
-        )
-
-
-def _pins(reading: Reading, engine: Engine) -> dict[str, dict[str, Any]]:
-    """What the search must leave as the launch has it."""
-    launch, settings = reading.launch, reading.settings
-    target = launch._replace(workload=launch.workload.model_copy(update={"engine": engine}))
-    roles = on_engine_of(reading, target).launch.roles
-    kept = ["lora", "padded", "fused_logits", "logit_copies", "flash_attention"]
-    pins: dict[str, dict[str, Any]] = {
-        name: {field: getattr(role, field) for field in kept} for name, role in roles.items()
-    }
-    pins["rollout"] = {}
-    if launch.rollout.weight_bits:  # in blocks, which another TP may not cut evenly
-        pins["rollout"] = {"weight_bits": launch.rollout.weight_bits, "tensor": launch.rollout.tensor}
-    if not _may_cap_context(reading):
-        pins["rollout"]["context"] = launch.rollout.context
-    if settings.peek(f"{keys.ROLLOUT}.enable_sleep_mode") is False:
-        pins["rollout"]["sleeps"] = False
-    if reading.schedule.trainer == "separate_async" and settings.flag(keys.HYBRID, True):
-        # The trainer's GPUs hold such engines too, which are not costed. So they get no less room.
-        pins["rollout"] |= {"tensor": launch.rollout.tensor, "memory_share": launch.rollout.memory_share}
-        pins["actor"] |= {"offloads_weights": True, "offloads_optimizer": True}
-    if launch.reward:
-        pins["reward"] = {"context": launch.reward.context}
-    return pins
-
-
-def _may_cap_context(reading: Reading) -> bool:
-    """At the longest sequence. That must cut nothing short that is not cut now, nor anything less."""
-    settings, workload, context = reading.settings, reading.launch.workload, reading.launch.rollout.context
-    own_lengths = ("prompt_length", "response_length", "engine_kwargs.vllm.max_model_len")
-    return (
-        settings.text(f"{keys.ROLLOUT}.name", "vllm") == "vllm"
-        and not any(settings.peek(f"{keys.ROLLOUT}.{key}") for key in own_lengths)
-        and (not context or context > workload.prompt.max + workload.response.max)
-    )
 
 
 def _reverted(launch: Launch, own: Launch) -> Iterator[Launch]:

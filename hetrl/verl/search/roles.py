@@ -128,7 +128,8 @@ class RoleFitter:
         legal = (
             cut for cut in degrees(trained, gpus, self._megatron) if cut.sequence == 1 or not self._padded
         )
-        for cut in pinned or legal:
+        sequence = self._pins.get("actor", {}).get("sequence")
+        for cut in pinned or (cut for cut in legal if sequence in (None, cut.sequence)):
             yield cut
             for shard in (
                 () if self._megatron else sorted({cut.sequence, node // 2, node, 2 * node, 4 * node})

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
 from hetrl.verl.text.notes import Notes
-from hetrl.verl.text.shell.script import Command, Script
+from hetrl.verl.text.shell.script import Command, Script, is_activation
 from hetrl.verl.text.shell.slurm import slurm_variables
 from hetrl.verl.text.shell.syntax import ASSIGNMENT
 from hetrl.verl.text.shell.variables import doubted
@@ -38,6 +38,7 @@ class Arguments(NamedTuple):
     script: bool = False  # whether the text is a shell script with a command that starts verl
     wrapper: list[str] = []  # noqa: RUF012 (the words before the Python, such as `ray job submit --`)
     skipped: list[int] = []  # noqa: RUF012 (the lines of the script's other commands that may matter)
+    folder: str = ""  # that verl starts in, where the script is followed here
     cut: str = ""  # why the command ends before its overrides do, if it does
 
 
@@ -108,6 +109,16 @@ def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None,
     if not launches:
         return Arguments([word for command in loose for word in command.words], loose[0].env)
     first, rivals = launches[0], launches[: count_chosen(launches)]
+    exits = [
+        each.line
+        for each in commands[: commands.index(first)]
+        if each.words[0] == "exit" and not each.captured
+    ]
+    if exits and environment is not None:
+        remedy = "mend what it checks, or run the script that `hetrl export` prints"
+        raise InputError(
+            f"started here with no arguments, the script exits before verl; {remedy}", f"line {exits[0]}"
+        )
     if len(rivals) == 1 < len(launches):
         notes.warnings.append(
             f"verl is started {len(launches)} times; this is the first, at line {first.line}"
@@ -120,7 +131,7 @@ def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None,
     words = doubted([rival.words for rival in rivals], first.doubt)
     skipped = {command.line for command in commands if command not in rivals and _matters(command)}
     arguments = after_entry(first.wrapper + words, first.env)
-    return arguments._replace(script=True, skipped=sorted(skipped), cut=cut)
+    return arguments._replace(script=True, skipped=sorted(skipped), folder=first.folder, cut=cut)
 
 
 def followed(text: str, environment: Mapping[str, str] | None = None, path: str = "") -> Script:
@@ -200,7 +211,7 @@ def _note_script(script: Script, notes: Notes) -> None:
             f"The script gets no arguments or variables, so its defaults hold for {some}."
         )
     for words, _, line, *_ in script.commands:
-        if words[0] in ("source", ".") and words[1:] and not re.search("activate|conda|bashrc", words[1]):
+        if words[0] in ("source", ".") and words[1:] and not is_activation(words[1]):
             notes.assumptions.append(
                 f"The file {show(readable(words[1]))}, which line {line} reads, sets no sizes."
             )

@@ -26,6 +26,13 @@ def config_keys(megatron: bool, trainer: str) -> Mapping[str, bool]:
     }
 
 
+@cache
+def _fields(megatron: bool) -> Mapping[str, list[str]]:
+    """Of the sections that verl makes into dataclasses, which take no other key."""
+    sections = json.loads(_DATA.read_bytes())[f"{_ENGINES[megatron]} fields"]
+    return {section: names.split() for section, names in sections.items()}
+
+
 def check_keys(settings: Settings, megatron: bool, trainer: str) -> None:
     """In their order, since an override may add a key that a later one sets."""
     if settings.unread_config or settings.text("model_engine", "dp") not in _ENGINES:
@@ -61,6 +68,11 @@ def _refusal(
         if megatron:
             return f"{lacks} {key} under Megatron; remove FSDP's keys"
         return f"{lacks} {key} without model_engine=megatron; add that, or remove Megatron's keys"
+    section, _, name = key.rpartition(".")
+    if sign and key not in known and name not in _fields(megatron).get(section, [name]):
+        meant = mistyped(key, known)
+        remedy = f"did you mean {meant}?" if meant else "remove it"
+        return f"{lacks} {key}, and that section takes no other; {remedy}"
     absent = next((name for name in (key, *dict(typed.leaves)) if name not in known), None)
     if sign or not absent or known.get(key) is False:  # a key with no value takes any table
         return None

@@ -37,6 +37,7 @@ class _Launch(NamedTuple):
     exits: int  # those met before it, as a script may check its own variables and stop
     chosen: bool  # whether it is the one to change
     callers: list[list[Token]]
+    others: list[list[str]]  # the script's other commands
 
 
 def rewrite(
@@ -78,7 +79,7 @@ class _Editor:
         self._wanted = dict(wanted)
         self._force(wanted, most=1)
         for key, change in self._wanted.items():
-            while self._stale(self._launches, [key]) and self._take(_in_place(self.text, key, change)):
+            while self._stale(self._launches, [key]) and self._take(_in_place(self.text, key, change), key):
                 pass
             if change is None and self._stale(self._launches, [key]):
                 raise _refusal(key)
@@ -114,16 +115,21 @@ class _Editor:
         missing = sum(len(self._missing(launch)) for launch in chosen)
         return self._stale(launches, self._wanted), missing, sum(_runs(launch.words) for launch in chosen)
 
-    def _fixed(self, launches: list[_Launch]) -> list[_Launch]:
-        """All that must stay as it is."""
+    def _fixed(self, launches: list[_Launch], key: str) -> list[_Launch]:
+        """All that must stay as it is. Other commands may follow a pool's size, as `ray start` should."""
+        free = key.endswith((".nnodes", ".n_gpus_per_node"))
         return [
-            each._replace(words=_others(each.words, self._wanted if each.chosen else ()), callers=[])
+            each._replace(
+                words=_others(each.words, self._wanted if each.chosen else ()),
+                callers=[],
+                others=[] if free else each.others,
+            )
             for each in launches
         ]
 
-    def _take(self, proposals: Iterable[str]) -> bool:
+    def _take(self, proposals: Iterable[str], key: str = "") -> bool:
         """Keeps the first text that has fewer faults of some kind, and more of none."""
-        fixed, faults, tried = self._fixed(self._launches), self._faults(self._launches), {self.text}
+        fixed, faults, tried = self._fixed(self._launches, key), self._faults(self._launches), {self.text}
         for text in proposals:
             if text in tried:
                 continue
@@ -131,7 +137,11 @@ class _Editor:
             with suppress(InputError):
                 launches = _launches(text)
                 left = self._faults(launches)
-                if self._fixed(launches) == fixed and left != faults and all(map(int.__le__, left, faults)):
+                if (
+                    self._fixed(launches, key) == fixed
+                    and left != faults
+                    and all(map(int.__le__, left, faults))
+                ):
                     self.text, self._launches = text, launches
                     return True
         return False
@@ -153,8 +163,11 @@ def _launches(text: str) -> list[_Launch]:
         words, env, entry, *_ = after_entry(command.wrapper + command.words, command.env)
         env = {name: bare(value) for name, value in env.items()}
         exits = sum(other.words[0] == "exit" for other in script.commands[: script.commands.index(command)])
-        chosen = at < count_chosen(commands)
-        launches.append(_Launch(list(map(bare, words)), env, bare(entry), exits, chosen, command.callers))
+        chosen = at < count_chosen(commands) or command.callers == commands[0].callers  # as a loop repeats it
+        others = [list(map(bare, each.words)) for each in script.commands if each not in commands]
+        launches.append(
+            _Launch(list(map(bare, words)), env, bare(entry), exits, chosen, command.callers, others)
+        )
     return launches
 
 

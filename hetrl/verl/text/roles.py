@@ -35,14 +35,14 @@ def read_roles(settings: Settings, schedule: Schedule, workload: Workload) -> di
             scoring=scoring,
             training=training,
             fused_logits=fused and name != "critic",
-            lora=bool(names.training) and _has_adapters(settings, names.model),
+            lora=bool(names.training) and _has_adapters(settings, names.model, megatron),
             padded=not settings.flag(f"{names.model}.{keys.PACKED}", True),
         )
     return roles
 
 
-def _has_adapters(settings: Settings, model: str) -> bool:
-    return any(settings.whole(f"{model}.{key}", 0, low=-MAX_TOKENS) > 0 for key in ("lora_rank", "lora.rank"))
+def _has_adapters(settings: Settings, model: str, megatron: bool) -> bool:
+    return settings.whole(f"{model}.{'lora.rank' if megatron else 'lora_rank'}", 0, low=-MAX_TOKENS) > 0
 
 
 def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:

@@ -12,7 +12,7 @@ from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
 
 _BATCHED_TOKENS = 8192
-_QUANTISED_BITS = {"fp8": 8, "torchao": 8}
+_QUANTISED_BITS = {"": None, "ascend": None, "fp8": 8, "torchao": 8}
 
 
 def read_rollout(settings: Settings, schedule: Schedule, workload: Workload) -> Server:
@@ -23,10 +23,16 @@ def read_rollout(settings: Settings, schedule: Schedule, workload: Workload) -> 
         _check_hybrid(settings, server.tensor, schedule.pools["trainer"])
     if settings.peek(f"{section}.mode") == "sync":
         settings.notes.refused.append(f"verl {VERSION} no longer takes {section}.mode=sync; remove it")
+    if (kind := settings.text(f"{section}.quantization")) not in _QUANTISED_BITS and _is_vllm(
+        settings, section
+    ):
+        settings.notes.refused.append(
+            f"verl {VERSION} has no {section}.quantization={kind}; use fp8 or torchao"
+        )
     context = _context(settings, section, read_context(settings, ACTOR_PATH, workload.actor))
     server = server._replace(
         context=None if context == workload.prompt.max + workload.response.max else context,
-        weight_bits=_QUANTISED_BITS.get(settings.text(f"{section}.quantization")),
+        weight_bits=_QUANTISED_BITS.get(kind),
     )
     return _with_experts_split(settings, section, server, workload.models["rollout"], pool)
 
@@ -55,8 +61,10 @@ def _context(settings: Settings, section: str, whole: int | None) -> int:
 
 
 def _check_hybrid(settings: Settings, tensor: int, trainer: Pool) -> None:
-    if trainer.gpus % tensor:
-        gpus = f"the {counted(trainer.gpus, 'training GPU')}, which hold engines too"
+    if trainer.gpus % tensor or (trainer.group_size % tensor and tensor % trainer.group_size):
+        gpus = (
+            f"the trainer's {counted(trainer.groups, 'node')} of {trainer.group_size}, which hold engines too"
+        )
         problem = f"{keys.ROLLOUT}.{keys.TENSOR}={tensor} does not divide {gpus}"
         settings.notes.broken.append(f"{problem}; set {keys.HYBRID}=False")
 

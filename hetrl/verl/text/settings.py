@@ -12,7 +12,7 @@ from hetrl.verl.text.arguments import OVERRIDE, Arguments
 from hetrl.verl.text.notes import Notes
 from hetrl.verl.text.spellings import respelt
 from hetrl.verl.text.unknown import is_known, readable, reason_of
-from hetrl.verl.text.values import Alias, Unknown, read_value
+from hetrl.verl.text.values import Alias, Unknown, read_value, stray_character
 
 _OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 _OPTIONS |= {"--config-dir": "path", "-cd": "path"}
@@ -62,6 +62,10 @@ class Settings:
                 raise InputError(f"{show(word)} is not an override; write key=value")
             self.notes.assumptions.append(f"No sizes are in an argument that depends on {reason_of(word)}.")
             return
+        if stray := stray_character(found[3] or ""):
+            self.notes.refused.append(
+                f"Hydra takes no bare {stray} in {found[2]}; give it the value in quotes"
+            )
         self.typed.append(typed := Typed(found[1], found[2], read_value(found[3] or "")))
         for spelt, value in typed.leaves:
             if typed.sign == "~":

@@ -56,6 +56,14 @@ def read_value(text: str) -> object:
     return _WORDS[text.lower()] if text.lower() in _WORDS else _interpolated(text)
 
 
+def stray_character(text: str) -> str | None:
+    """One that Hydra forbids in a plain value. Lists, calls and interpolations are not judged."""
+    if not is_known(text) or re.match(r"""\s*['"[{]|.*(?:\(|\$\{)""", text, re.S):
+        return None
+    found = re.search(r"""[!"#&'),;<=>[\]^`{}]|[^\x00-\x7f]""", re.sub(r"\\.", "", text))
+    return found and found[0]
+
+
 def plain(value: object) -> Any:
     """As JSON can hold it, with what only a run would know as it was typed."""
     match value:

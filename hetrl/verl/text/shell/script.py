@@ -10,19 +10,32 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hetrl.errors import InputError
+from hetrl.spec.wording import show, within
 from hetrl.verl.text.shell.conditions import holds
 from hetrl.verl.text.shell.expansion import Expander
-from hetrl.verl.text.shell.syntax import ASSIGNMENT, Case, For, Function, If, Node, Simple, Subshell, parse
+from hetrl.verl.text.shell.syntax import (
+    ASSIGNMENT,
+    Case,
+    For,
+    Function,
+    If,
+    Node,
+    Simple,
+    Subshell,
+    While,
+    parse,
+)
 from hetrl.verl.text.shell.tokens import Token, UnclosedError
 from hetrl.verl.text.shell.utilities import file_test, printed
 from hetrl.verl.text.shell.variables import Variables, merged, named
-from hetrl.verl.text.unknown import is_known, unknown
+from hetrl.verl.text.unknown import as_typed, is_known, unknown
 
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = ("bash", "sh", "zsh")
 _ASCEND_PROBE = re.compile("torch_npu|npu-smi")  # verl's examples ask this to choose between NPUs and GPUs
 _COUNTING = re.compile(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", re.S)
-_MOST_STEPS = 50_000
+_MOST_STEPS, _MOST_TURNS = 50_000, 200
+_ACTIVATION = re.compile("activate|conda|bashrc")
 
 _Status = bool | None  # None if only a run would tell
 
@@ -34,11 +47,21 @@ class Command(NamedTuple):
     doubt: str  # the mark of the undecided branch that it is in, if any
     callers: list[list[Token]]  # its words as typed, then those of each function call, `eval` or `bash -c`
     wrapper: list[str]  # the words before the shells that it is in, such as `srun`
+    folder: str  # that it starts in, where the script is followed here
     captured: bool = False  # whether it is in a `$( )`
 
 
 class _LeaveError(Exception):
     """`return`, or `exit` in a branch that may not be taken."""
+
+
+class _TurnError(Exception):
+    """`break` or `continue`, which is its argument."""
+
+
+class _Loop(NamedTuple):
+    doubt: str  # that it is in itself
+    ends: list[Variables]  # where only a run would tell whether it goes on
 
 
 class Script:
@@ -59,6 +82,7 @@ class Script:
         self._wrapper: list[str] = []
         self._output: list[str | None] = []  # None is what only a run would tell
         self._doubt = ""
+        self._loop: _Loop | None = None
         self._steps = 0
         own = {"PWD": str(Path.cwd())} if self._here else {}
         own |= dict.fromkeys(("0", "BASH_SOURCE"), path or unknown("the script's own path", "$0"))
@@ -101,13 +125,42 @@ class Script:
                 )
             case Case():
                 status = self._fork(self._arms(node), node.word.line)
-            case For(name, words, body):
-                for value in self.expander.fields(words):
-                    self.expander.variables[name] = [value]
-                    self._run(body)
+            case For(line=line) | While(line=line):
+                self._repeat(node, line)
             case Function(name, body):
                 self._functions[name] = body
         return status
+
+    def _repeat(self, loop: For | While, line: int) -> None:
+        outer, self._loop = self._loop, (own := _Loop(self._doubt, []))
+        try:
+            for _ in self._turns(loop, own):
+                try:
+                    self._run(loop.body)
+                except _TurnError as turn:
+                    if turn.args == ("break",):
+                        break
+        finally:
+            self._loop = outer
+        doubt = unknown(f"the loop at line {line}")
+        self.expander.variables = merged([*own.ends, self.expander.variables], self._arrays, doubt)
+
+    def _turns(self, loop: For | While, own: _Loop) -> Iterator[None]:
+        """A `while` has one turn more once its end is in doubt, so that what it changes becomes unknown."""
+        if isinstance(loop, For):
+            for value in self.expander.fields(loop.words):
+                self.expander.variables[loop.name] = [value]
+                yield
+            return
+        for turn in range(1, _MOST_TURNS + 1):
+            answer = None if loop.condition is None else self._run(loop.condition)
+            if answer is False:
+                return
+            last = answer is None or bool(own.ends) or turn == _MOST_TURNS
+            own.ends.extend([dict(self.expander.variables)] * last)
+            yield
+            if last:
+                return
 
     def _arms(self, case: Case) -> list[Node | bool]:
         """Those that may be taken."""
@@ -139,7 +192,7 @@ class Script:
     @contextmanager
     def _subshell(self) -> Iterator[None]:
         outer = dict(self.expander.variables), set(self._exported), self._wrapper
-        with suppress(_LeaveError):
+        with suppress(_LeaveError, _TurnError):
             yield
         self.expander.variables, self._exported, self._wrapper = outer
 
@@ -220,6 +273,12 @@ class Script:
                 raise _LeaveError
             case ["exit", *_] if self._doubt:  # a certain one is a usage message, for want of arguments
                 raise _LeaveError
+            case ["break" | "continue" as turn, *_] if self._loop:
+                if self._doubt == self._loop.doubt:
+                    raise _TurnError(turn)
+                self._loop.ends.append(dict(variables))
+            case ["source" | ".", path, *_] if self._here and not is_activation(path):
+                self._source(path, line)
             case ["shift", *count] if re.fullmatch(r"\d{0,9}", "".join(count)):
                 variables["@"] = variables["@"][int("".join(count) or 1) :]
             case ["unset", *names]:
@@ -233,7 +292,6 @@ class Script:
             case ["read", *options]:
                 return self._read(options, env.get("IFS"), command)
             case ["cd", *options]:
-                self._record(words, env, line)
                 return self._change_folder(options[-1] if options else "", line)
             case _:
                 return self._start(words, env, command)
@@ -281,6 +339,20 @@ class Script:
             self.expander.variables |= {name: fields[at : at + 1] for at, name in enumerate(names)}
         return "d" not in flags  # it meets the end before that delimiter
 
+    def _source(self, path: str, line: int) -> None:
+        """What it sets may be anything, such as the learning rate."""
+        try:
+            text = Path(self._folder or "", path).read_text(errors="replace")
+        except (OSError, ValueError):
+            problem = f"the script reads {show(as_typed(path))}, which is not here"
+            raise InputError(
+                f"{problem}; start from the folder that the script needs", f"line {line}"
+            ) from None
+        before = len(self.commands)
+        with within(source=path):
+            self.follow(text)
+        self.commands[before:] = [command._replace(line=line) for command in self.commands[before:]]
+
     def _change_folder(self, path: str, line: int) -> _Status:
         if file_test("-d", path, self._folder):
             self.expander.variables["PWD"] = [posixpath.normpath(posixpath.join(self._folder or "", path))]
@@ -325,4 +397,12 @@ class Script:
 
     def _record(self, words: list[str], env: dict[str, str], line: int) -> None:
         callers = self._callers[::-1]
-        self.commands.append(Command(words, self._env() | env, line, self._doubt, callers, self._wrapper))
+        folder = "".join(self.expander.variables.get("PWD", []))
+        self.commands.append(
+            Command(words, self._env() | env, line, self._doubt, callers, self._wrapper, folder)
+        )
+
+
+def is_activation(path: str) -> bool:
+    """Whether a file that is sourced only sets up Python or the shell."""
+    return bool(_ACTIVATION.search(as_typed(path)))

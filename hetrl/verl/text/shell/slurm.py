@@ -3,17 +3,19 @@
 import re
 
 _LINE = re.compile(r"^#SBATCH[^#\n]*", re.M)
-_TYPE = r"(?:[A-Za-z][\w.-]*:)?"
+_TYPE = r"(?:[\w.-]+:)?"
+_IS = r"""[= ]+["']?"""
 _OPTIONS = {
-    "nodes": r"--nodes[= ]+|-N *",
-    "gpus_per_node": rf"(?:--gpus-per-node[= ]+|--gres[= ]+(?:\S+,)?gpu:){_TYPE}",
-    "gpus": rf"(?:--gpus[= ]+|-G *){_TYPE}",
-    "gpus_per_task": rf"--gpus-per-task[= ]+{_TYPE}",
-    "tasks": r"--ntasks[= ]+|-n *",
-    "tasks_per_node": r"--ntasks-per-node[= ]+",
+    "nodes": rf"--nodes{_IS}|-N *",
+    "gpus_per_node": rf"(?:--gpus-per-node{_IS}|--gres{_IS}(?:\S+,)?gpu:){_TYPE}",
+    "gpus": rf"(?:--gpus{_IS}|-G *){_TYPE}",
+    "gpus_per_task": rf"--gpus-per-task{_IS}{_TYPE}",
+    "tasks": rf"--ntasks{_IS}|-n *",
+    "tasks_per_node": rf"--ntasks-per-node{_IS}",
 }
 _SIZES = {
-    size: re.compile(rf"(\s(?:{option}))(\d{{1,9}})(?:-\d+)?(?![^\s,])") for size, option in _OPTIONS.items()
+    size: re.compile(rf"""(\s(?:{option}))(\d{{1,9}})(?:-\d+)?(?![^\s,"'])""")
+    for size, option in _OPTIONS.items()
 }
 _VARIABLES = {
     "SLURM_NNODES": "nodes",
@@ -37,6 +39,8 @@ def resized(script: str, nodes: int, gpus_per_node: int) -> str:
     new = {"nodes": nodes, "gpus_per_node": gpus_per_node, "gpus": nodes * gpus_per_node}
     if old.get("tasks") == old.get("nodes", 1) or old.get("tasks_per_node") == 1:
         new |= {"tasks": nodes, "gpus_per_task": gpus_per_node}
+    elif old.get("gpus_per_task") == 1:
+        new |= {"tasks": nodes * gpus_per_node, "tasks_per_node": gpus_per_node}
 
     def edited(found: re.Match[str]) -> str:
         line = found[0]

@@ -33,7 +33,7 @@ class Simple:
 
 @dataclass(frozen=True)
 class If:
-    """Also `&&`, `||` and `!`, and a `while` loop, which is followed once."""
+    """Also `&&`, `||` and `!`."""
 
     condition: "Node"
     then: "Node | bool"
@@ -52,6 +52,14 @@ class For:
     name: str
     words: list[Token]
     body: "Node"
+    line: int
+
+
+@dataclass(frozen=True)
+class While:
+    condition: "Node | None"  # None for `for ((...))`, whose turns are not counted
+    body: "Node"
+    line: int
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Subshell:
     body: "Node"
 
 
-Node = Simple | If | Case | For | Function | Subshell | list["Node"]
+Node = Simple | If | Case | For | While | Function | Subshell | list["Node"]
 
 
 def parse(script: str, line: int = 1) -> Node:
@@ -160,9 +168,9 @@ class _Parser:
             case "for":
                 return self._for()
             case "while":
-                return If(self._block("do"), self._block("done"), True, line)
+                return While(self._block("do"), self._block("done"), line)
             case "until":
-                return If(self._block("do"), True, self._block("done"), line)
+                return While(If(self._block("do"), False, True, line), self._block("done"), line)
             case "function":
                 return self._function(self._word().text)
             case "{":
@@ -194,11 +202,12 @@ class _Parser:
 
     def _for(self) -> Node:
         name = self._word()
-        counts = name.text.startswith("((")
-        words = self._words() if self._take("in") else [Token("0" if counts else '"$@"', name.line)]
+        words = self._words() if self._take("in") else [Token('"$@"', name.line)]
         self._skip("\n", ";")
         self._expect("do")
-        return For(name.text, words, self._block("done"))
+        if name.text.startswith("(("):
+            return While(None, self._block("done"), name.line)
+        return For(name.text, words, self._block("done"), name.line)
 
     def _function(self, name: str) -> Node:
         if self._take("("):
