@@ -204,8 +204,8 @@ class RunRecord:
         self.is_unlisted = False  # whether it is of a HetRL that kept no list of its files
         found = _json_object(self.path / RUN_FILE)
         if found.get("written_by") == _WRITER:
-            self.fields = read_record(self.path / RUN_FILE)
-            self._files |= self.fields.pop("files", {})
+            self.fields |= read_record(self.path / RUN_FILE)
+            self._files = self.fields.pop("files", {})
             engine = self.fields.get("engine")
         elif engine := self._unlisted_engine(found):
             self.is_unlisted = True

@@ -32,6 +32,9 @@ def adapt_config(config):
     for section in (f"{_ACTOR}.rollout", "reward.reward_model.rollout"):
         server = _server(OmegaConf.select(config, section))
         settings |= {f"{section}.{key}": value for key, value in server.items()}
+    if not config.actor_rollout_ref.rollout.max_model_len:  # the small cache may not hold a whole context
+        longest = config.data.max_prompt_length + config.data.max_response_length
+        settings[f"{_ACTOR}.rollout.max_model_len"] = longest
     for key, value in settings.items():
         OmegaConf.update(config, key, value, force_add=True)
 
