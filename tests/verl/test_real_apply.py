@@ -121,7 +121,7 @@ def test_a_script_is_planned_and_trains_on_its_nodes_to_a_model_and_a_log_that_c
     assert all(times[phase]["measured_seconds"] > 0 for phase in ("rollout", "actor_train", "step"))
     command = ["calibrate", "plan.json", "--from", answer["log"], "-o", "cluster.json"]
     subprocess.run([sys.executable, "-m", "hetrl", *command], cwd=tmp_path, check=True)
-    assert json.loads((tmp_path / "cluster.json").read_text())["calibration"]
+    assert json.loads((tmp_path / "cluster.json").read_text())["corrections"]["tasks"]["rollout"]
 
 
 @pytest.mark.long
