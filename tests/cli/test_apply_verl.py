@@ -226,6 +226,14 @@ def test_a_run_of_the_first_release_goes_on_from_its_checkpoint(hetrl):
     assert Path("run/verl-1.log").read_text() == "earlier"
 
 
+def test_a_stored_run_of_a_launch_goes_on_from_its_checkpoint(hetrl):
+    shutil.copytree(FIXTURES / "run-verl-v1", "run")
+    shutil.copy(FIXTURES / "plan-launch-v1.json", "plan.json")
+    Path("run/checkpoints/global_step_2").mkdir(parents=True)
+    Path("run/checkpoints/latest_checkpointed_iteration.txt").write_text("2")
+    assert steps_in(hetrl(f"{APPLY} 3").err) == [3]
+
+
 def test_a_run_shows_its_phases_once_it_has_a_step_after_warm_up(hetrl):
     plan_workload()
     code, out, errors = hetrl(f"{APPLY} 1")
