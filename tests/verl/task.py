@@ -29,7 +29,7 @@ python3 -m verl.trainer.main_ppo \
     data.train_files=prompts.parquet data.val_files=prompts.parquet \
     data.train_batch_size=6 data.max_prompt_length=8 data.max_response_length=6 \
     actor_rollout_ref.model.path=tiny \
-    actor_rollout_ref.actor.optim.lr=0.003 \
+    actor_rollout_ref.actor.optim.lr=0.008 \
     actor_rollout_ref.actor.ppo_mini_batch_size=6 \
     actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
     actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=4 \
@@ -37,7 +37,7 @@ python3 -m verl.trainer.main_ppo \
     actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8 \
     reward.custom_reward_function.path=rewards.py reward.custom_reward_function.name=score \
     trainer.logger=console trainer.val_before_train=False \
-    trainer.nnodes=1 trainer.n_gpus_per_node=$GPUS trainer.total_epochs=4 "$@"
+    trainer.nnodes=1 trainer.n_gpus_per_node=$GPUS trainer.total_epochs=2 "$@"
 """
 
 

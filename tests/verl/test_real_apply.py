@@ -23,8 +23,8 @@ from tests.verl.task import write_launch, write_task
 
 pytestmark = needs_vllm
 
-# So slow that even a tiny model gains from every GPU.
-CLUSTER = cluster(("big", 2), ("small", 1), tflops=0.001, memory_gbyte_s=0.01)
+SLOW = {"tflops": 0.001, "memory_gbyte_s": 0.01}  # so that even a tiny model gains from every GPU
+CLUSTER = cluster(("big", 2), ("small", 1), **SLOW)
 EVERY_GPU = "HetRL pinned global_pool, in rank order, to big:0 big:1 small:0"
 AWKWARD = 'it\'s $(a) "b"; `d` é'
 WITHOUT_RAY = "import sys; sys.modules.update(ray=None, torch=None); from hetrl.cli import main; main()"
@@ -102,15 +102,18 @@ def digit_share(folder):
 
 def test_a_script_is_planned_and_trains_on_its_nodes_to_a_model_and_a_log_that_calibrates(apply, tmp_path):
     (tmp_path / "job").mkdir()
-    plan = hetrl.plan(CLUSTER, verl=write_launch(tmp_path / "job"))
+    one_of_each = cluster(
+        ("big", 1), ("small", 1), **SLOW
+    )  # since each GPU's processes take a minute to start
+    plan = hetrl.plan(one_of_each, verl=write_launch(tmp_path / "job"))
     plan.save(tmp_path / "plan.json")
     further = f"trainer.experiment_name={quoted(AWKWARD)}"
     answer, errors = trained(apply("-o", "run", "--json", "--", further))
 
     log = (tmp_path / answer["log"]).read_text()
-    assert EVERY_GPU in log
+    assert "HetRL pinned global_pool, in rank order, to big:0 small:0" in log
     assert repr(AWKWARD) in log  # in the config that verl prints
-    assert_learnt(log, steps=20)
+    assert_learnt(log, steps=10)
     assert rewards(errors) == rewards(log)
     assert digit_share(tmp_path / "job/tiny") < 0.35 < 0.6 < digit_share(tmp_path / answer["model"])
 

@@ -53,7 +53,7 @@ def configs(plans, tmp_path_factory):
     for name, plan in plans.items():
         lists[f"{name}/before"] = arguments_from_bash(SCRIPTS[name], OWN_ARGUMENT)
         lists[f"{name}/script"] = arguments_from_bash(export(plan).script, OWN_ARGUMENT)
-        lists[f"{name}/json"] = [*export(plan).overrides, OWN_ARGUMENT]
+        assert sorted(lists[f"{name}/script"]) == sorted([*export(plan).overrides, OWN_ARGUMENT])
     folder = tmp_path_factory.mktemp("configs")
     (folder / "lists.json").write_text(json.dumps(lists))
     return answer("configs.py", folder, folder / "lists.json")
@@ -61,10 +61,9 @@ def configs(plans, tmp_path_factory):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_only_listed_keys_differ(name, plans, configs):
-    outcomes = [configs[f"{name}/{form}"] for form in ("before", "script", "json")]
-    assert [outcome.get("error") for outcome in outcomes] == [None] * 3
-    before, script, as_json = (dict(leaves(outcome["config"])) for outcome in outcomes)
-    assert script == as_json
+    outcomes = [configs[f"{name}/{form}"] for form in ("before", "script")]
+    assert [outcome.get("error") for outcome in outcomes] == [None, None]
+    before, script = (dict(leaves(outcome["config"])) for outcome in outcomes)
     assert script["trainer.experiment_name"] == "from_the_command_line"
 
     changed = {key for key in before | script if before.get(key) != script.get(key)}
