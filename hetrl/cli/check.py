@@ -11,7 +11,7 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.job import LAUNCH_HELP, MeanPrompt, MeanResponse, RewardShape, Shape
+from hetrl.cli.job import LAUNCH_HELP, SEARCH_FLAGS, MeanPrompt, MeanResponse, RewardShape, Shape
 from hetrl.cli.options import AsJson, Output
 from hetrl.errors import HetRLError, NoFitError
 from hetrl.spec.wording import within
@@ -19,6 +19,7 @@ from hetrl.spec.wording import within
 if TYPE_CHECKING:
     from hetrl.spec.plan import Plan
     from hetrl.verl.checking import Verdict
+    from hetrl.verl.text.problem import Hints
 
 
 def check(
@@ -62,7 +63,7 @@ def check(
         if reading.notes.refused:
             raise
         raise NoFitError(
-            f"{error}\nTo look for a layout that starts: {_command(cluster, launch, *hints)}"
+            f"{error}\nTo look for a layout that starts: {_command(cluster, launch, hints)}"
         ) from None
     plan = verdict.plan
     if output is not None:
@@ -71,7 +72,7 @@ def check(
 
     if verdict.shortened:
         hints = Hints(f"{plan.workload.prompt.mean:g}", f"{plan.workload.response.mean:g}", *hints[2:])
-    if seconds and (better := _give_better(verdict, seconds, _command(cluster, launch, *hints), as_json)):
+    if seconds and (better := _give_better(verdict, seconds, _command(cluster, launch, hints), as_json)):
         assert plan.search and better.estimate  # noqa: PT018
         search = plan.search.model_copy(update={"alternatives": {"verl": better.estimate.step_seconds}})
         plan = plan.model_copy(update={"search": search})
@@ -128,9 +129,9 @@ def _give_better(verdict: "Verdict", seconds: float, command: str, as_json: bool
     return None
 
 
-def _command(cluster: str, launch: str, *hints: object) -> str:
+def _command(cluster: str, launch: str, hints: "Hints") -> str:
     """That plans the launch, into a file that is not there yet."""
-    given = zip(("--mean-prompt", "--mean-response", "--model", "--reward-model"), hints, strict=True)
+    given = ((SEARCH_FLAGS[name], value) for name, value in hints._asdict().items())
     options = [word for flag, value in given if value is not None for word in (flag, str(value))]
     names = (f"plan{f'-{number}' * (number > 1)}.json" for number in count(1))
     output = next(name for name in names if not Path(name).exists())

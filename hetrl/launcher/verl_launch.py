@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from hetrl.errors import InputError
 from hetrl.launcher.verl_overrides import departures, key_of, read_settings
 from hetrl.spec.plan import Plan
+from hetrl.spec.wording import line_numbers
 from hetrl.verl import VERSION, keys
 from hetrl.verl.export import Export, export, launch_export
 from hetrl.verl.hook import merged, pinning_variables
@@ -69,9 +70,8 @@ def _check_rewards(words: Sequence[str]) -> None:
 def _left_out(arguments: Arguments) -> Iterator[str]:
     if arguments.wrapper:
         yield f"apply starts verl itself, without `{shlex.join(map(as_typed, arguments.wrapper))}`."
-    if lines := arguments.skipped:
-        where = f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}"
-        yield f"apply starts only verl, and not the script's commands at {where}."
+    if arguments.skipped:
+        yield f"apply starts only verl, and not the script's commands at {line_numbers(arguments.skipped)}."
     for name, value in arguments.env.items():
         if not is_known(value):
             yield f"verl does not get the script's {name}, which depends on {reason_of(value)}."

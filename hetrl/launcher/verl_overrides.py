@@ -13,6 +13,7 @@ from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY
 from hetrl.verl.placement import VARIABLE
 from hetrl.verl.quoting import spelt
+from hetrl.verl.text.settings import Typed
 from hetrl.verl.text.spellings import respelt
 from hetrl.verl.text.values import Alias, Unknown, read_value
 
@@ -101,7 +102,7 @@ def read_settings(overrides: Sequence[str]) -> Settings:
     """Each key's last value. One that verl has yet to fill in is `Unresolved`."""
     settings: Settings = {}
     for found in filter(None, map(_OVERRIDE.fullmatch, overrides)):
-        for key, value in _leaves(found["key"], read_value(found["value"] or "")):
+        for key, value in Typed(found["sign"], found["key"], read_value(found["value"] or "")).leaves:
             if found["sign"] == "~":
                 settings.pop(key, None)
             else:
@@ -127,13 +128,6 @@ def resolved(settings: Settings, key: str) -> str:
     for _ in range(_MOST_NESTED if isinstance(settings[key], Unresolved) else 0):
         text = _INTERPOLATION.sub(filled, text)
     return text
-
-
-def _leaves(key: str, value: object) -> Iterator[tuple[str, object]]:
-    if not isinstance(value, dict):
-        yield key, value
-    for name, entry in value.items() if isinstance(value, dict) else ():
-        yield from _leaves(f"{key}.{name}", entry)
 
 
 def _plain(value: object) -> object:

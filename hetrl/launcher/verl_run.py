@@ -57,14 +57,11 @@ class VerlRun:
             remedy = "start Ray from verl's environment on each node, and give --ray"
             raise InputError(f"cannot run verl, which needs the very GPUs of the plan; {remedy}", "--local")
         self._plan, self._address = plan, target.address
-        self._python = (
-            str(Path(python).absolute()) if os.sep in python else python
-        )  # verl may start elsewhere
+        # verl may start in another folder.
+        self._python = str(Path(python).absolute()) if os.sep in python else python
         self._wait = target.wait_seconds
-        self._start, planned = (
-            Path(self._export.folder).absolute(),
-            list(filter(key_of, self._export.overrides)),
-        )
+        self._start = Path(self._export.folder).absolute()
+        planned = list(filter(key_of, self._export.overrides))
         if plan.launch:
             planned = anchored(planned, [self._start, Path(plan.launch.path).parent])
         self._planned, further = planned, anchored(further, [Path.cwd()])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import translate
 from typing import Any
 
+from hetrl.spec.workload import Engine
 from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY, merged, pinning_variables
 from hetrl.verl.launch import Launch, Role
@@ -66,8 +67,9 @@ def changes_to(reading: Reading, target: Launch) -> Changes | None:
     return changes
 
 
-def on_engine_of(reading: Reading, target: Launch) -> Reading:
-    """The launch on the `target`'s engine. What is refused in it is so however it is laid out."""
+def on_engine(reading: Reading, engine: Engine) -> Reading:
+    """What is refused in the result is so however it is laid out."""
+    target = reading.launch._replace(workload=reading.launch.workload.model_copy(update={"engine": engine}))
     changes = dict.fromkeys(_clashing(reading, target)) | {
         "model_engine": _layout(reading, target)["model_engine"]
     }
@@ -118,7 +120,7 @@ def _gives(reading: Reading, changes: Changes, target: Launch) -> Reading | None
 
 
 def _all_changes(reading: Reading, target: Launch) -> Changes:
-    typed = {key: value for each in reading.settings.typed for key, value in each.leaves}
+    typed = reading.settings.as_spelt
     old, new = _layout(reading, reading.launch), _layout(reading, target)
     totals = [key.removesuffix("_per_gpu") for key in new if key.endswith("micro_batch_size_per_gpu")]
     changes = dict.fromkeys([*_clashing(reading, target), *old, *totals]) | new

@@ -17,14 +17,13 @@ from hetrl.spec.workload import ModelSource, Workload
 from hetrl.verl import keys
 from hetrl.verl.hook import LAUNCH_FOLDER_VARIABLE, RUN_ID_VARIABLE
 from hetrl.verl.legal import around, divisors
-from hetrl.verl.role_overrides import Overrides
+from hetrl.verl.role_overrides import DTYPES, Overrides
 
 NO_DATA = (
     "There is no training.data. The torch engine would learn its built-in task, which verl lacks: it reads "
     "~/data/rlhf/gsm8k/train.parquet. Add training.data, or data.train_files and data.val_files."
 )
 
-_PRECISIONS = ("bf16", "fp16")
 _FIXED: Overrides = {
     "data.custom_cls.path": "pkg://hetrl.verl.dataset",
     "data.custom_cls.name": "PromptDataset",
@@ -66,7 +65,7 @@ def foreign_workload(workload: Workload) -> Iterator[InputError]:
     if workload.reference not in (None, "none") and _origin(workload.reference) != _origin(workload.actor):
         problem = f"is {show(_origin(workload.reference))}, but verl's reference is the actor's own model"
         yield InputError(f"{problem}; leave it out, or use `none`", "reference")
-    if workload.precision not in _PRECISIONS:
+    if workload.precision not in DTYPES:
         yield InputError(f"verl does not train in {workload.precision}; use bf16 or fp16", "precision")
 
 

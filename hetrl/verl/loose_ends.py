@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from hetrl.spec.plan import SavedLaunch
+from hetrl.spec.wording import line_numbers
 from hetrl.verl import keys
 from hetrl.verl.changes import is_listed
 from hetrl.verl.placement import gpus_by_node
@@ -32,8 +33,8 @@ def loose_ends(saved: SavedLaunch, arguments: Arguments) -> Iterator[str]:
     if not (changed and arguments.script):
         return
     gpus = gpus_by_node(saved.placement)
-    if lines := [str(at) for at, line in enumerate(saved.text.split("\n"), 1) if _CHOOSES_GPUS.match(line)]:
-        where = f"line{'s' * (len(lines) > 1)} {', '.join(lines)}"
+    if lines := [at for at, line in enumerate(saved.text.split("\n"), 1) if _CHOOSES_GPUS.match(line)]:
+        where = line_numbers(lines)
         needs = ", ".join(f"{count} on {node}" for node, count in gpus.most_common(4)) + ", ..." * (
             len(gpus) > 4
         )

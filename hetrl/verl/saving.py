@@ -32,7 +32,7 @@ def saved_launch(
     tasks: Mapping[Task, TaskPlan],
     step_seconds: float | None,
 ) -> SavedLaunch:
-    typed = {key: value for each in reading.settings.typed for key, value in each.leaves}
+    typed = reading.settings.as_spelt
     return SavedLaunch(
         path=str(Path(reading.path).absolute()),
         text=reading.text,

@@ -17,7 +17,7 @@ from hetrl.verl.changes import (
     can_become,
     changes_to,
     edited_words,
-    on_engine_of,
+    on_engine,
     pinning_changes,
 )
 from hetrl.verl.checking import as_launched, checked_evaluator, not_starting
@@ -67,9 +67,14 @@ class LaunchOutcome(VerlOutcome):
         self._reading, workload = reading, reading.launch.workload
         check_plannable(reading, engine)
         own = checked_evaluator(cluster, reading)
-        wanted = own if engine in (None, workload.engine) else _on_engine(own, engine)
-        only = reading.launch._replace(workload=wanted.workload) if engine != "verl" else reading.launch
-        if problems := on_engine_of(reading, only).notes.refused:
+        wanted = (
+            own
+            if engine in (None, workload.engine)
+            else Evaluator(cluster, workload.model_copy(update={"engine": engine}))
+        )
+        if problems := on_engine(
+            reading, workload.engine if engine == "verl" else wanted.workload.engine
+        ).notes.refused:
             raise not_starting(reading, problems)
         failure = ""
         try:
@@ -179,10 +184,6 @@ class LaunchOutcome(VerlOutcome):
             if trial and self._score(trial)[:-1] <= (*rank, value * (1 + _WORTH_A_KEY)):
                 best = trial
         return best
-
-
-def _on_engine(evaluator: Evaluator, engine: Engine | None) -> Evaluator:
-    return Evaluator(evaluator.topology.cluster, evaluator.workload.model_copy(update={"engine": engine}))
 
 
 def _reverted(launch: Launch, own: Launch) -> Iterator[Launch]:

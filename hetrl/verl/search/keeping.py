@@ -5,9 +5,10 @@ from typing import Any
 from hetrl.errors import InputError
 from hetrl.spec.workload import Engine
 from hetrl.verl import VERSION, keys
-from hetrl.verl.changes import on_engine_of
+from hetrl.verl.changes import on_engine
 from hetrl.verl.launch import Launch, ModelRole
 from hetrl.verl.reading import Reading
+from hetrl.verl.text.servers import is_vllm
 from hetrl.verl.text.settings import Settings
 
 # verl's losses that are normalised over a mini-batch, and those that choose tokens within a micro-batch.
@@ -48,8 +49,7 @@ def check_plannable(reading: Reading, engine: Engine | None) -> None:
 def launch_pins(reading: Reading, engine: Engine) -> dict[str, dict[str, Any]]:
     """What the search must leave as the launch has it."""
     launch, settings = reading.launch, reading.settings
-    target = launch._replace(workload=launch.workload.model_copy(update={"engine": engine}))
-    roles = on_engine_of(reading, target).launch.roles
+    roles = on_engine(reading, engine).launch.roles
     kept = ["lora", "padded", "fused_logits", "logit_copies", "flash_attention"]
     pins: dict[str, dict[str, Any]] = {
         name: {field: getattr(role, field) for field in kept} for name, role in roles.items()
@@ -101,7 +101,7 @@ def _may_cap_context(reading: Reading) -> bool:
     settings, workload, context = reading.settings, reading.launch.workload, reading.launch.rollout.context
     own_lengths = ("prompt_length", "response_length", "engine_kwargs.vllm.max_model_len")
     return (
-        settings.text(f"{keys.ROLLOUT}.name", "vllm") == "vllm"
+        is_vllm(settings, keys.ROLLOUT)
         and not any(settings.peek(f"{keys.ROLLOUT}.{key}") for key in own_lengths)
         and (not context or context > workload.prompt.max + workload.response.max)
     )

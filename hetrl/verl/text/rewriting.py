@@ -159,12 +159,12 @@ def _launches(text: str) -> list[_Launch]:
 
     script = followed(text)
     commands, launches = launches_of(script), []
+    others = [list(map(bare, each.words)) for each in script.commands if each not in commands]
     for at, command in enumerate(commands):
         words, env, entry, *_ = after_entry(command.wrapper + command.words, command.env)
         env = {name: bare(value) for name, value in env.items()}
         exits = sum(other.words[0] == "exit" for other in script.commands[: script.commands.index(command)])
         chosen = at < count_chosen(commands) or command.callers == commands[0].callers  # as a loop repeats it
-        others = [list(map(bare, each.words)) for each in script.commands if each not in commands]
         launches.append(
             _Launch(list(map(bare, words)), env, bare(entry), exits, chosen, command.callers, others)
         )

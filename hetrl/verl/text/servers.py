@@ -7,7 +7,7 @@ from hetrl.spec.workload import Workload
 from hetrl.verl import VERSION, keys
 from hetrl.verl.launch import UNSET_CONTEXT, Pool, Server
 from hetrl.verl.legal import divisors, listed
-from hetrl.verl.text.models import ACTOR_PATH, read_context
+from hetrl.verl.text.models import ACTOR_PATH, REWARD_PATH, read_context
 from hetrl.verl.text.schedule import Schedule
 from hetrl.verl.text.settings import Settings
 
@@ -23,7 +23,7 @@ def read_rollout(settings: Settings, schedule: Schedule, workload: Workload) -> 
         _check_hybrid(settings, server.tensor, schedule.pools["trainer"])
     if settings.peek(f"{section}.mode") == "sync":
         settings.notes.refused.append(f"verl {VERSION} no longer takes {section}.mode=sync; remove it")
-    if (kind := settings.text(f"{section}.quantization")) not in _QUANTISED_BITS and _is_vllm(
+    if (kind := settings.text(f"{section}.quantization")) not in _QUANTISED_BITS and is_vllm(
         settings, section
     ):
         settings.notes.refused.append(
@@ -41,16 +41,14 @@ def read_reward(settings: Settings, schedule: Schedule, workload: Workload) -> S
     section, pool = f"{keys.REWARD}.rollout", schedule.pools.get("reward", schedule.pools["trainer"])
     server = _server(settings, section, 1024, sleeps=True)
     _check(settings, section, server.tensor, pool, standalone=False)
-    context = _context(
-        settings, section, read_context(settings, f"{keys.REWARD}.model_path", workload.reward)
-    )
+    context = _context(settings, section, read_context(settings, REWARD_PATH, workload.reward))
     server = server._replace(context=context)
     return _with_experts_split(settings, section, server, workload.models["reward"], pool)
 
 
 def _context(settings: Settings, section: str, whole: int | None) -> int:
     """By default verl asks vLLM for the model's `whole` context. Other engines start with any cache."""
-    if not _is_vllm(settings, section):
+    if not is_vllm(settings, section):
         return UNSET_CONTEXT
     own = settings.peek(f"{section}.engine_kwargs.vllm.max_model_len")
     return (
@@ -102,7 +100,7 @@ def _server(settings: Settings, section: str, sequences: int, sleeps: bool) -> S
         and settings.flag(f"{section}.enable_sleep_mode", True),
     )
     batched = f"{section}.max_num_batched_tokens"
-    if settings.whole(batched, _BATCHED_TOKENS) < server.max_sequences and _is_vllm(settings, section):
+    if settings.whole(batched, _BATCHED_TOKENS) < server.max_sequences and is_vllm(settings, section):
         problem = f"is less than max_num_seqs={server.max_sequences}, and vLLM needs a token for each"
         settings.notes.broken.append(
             f"{batched}={settings.whole(batched, _BATCHED_TOKENS)} {problem}; raise it"
@@ -110,7 +108,7 @@ def _server(settings: Settings, section: str, sequences: int, sleeps: bool) -> S
     return server
 
 
-def _is_vllm(settings: Settings, section: str) -> bool:
+def is_vllm(settings: Settings, section: str) -> bool:
     return settings.text(f"{section}.name", "vllm") == "vllm"
 
 

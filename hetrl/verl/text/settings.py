@@ -74,6 +74,11 @@ class Settings:
                 self.given[key] = value
 
     @property
+    def as_spelt(self) -> dict[str, object]:
+        """Each key's last value, by the spelling that the launch has."""
+        return {key: value for each in self.typed for key, value in each.leaves}
+
+    @property
     def dated(self) -> bool:
         """Whether the launch is for another verl than ours, which refuses it."""
         return bool(self.notes.refused)

@@ -1,4 +1,4 @@
-"""Follows a script to find the commands that it would start."""
+"""Follows a script's branches, loops and calls, to find the commands that it would start."""
 
 import posixpath
 import re
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hetrl.errors import InputError
 from hetrl.spec.wording import show, within
 from hetrl.verl.text.shell.conditions import holds
-from hetrl.verl.text.shell.expansion import Expander
+from hetrl.verl.text.shell.scope import Scope
 from hetrl.verl.text.shell.syntax import (
     ASSIGNMENT,
     Case,
@@ -26,14 +26,13 @@ from hetrl.verl.text.shell.syntax import (
     parse,
 )
 from hetrl.verl.text.shell.tokens import Token, UnclosedError
-from hetrl.verl.text.shell.utilities import file_test, printed
-from hetrl.verl.text.shell.variables import Variables, merged, named
+from hetrl.verl.text.shell.utilities import printed
+from hetrl.verl.text.shell.variables import Variables, merged
 from hetrl.verl.text.unknown import as_typed, is_known, unknown
 
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = ("bash", "sh", "zsh")
 _ASCEND_PROBE = re.compile("torch_npu|npu-smi")  # verl's examples ask this to choose between NPUs and GPUs
-_COUNTING = re.compile(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", re.S)
 _MOST_STEPS, _MOST_TURNS = 50_000, 200
 _ACTIVATION = re.compile("activate|conda|bashrc")
 
@@ -70,29 +69,15 @@ class Script:
     ) -> None:
         """With an `environment`, it is followed as if it were started here and now."""
         self.commands: list[Command] = []
-        self.expander = Expander(self._output_of, complete=environment is not None)
-        self._here = environment is not None
-        self._inherited = {**preset, **(environment or {})}
-        self._exported: set[str] = set()
-        self._exports_all = False
-        self._arrays = {"@"}
+        self._scope = Scope(self._output_of, preset, environment, path)
+        self.expander = self._scope.expander
         self._functions: dict[str, Node] = {}
-        self._shadowed: Variables = {}  # what the local variables of this function hide
         self._callers: list[list[Token]] = []
         self._wrapper: list[str] = []
         self._output: list[str | None] = []  # None is what only a run would tell
         self._doubt = ""
         self._loop: _Loop | None = None
         self._steps = 0
-        own = {"PWD": str(Path.cwd())} if self._here else {}
-        own |= dict.fromkeys(("0", "BASH_SOURCE"), path or unknown("the script's own path", "$0"))
-        self._inherited |= own
-        self.expander.variables |= {name: [value] for name, value in self._inherited.items()}
-
-    @property
-    def _folder(self) -> str | None:
-        folder = "".join(self.expander.variables.get("PWD", []))
-        return folder if self._here and is_known(folder) else None
 
     def follow(self, text: str, line: int = 1) -> None:
         with suppress(_LeaveError):
@@ -143,7 +128,7 @@ class Script:
         finally:
             self._loop = outer
         doubt = unknown(f"the loop at line {line}")
-        self.expander.variables = merged([*own.ends, self.expander.variables], self._arrays, doubt)
+        self.expander.variables = merged([*own.ends, self.expander.variables], self._scope.arrays, doubt)
 
     def _turns(self, loop: For | While, own: _Loop) -> Iterator[None]:
         """A `while` has one turn more once its end is in doubt, so that what it changes becomes unknown."""
@@ -186,15 +171,15 @@ class Script:
             with suppress(_LeaveError):
                 statuses.add(self._run(branch))
                 outcomes.append(self.expander.variables)
-        self.expander.variables, self._doubt = merged(outcomes or [before], self._arrays, doubt), outer
+        self.expander.variables, self._doubt = merged(outcomes or [before], self._scope.arrays, doubt), outer
         return statuses.pop() if len(statuses) == 1 else None
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
-        outer = dict(self.expander.variables), set(self._exported), self._wrapper
-        with suppress(_LeaveError, _TurnError):
+        wrapper = self._wrapper
+        with self._scope.subshell(), suppress(_LeaveError, _TurnError):
             yield
-        self.expander.variables, self._exported, self._wrapper = outer
+        self._wrapper = wrapper
 
     def _output_of(self, text: str, line: int) -> str | None:
         outer = self._output, self._doubt, self.commands
@@ -207,54 +192,19 @@ class Script:
         return None if None in lines else "\n".join(filter(None, lines))
 
     def _simple(self, command: Simple) -> _Status:
-        for array in command.arrays:
-            earlier = self.expander.variables.get(array.name, []) if array.appends else []
-            values = [named(array.name, value) for value in self.expander.fields(array.words)]
-            self.expander.variables[array.name] = earlier + values
-            self._arrays.add(array.name)
+        self._scope.assign_arrays(command.arrays)
         words, line = command.words, command.line
         count = next((at for at, word in enumerate(words) if not ASSIGNMENT.fullmatch(word.text)), len(words))
         if count == len(words) or words[0].text in _DECLARATIONS:
-            return self._declare(words)
+            self._scope.declare(words)
+            return True
         if words[0].text in ("[", "[[", "test"):
             operands = [self.expander.text(word.text, line) for word in words[1:]]
-            return holds(operands if words[0].text == "test" else operands[:-1], self._folder)
+            return holds(operands if words[0].text == "test" else operands[:-1], self._scope.folder)
         if words[0].text.startswith("(("):
-            return self._count(words[0].text[2:-2], line)
-        env = dict(map(self._assigned, words[:count]))
+            return self._scope.count(words[0].text[2:-2], line)
+        env = dict(map(self._scope.assigned, words[:count]))
         return self._call(self.expander.fields(words[count:]), env, command)
-
-    def _assigned(self, word: Token) -> tuple[str, str]:
-        found = ASSIGNMENT.fullmatch(word.text)
-        assert found
-        name, index, appends, typed = found.groups()
-        if index:
-            return name, named(name, unknown(f"the assignment at line {word.line}", f"${{{name}[@]}}"))
-        earlier = self.expander.variables.get(name, [])[:1] if appends else []
-        return name, "".join(earlier) + named(name, self.expander.text(typed, word.line))
-
-    def _declare(self, words: list[Token]) -> _Status:
-        typed = [word.text for word in words]
-        names = [text.partition("=")[0].removesuffix("+") for text in typed[1:]]
-        if typed[:1] == ["local"]:
-            self._shadowed = {name: self.expander.variables.get(name, []) for name in names} | self._shadowed
-        for word in words:
-            if ASSIGNMENT.fullmatch(word.text):
-                name, value = self._assigned(word)
-                self.expander.variables[name] = [value]
-                self._exported |= {name} if self._exports_all else set()
-        if typed[:1] == ["export"] or "-x" in typed:
-            self._exported.update(names)
-        return True
-
-    def _count(self, expression: str, line: int) -> _Status:
-        if found := _COUNTING.fullmatch(expression):
-            name, sign, operand = found.groups()
-            value = self.expander.number(f"{name}{sign}({operand})" if sign else operand, line)
-            self.expander.variables[name] = [named(name, value)]
-        else:
-            value = self.expander.number(expression, line)
-        return value != "0" if is_known(value) else None
 
     def _call(self, words: list[str], env: dict[str, str], command: Simple) -> _Status:
         variables, line = self.expander.variables, command.line
@@ -268,7 +218,7 @@ class Script:
             case ["set", "--", *arguments]:
                 variables["@"] = arguments
             case ["set", option, *_] if re.fullmatch(r"[-+]\w*a\w*", option):
-                self._exports_all = option[0] == "-"
+                self._scope.exports_all = option[0] == "-"
             case ["return", *_]:
                 raise _LeaveError
             case ["exit", *_] if self._doubt:  # a certain one is a usage message, for want of arguments
@@ -277,37 +227,30 @@ class Script:
                 if self._doubt == self._loop.doubt:
                     raise _TurnError(turn)
                 self._loop.ends.append(dict(variables))
-            case ["source" | ".", path, *_] if self._here and not is_activation(path):
+            case ["source" | ".", path, *_] if self._scope.here and not is_activation(path):
                 self._source(path, line)
             case ["shift", *count] if re.fullmatch(r"\d{0,9}", "".join(count)):
                 variables["@"] = variables["@"][int("".join(count) or 1) :]
             case ["unset", *names]:
                 variables |= {name: [] for name in names}
-                if self._inherited.keys() & names:
+                if self._scope.inherited.keys() & names:
                     self._record(words, env, line)
             case ["let", expression]:
-                return self._count(expression, line)
+                return self._scope.count(expression, line)
             case ["eval", *parts]:
                 return self._function(parse(" ".join(parts), line), None, env)
             case ["read", *options]:
-                return self._read(options, env.get("IFS"), command)
+                return self._scope.read(options, env.get("IFS"), self._input(command), line)
             case ["cd", *options]:
-                return self._change_folder(options[-1] if options else "", line)
+                self._scope.change_folder(options[-1] if options else "", line)
             case _:
                 return self._start(words, env, command)
         return True
 
     def _function(self, body: Node, arguments: list[str] | None, env: dict[str, str]) -> _Status:
-        own = {name: [value] for name, value in env.items()} | ({} if arguments is None else {"@": arguments})
-        outer, status = self._shadowed, None
-        self._shadowed = {name: self.expander.variables.get(name, []) for name in own}
-        self.expander.variables |= own
-        self._exported.update(env)
-        with suppress(_LeaveError):
-            status = self._run(body)
-        self.expander.variables |= self._shadowed
-        self._shadowed = outer
-        return status
+        with self._scope.call(arguments, env), suppress(_LeaveError):
+            return self._run(body)
+        return None
 
     def _input(self, command: Simple) -> str | None:
         """The text of its here-document or here-string."""
@@ -317,32 +260,10 @@ class Script:
                     return self.expander.text(word.text, word.line)
         return None
 
-    def _read(self, options: list[str], separators: str | None, command: Simple) -> _Status:
-        text = self._input(command)
-        flags = "".join(option for option in options if option.startswith("-"))
-        names = [option for option in options if option.isidentifier()]
-        if text is None or not names:
-            reason = f"what line {command.line} reads"
-            self.expander.variables |= {name: [named(name, unknown(reason, f"${name}"))] for name in names}
-            return None
-        text = text if "d" in flags else text.partition("\n")[0]
-        if separators != "":
-            gap = f"[{re.escape(separators)}]" if separators and separators.strip() else r"\s+"
-            fields = re.split(gap, text.strip()) if "a" in flags or names[1:] else [text.strip()]
-        else:
-            fields = [text]
-        if "a" in flags:
-            self.expander.variables[names[0]] = fields
-            self._arrays.add(names[0])
-        else:
-            fields[len(names) - 1 :] = [(separators or " ")[0].join(fields[len(names) - 1 :])]
-            self.expander.variables |= {name: fields[at : at + 1] for at, name in enumerate(names)}
-        return "d" not in flags  # it meets the end before that delimiter
-
     def _source(self, path: str, line: int) -> None:
         """What it sets may be anything, such as the learning rate."""
         try:
-            text = Path(self._folder or "", path).read_text(errors="replace")
+            text = Path(self._scope.folder or "", path).read_text(errors="replace")
         except (OSError, ValueError):
             problem = f"the script reads {show(as_typed(path))}, which is not here"
             raise InputError(
@@ -353,16 +274,9 @@ class Script:
             self.follow(text)
         self.commands[before:] = [command._replace(line=line) for command in self.commands[before:]]
 
-    def _change_folder(self, path: str, line: int) -> _Status:
-        if file_test("-d", path, self._folder):
-            self.expander.variables["PWD"] = [posixpath.normpath(posixpath.join(self._folder or "", path))]
-        elif self._here:
-            self.expander.variables["PWD"] = [unknown(f"the folder that line {line} changes to", "$PWD")]
-        return True
-
     def _start(self, words: list[str], env: dict[str, str], command: Simple) -> _Status:
         heard = not any(word.redirection in (">", ">>", ">&", "1>", "1>&") for word in command.redirections)
-        text = self._input(command) if words == ["cat"] and heard else printed(words, self._folder)
+        text = self._input(command) if words == ["cat"] and heard else printed(words, self._scope.folder)
         if text is None and _ASCEND_PROBE.search(" ".join(words[:3])):
             return False
         if heard:
@@ -380,26 +294,17 @@ class Script:
     def _shell(
         self, wrapper: list[str], text: str, arguments: list[str], env: dict[str, str], line: int
     ) -> None:
-        """`bash -c`, which sees only the variables that are exported."""
+        """`bash -c`."""
         with self._subshell():
-            seen = self._inherited | self._env() | env
-            seen |= {"PWD": self.expander.variables["PWD"][0]} if self._folder else {}
-            self.expander.variables = {name: [value] for name, value in seen.items()} | {"@": arguments}
-            self._exported.update(env)
+            self._scope.start_shell(arguments, env)
             self._wrapper = self._wrapper + wrapper
             self.follow(text, line)
-
-    def _env(self) -> dict[str, str]:
-        """What the script has exported, or has changed of what came exported."""
-        variables = self.expander.variables
-        changed = {name for name, old in self._inherited.items() if variables.get(name) != [old]} - {"PWD"}
-        return {name: variables[name][0] for name in sorted(self._exported | changed) if variables.get(name)}
 
     def _record(self, words: list[str], env: dict[str, str], line: int) -> None:
         callers = self._callers[::-1]
         folder = "".join(self.expander.variables.get("PWD", []))
         self.commands.append(
-            Command(words, self._env() | env, line, self._doubt, callers, self._wrapper, folder)
+            Command(words, self._scope.env() | env, line, self._doubt, callers, self._wrapper, folder)
         )
 
 
