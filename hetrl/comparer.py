@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from hetrl.backends.verl.search.dispatch import search
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.fullest import fullest
@@ -21,7 +22,6 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.comparison import Comparison, Difference, Result
 from hetrl.spec.load import Source
 from hetrl.spec.workload import Workload
-from hetrl.verl.search.dispatch import search
 
 _ONE_TYPE = "one-type"
 

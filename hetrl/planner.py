@@ -6,6 +6,7 @@ from contextlib import suppress
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
+from hetrl.backends.verl.search.dispatch import Report, best_seconds, search
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
@@ -32,10 +33,9 @@ from hetrl.spec.load import Source, load_cluster, load_plan, source_name
 from hetrl.spec.plan import Plan, Search
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Workload
-from hetrl.verl.search.dispatch import Report, best_seconds, search
 
 if TYPE_CHECKING:
-    from hetrl.verl.reading import Reading
+    from hetrl.backends.verl.reading import Reading
 
 
 def plan(
@@ -117,9 +117,9 @@ def _for_launch(
     limits: Limits,
     progress: Report,
 ) -> Plan:
-    from hetrl.verl.reading import Reading, read_launch
-    from hetrl.verl.search.from_launch import LaunchOutcome
-    from hetrl.verl.text.problem import Hints
+    from hetrl.backends.verl.reading import Reading, read_launch
+    from hetrl.backends.verl.search.from_launch import LaunchOutcome
+    from hetrl.backends.verl.text.problem import Hints
 
     began, nodes = time.monotonic(), load_cluster(cluster)
     reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(**hints))
@@ -180,7 +180,7 @@ def evaluate(plan: Source | Plan) -> Plan:
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
     given, warnings = loaded.tasks, []
     if loaded.workload.engine != "torch" and not loaded.launch:
-        from hetrl.verl.expressing import express
+        from hetrl.backends.verl.expressing import express
 
         try:  # so that the open choices are made as verl needs them
             found = express(loaded)

@@ -19,10 +19,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 import hetrl
-from hetrl.engine.job import Job
-from hetrl.engine.origin import Origin
-from hetrl.engine.reading import first_weights
-from hetrl.engine.rewards import text_of
+from hetrl.backends.torch.engine.job import Job
+from hetrl.backends.torch.engine.origin import Origin
+from hetrl.backends.torch.engine.reading import first_weights
+from hetrl.backends.torch.engine.rewards import text_of
 from hetrl.launcher.connection import connected
 from hetrl.launcher.lesson import Lesson, prepare
 from hetrl.launcher.local import local_ray

@@ -12,15 +12,15 @@ from statistics import median
 from typing import NamedTuple
 
 import hetrl
+from hetrl.backends.verl.changes import is_listed
+from hetrl.backends.verl.checking import check
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.reading import Reading, read_launch
+from hetrl.backends.verl.text.problem import Hints
+from hetrl.backends.verl.text.unknown import readable
 from hetrl.errors import HetRLError, InputError, NoFitError
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.load import load_cluster
-from hetrl.verl.changes import is_listed
-from hetrl.verl.checking import check
-from hetrl.verl.export import export
-from hetrl.verl.reading import Reading, read_launch
-from hetrl.verl.text.problem import Hints
-from hetrl.verl.text.unknown import readable
 
 COMPOSER = Path(__file__).parents[1] / "tests/verl/probes/configs.py"
 # By a word in the script's name. Any other gets 80 GB cards.

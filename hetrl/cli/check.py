@@ -17,9 +17,9 @@ from hetrl.errors import HetRLError, NoFitError
 from hetrl.spec.wording import within
 
 if TYPE_CHECKING:
+    from hetrl.backends.verl.checking import Verdict
+    from hetrl.backends.verl.text.problem import Hints
     from hetrl.spec.plan import Plan
-    from hetrl.verl.checking import Verdict
-    from hetrl.verl.text.problem import Hints
 
 
 def check(
@@ -51,9 +51,9 @@ def check(
         if is_standard_output(output):
             output, as_json = None, True
 
-    from hetrl.verl import checking
-    from hetrl.verl.reading import read_launch
-    from hetrl.verl.text.problem import Hints
+    from hetrl.backends.verl import checking
+    from hetrl.backends.verl.reading import read_launch
+    from hetrl.backends.verl.text.problem import Hints
 
     pinned = None if placement is None else checking.read_placement(placement)
     reading = read_launch(launch, hints := Hints(mean_prompt, mean_response, model, reward_model))

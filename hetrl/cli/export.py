@@ -26,7 +26,7 @@ def export(
         read_choice(target, ("verl",))
     loaded = load_plan(plan)
 
-    from hetrl.verl import export as verl
+    from hetrl.backends.verl import export as verl
 
     with within(source=plan):
         exported = verl.export(loaded, plan)

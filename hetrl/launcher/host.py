@@ -15,8 +15,8 @@ import ray
 from hetrl.solver.cores import usable_cores
 
 if TYPE_CHECKING:
-    from hetrl.engine.job import Job
-    from hetrl.engine.worker import Worker
+    from hetrl.backends.torch.engine.job import Job
+    from hetrl.backends.torch.engine.worker import Worker
 
 
 class Landing(NamedTuple):
@@ -53,18 +53,18 @@ class Host:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         import torch
 
-        import hetrl.engine.worker  # noqa: F401 - so that the wait for it is not taken for a failure to meet
+        import hetrl.backends.torch.engine.worker  # noqa: F401 - so that the wait for it is not taken for a failure to meet
 
         torch.set_num_threads(threads)
         return torch.cuda.is_available()
 
     def join(self, job: Job, rank: int, device: str, rendezvous: Path) -> None:
-        from hetrl.engine.world import World
+        from hetrl.backends.torch.engine.world import World
 
         self._job, self._world = job, World(job, rank, device, rendezvous)
 
     def load(self, checkpoint: Path | None, steps_done: int) -> None:
-        from hetrl.engine.worker import Worker
+        from hetrl.backends.torch.engine.worker import Worker
 
         self.worker = Worker(self._job, self._world, checkpoint, steps_done)
 

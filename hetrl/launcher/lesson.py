@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from hetrl.engine.job import MODEL_OF, Model, Problem
-from hetrl.engine.origin import Origin
+from hetrl.backends.torch.engine.job import MODEL_OF, Model, Problem
+from hetrl.backends.torch.engine.origin import Origin
 from hetrl.errors import InputError
 from hetrl.inputs.paths import find_path
 from hetrl.inputs.reward_function import FIELD, RewardFunction, find_reward_function, missing_reward

@@ -5,9 +5,9 @@ import os
 import psutil
 
 from hetrl import planner
+from hetrl.backends.torch.engine.job import planned_gpus, planned_nodes
 from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import Evaluator
-from hetrl.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import RunError
 from hetrl.nodes.matching import LABEL, LiveNode, label_for
 from hetrl.profiler.live.computer import allowed_gib

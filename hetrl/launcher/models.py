@@ -16,8 +16,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from hetrl.engine.origin import SCORE, Origin
-from hetrl.engine.reading import WeightFiles
+from hetrl.backends.torch.engine.origin import SCORE, Origin
+from hetrl.backends.torch.engine.reading import WeightFiles
 from hetrl.errors import InputError
 from hetrl.spec.model import Model
 from hetrl.spec.model_location import model_location

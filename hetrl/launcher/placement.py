@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hetrl.engine.job import planned_gpus
+from hetrl.backends.torch.engine.job import planned_gpus
 from hetrl.errors import RunError
 from hetrl.nodes.listing import await_nodes
 from hetrl.nodes.matching import LiveNode, check_free, find_nodes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hetrl.engine.batch import Prompt
+from hetrl.backends.torch.engine.batch import Prompt
 from hetrl.inputs.prompts import common_columns, no_prompts, prompt_tokens
 from hetrl.spec.training import Training
 from hetrl.spec.wording import within

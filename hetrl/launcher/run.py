@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hetrl.backends.torch.engine.job import Job, planned_gpus
+from hetrl.backends.torch.engine.report import WEIGHT_MOVE, Report
 from hetrl.cost.constants import GIB
-from hetrl.engine.job import Job, planned_gpus
-from hetrl.engine.report import WEIGHT_MOVE, Report
 from hetrl.errors import RunError
 from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.lesson import Lesson

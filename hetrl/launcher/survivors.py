@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetrl import planner
-from hetrl.engine.job import planned_gpus, planned_nodes
+from hetrl.backends.torch.engine.job import planned_gpus, planned_nodes
 from hetrl.errors import InputError, NoFitError, RunError
 from hetrl.nodes.listing import POLL_SECONDS, live_nodes
 from hetrl.nodes.matching import LiveNode, find_node

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from hetrl.engine.report import Report
+from hetrl.backends.torch.engine.report import Report
 from hetrl.spec.output import write_whole
 
 TRACE_START, _END = '{"traceEvents": [\n{"name": "trace", "ph": "M", "pid": 0}', "\n]}\n"

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from hetrl.backends.verl import keys
 from hetrl.errors import InputError
 from hetrl.inputs.paths import contents_digest, find_path
 from hetrl.launcher.record import CHECKPOINTS, DATA_DIGEST, LOG_FILE, RunRecord, files_in, unused_path
@@ -19,7 +20,6 @@ from hetrl.launcher.verl_overrides import Settings, resolved
 from hetrl.spec.metrics import KEPT_CHECKPOINTS, PLAN_FILE
 from hetrl.spec.training import Training
 from hetrl.spec.wording import show
-from hetrl.verl import keys
 
 _TRACKER = "latest_checkpointed_iteration.txt"
 _OWNER = "hetrl-run-id"  # in a folder of checkpoints that lies outside its run's

@@ -4,17 +4,18 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 
+from hetrl.backends.verl import keys
+from hetrl.backends.verl.export import Export, export, launch_export
+from hetrl.backends.verl.saving import edited_arguments
+from hetrl.backends.verl.text.arguments import Arguments
+from hetrl.backends.verl.text.spellings import respelt
+from hetrl.backends.verl.text.unknown import as_typed, is_known, reason_of
 from hetrl.errors import InputError
 from hetrl.launcher.verl_overrides import departures, key_of, read_settings
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import line_numbers
-from hetrl.verl import VERSION, keys
-from hetrl.verl.export import Export, export, launch_export
+from hetrl.verl import VERSION
 from hetrl.verl.hook import merged, pinning_variables
-from hetrl.verl.saving import edited_arguments
-from hetrl.verl.text.arguments import Arguments
-from hetrl.verl.text.spellings import respelt
-from hetrl.verl.text.unknown import as_typed, is_known, reason_of
 
 # `apply` joins the Ray that it has checked, and Ray refuses these from a driver that joins one.
 _OWN_RAY = tuple(f"ray_kwargs.ray_init.{name}" for name in ("address", "num_cpus", "num_gpus"))

@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from hetrl.backends.verl import keys
+from hetrl.backends.verl.quoting import spelt
+from hetrl.backends.verl.text.settings import Typed
+from hetrl.backends.verl.text.spellings import respelt
+from hetrl.backends.verl.text.values import Alias, Unknown, read_value
 from hetrl.errors import InputError
 from hetrl.inputs.paths import find_path
 from hetrl.spec.wording import show
-from hetrl.verl import keys
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY
 from hetrl.verl.placement import VARIABLE
-from hetrl.verl.quoting import spelt
-from hetrl.verl.text.settings import Typed
-from hetrl.verl.text.spellings import respelt
-from hetrl.verl.text.values import Alias, Unknown, read_value
 
 Settings = dict[str, object]  # by key, as JSON could hold them
 

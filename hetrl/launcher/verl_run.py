@@ -6,6 +6,10 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from hetrl.backends.verl import keys
+from hetrl.backends.verl.changes import is_listed
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.learning import NO_DATA
 from hetrl.errors import InputError, RunError
 from hetrl.launcher import verl_main
 from hetrl.launcher.applying import Target
@@ -27,11 +31,8 @@ from hetrl.nodes.matching import LiveNode
 from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import within
-from hetrl.verl import VERSION, keys
-from hetrl.verl.changes import is_listed
-from hetrl.verl.export import export
+from hetrl.verl import VERSION
 from hetrl.verl.hook import MODULE, RUN_ID_VARIABLE, WAIT_VARIABLE, merged
-from hetrl.verl.learning import NO_DATA
 from hetrl.verl.placement import PoolName
 
 _REFUSAL = f"{InputError.__module__}.{InputError.__name__}: "  # as verl's traceback ends

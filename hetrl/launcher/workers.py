@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from hetrl.engine.job import Job
+from hetrl.backends.torch.engine.job import Job
 from hetrl.errors import HetRLError, RunError
 from hetrl.launcher.record import ERROR_FILE, draft_path, unused_path
 from hetrl.launcher.reservation import Seat

@@ -3,12 +3,12 @@
 from rich.console import Group
 from rich.text import Text
 
+from hetrl.backends.verl.checking import Verdict
 from hetrl.cost.constants import GIB
 from hetrl.report.headroom import Peak, memory_table
 from hetrl.report.terminal import PlanView
 from hetrl.report.text import paragraph
 from hetrl.verl import VERSION
-from hetrl.verl.checking import Verdict
 
 _VERDICTS = {
     "yes": ("and is predicted to fit in every phase", "bold green"),

@@ -1,3 +1,3 @@
-"""Plans as verl launches, and launches as plans. `pinning` runs inside verl, so this imports nothing."""
+"""What runs inside verl. Launches name these modules, so they stay here, and need no other package."""
 
 VERSION = "0.9.1"

@@ -6,9 +6,9 @@ from hetrl.api import limits
 from hetrl.api.config import Config
 from hetrl.api.runs import following
 from hetrl.api.runs.transcript import read_transcript
+from hetrl.backends.verl.export import export
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
-from hetrl.verl.export import export
 from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hetrl import planner
-from hetrl.verl.export import export
+from hetrl.backends.verl.export import export
 from tests.verl.scripts import SCRIPTS, arguments_from_bash
 
 LAUNCH = """algorithm.adv_estimator=grpo A.model.path=Qwen/Qwen2.5-1.5B-Instruct trainer.nnodes=1

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 from pytest import approx
 
-from hetrl.engine.dealing import deal, micro_batches, updates
+from hetrl.backends.torch.engine.dealing import deal, micro_batches, updates
 from hetrl.spec.plan import Replica
 
 

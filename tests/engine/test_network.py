@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from hetrl.engine.buckets import copies, sums
-from hetrl.engine.network import Network
+from hetrl.backends.torch.engine.buckets import copies, sums
+from hetrl.backends.torch.engine.network import Network
 from hetrl.spec.load import load_cluster
 from tests.cases import cluster, link
 

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from hetrl import InputError
-from hetrl.engine.report import Report
+from hetrl.backends.torch.engine.report import Report
 from hetrl.launcher.folder import RunFolder
 from hetrl.launcher.trace import Trace
 from hetrl.profiler.log_comparison import compare_with_logs

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import ray
 
-from hetrl.engine.job import Job
+from hetrl.backends.torch.engine.job import Job
 from hetrl.launcher.connection import connected
 from hetrl.launcher.lesson import prepare
 from hetrl.launcher.local import local_ray

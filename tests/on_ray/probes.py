@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from hetrl.engine.slices import index_of
+from hetrl.backends.torch.engine.slices import index_of
 
 
 class Running(NamedTuple):

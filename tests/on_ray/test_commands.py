@@ -36,7 +36,7 @@ def halt(name):
         (HERE / name).rename(HERE / "halted")
         time.sleep(600)
 
-if saving := sys.modules.get("hetrl.engine.saving"):
+if saving := sys.modules.get("hetrl.backends.torch.engine.saving"):
     saving.make_durable = lambda path: halt("in-checkpoint") if len(steps()) >= 4 else None
 
 def steps():

@@ -1,8 +1,8 @@
 """Launches for the tests of verl's rules and overrides."""
 
+from hetrl.backends.verl.launch import Batching, Launch, Pool, Role, Server
+from hetrl.backends.verl.rules import broken_rules
 from hetrl.spec.load import load_workload
-from hetrl.verl.launch import Batching, Launch, Pool, Role, Server
-from hetrl.verl.rules import broken_rules
 
 ONE = Role(Batching(1), Batching(1))
 AWKWARD = [

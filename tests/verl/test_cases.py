@@ -8,12 +8,12 @@ import pytest
 from pytest import approx
 
 import hetrl
+from hetrl.backends.verl.checking import check, read_placement
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.reading import read_launch
+from hetrl.backends.verl.text.problem import Hints
 from hetrl.cost.constants import GIB
 from hetrl.spec.load import load_cluster
-from hetrl.verl.checking import check, read_placement
-from hetrl.verl.export import export
-from hetrl.verl.reading import read_launch
-from hetrl.verl.text.problem import Hints
 from tests.cases import gpus_of, link
 from tests.verl.jobs import CLUSTERS, job
 

@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 import hetrl
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.expressing import express
 from hetrl.spec.load import load_plan
-from hetrl.verl.export import export
-from hetrl.verl.expressing import express
 from hetrl.verl.placement import Group
 from tests.cases import TINY, cluster, replica, task, workload
 

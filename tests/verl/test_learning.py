@@ -3,13 +3,13 @@
 import pytest
 
 import hetrl
+from hetrl.backends.verl import keys
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.learning import learning_overrides
 from hetrl.errors import InputError
 from hetrl.launcher.verl_overrides import read_settings
 from hetrl.spec.load import load_workload
 from hetrl.spec.training import Training
-from hetrl.verl import keys
-from hetrl.verl.export import export
-from hetrl.verl.learning import learning_overrides
 from tests.cases import TINY, cluster, workload
 
 LOCATED = TINY | {"_name_or_path": "lab/tiny"}

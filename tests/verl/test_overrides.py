@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from hetrl.verl.launch import Batching, Pool, Role
-from hetrl.verl.learning import foreign_workload
-from hetrl.verl.overrides import context_warnings, to_overrides
-from hetrl.verl.quoting import quoted
-from hetrl.verl.reading import read_launch
+from hetrl.backends.verl.launch import Batching, Pool, Role
+from hetrl.backends.verl.learning import foreign_workload
+from hetrl.backends.verl.overrides import context_warnings, to_overrides
+from hetrl.backends.verl.quoting import quoted
+from hetrl.backends.verl.reading import read_launch
 from tests.cases import TINY
 from tests.verl.launches import ONE, launch, random_launch
 

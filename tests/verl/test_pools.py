@@ -1,10 +1,10 @@
 import pytest
 
+from hetrl.backends.verl.launch import Pool
+from hetrl.backends.verl.pools import place
 from hetrl.errors import NoFitError
 from hetrl.spec.load import load_cluster
-from hetrl.verl.launch import Pool
 from hetrl.verl.placement import Group
-from hetrl.verl.pools import place
 from tests.cases import cluster
 
 UNEVEN = load_cluster(cluster(("big", 4), ("small", 2)))

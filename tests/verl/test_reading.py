@@ -7,10 +7,10 @@ from random import Random
 
 import pytest
 
+from hetrl.backends.verl.launch import Batching, Pool, Server
+from hetrl.backends.verl.reading import read_launch
+from hetrl.backends.verl.text.problem import Hints
 from hetrl.errors import InputError
-from hetrl.verl.launch import Batching, Pool, Server
-from hetrl.verl.reading import read_launch
-from hetrl.verl.text.problem import Hints
 from tests.cases import TINY
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"

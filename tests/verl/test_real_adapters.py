@@ -7,11 +7,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from hetrl.backends.verl.learning import learning_overrides, own_folder_overrides
+from hetrl.backends.verl.quoting import spelt
 from hetrl.spec.load import load_workload
 from hetrl.verl.hook import pinning_variables
-from hetrl.verl.learning import learning_overrides, own_folder_overrides
 from hetrl.verl.placement import Group
-from hetrl.verl.quoting import spelt
 from tests.cases import workload
 from tests.verl.real import answer, needs_verl, run
 from tests.verl.task import write_model

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hetrl
-from hetrl.verl.export import export
-from hetrl.verl.quoting import quoted
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.quoting import quoted
 from tests.cases import cluster
 from tests.verl.real import PYTHON, needs_vllm, ray_for_verl, variables
 from tests.verl.task import write_launch, write_task

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 
 import hetrl
+from hetrl.backends.verl.export import export
 from hetrl.spec.model_source import load_model
-from hetrl.verl.export import export
 from hetrl.verl.placement import decode
 from tests.verl.later_rules import broken_rules, gpus_of, tree
 from tests.verl.real import answer, needs_verl

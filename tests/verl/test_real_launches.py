@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import hetrl
-from hetrl.verl.changes import LISTED
-from hetrl.verl.export import export
+from hetrl.backends.verl.changes import LISTED
+from hetrl.backends.verl.export import export
 from tests.verl.real import answer, needs_verl
 from tests.verl.scripts import SCRIPTS, arguments_from_bash
 
@@ -82,5 +82,5 @@ def test_the_docs_list_every_key_that_may_change():
 
 def test_the_keys_that_check_knows_are_those_of_verls_configs(tmp_path):
     assert answer("config_keys.py", tmp_path) == json.loads(
-        (ROOT / "hetrl/verl/text/config_keys.json").read_text()
+        (ROOT / "hetrl/backends/verl/text/config_keys.json").read_text()
     )

@@ -1,9 +1,9 @@
 import pytest
 
+from hetrl.backends.verl.checking import check
+from hetrl.backends.verl.reading import read_launch
+from hetrl.backends.verl.text.problem import Hints
 from hetrl.spec.load import load_cluster
-from hetrl.verl.checking import check
-from hetrl.verl.reading import read_launch
-from hetrl.verl.text.problem import Hints
 
 pytestmark = pytest.mark.usefixtures("no_comparison")
 

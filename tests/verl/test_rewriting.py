@@ -2,8 +2,8 @@
 
 import pytest
 
+from hetrl.backends.verl.text.rewriting import rewrite
 from hetrl.errors import InputError
-from hetrl.verl.text.rewriting import rewrite
 from tests.verl.scripts import arguments_from_bash
 
 VERL = "python3 -m verl.trainer.main_ppo"

@@ -1,7 +1,7 @@
 import pytest
 
-from hetrl.verl.launch import Batching, Pool, Role
-from hetrl.verl.rules import broken_rules
+from hetrl.backends.verl.launch import Batching, Pool, Role
+from hetrl.backends.verl.rules import broken_rules
 from tests.verl.launches import ONE, launch
 
 TWO = Role(Batching(2), Batching(2))

@@ -8,13 +8,13 @@ import rich
 from pytest import approx
 
 import hetrl
+from hetrl.backends.verl import checking
+from hetrl.backends.verl.export import export
+from hetrl.backends.verl.expressing import express
+from hetrl.backends.verl.reading import read_launch
+from hetrl.backends.verl.text.problem import Hints
 from hetrl.report.terminal import PlanView
 from hetrl.spec.load import load_cluster
-from hetrl.verl import checking
-from hetrl.verl.export import export
-from hetrl.verl.expressing import express
-from hetrl.verl.reading import read_launch
-from hetrl.verl.text.problem import Hints
 from tests.cases import gpus_of
 from tests.verl.jobs import CLUSTERS, job
 

@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
+from hetrl.backends.verl.text.shell.script import Script
+from hetrl.backends.verl.text.unknown import is_known, readable, reason_of
 from hetrl.errors import InputError
-from hetrl.verl.text.shell.script import Script
-from hetrl.verl.text.unknown import is_known, readable, reason_of
 
 SCRIPTS = [
     r"""go a\ b 'c "d' "e 'f\" \$g \h" i#j "" x='[1, 2]' # k""",

@@ -1,4 +1,4 @@
-"""Writes the keys of verl's configs. For a new verl, give it hetrl/verl/text/config_keys.json."""
+"""Writes the keys of verl's configs. For a new verl, give it hetrl/backends/verl/text/config_keys.json."""
 
 import json
 import os

@@ -1,0 +1,1 @@
+"""HetRL's own engine, on PyTorch and transformers."""

@@ -1,0 +1,73 @@
+"""What the trainers minimise. Each term has a value for every response token, and an update takes means."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrl.backends.torch.engine.advantages import generalised_advantages, group_advantages, whitened
+from hetrl.backends.torch.engine.batch import Batch, Floats
+from hetrl.spec.training import Training
+from hetrl.spec.workload import Task
+
+_LARGEST_LOG_RATIO = 20.0
+
+
+class Objective(NamedTuple):
+    terms: Callable[..., Mapping[str, Tensor]]  # of the model's outputs, and of the columns by name
+    weights: Mapping[str, float]  # of each term
+    columns: Mapping[str, Sequence[Floats]]  # by sequence
+
+
+def policy_terms(
+    new: Tensor, old: Tensor, advantages: Tensor, clip: float, reference: Tensor | None = None
+) -> dict[str, Tensor]:
+    """PPO's clipped loss, and Schulman's estimate k3 of the divergence from the reference."""
+    ratio = (new - old).clamp(max=_LARGEST_LOG_RATIO).exp()
+    terms = {"policy_loss": -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)}
+    if reference is not None:
+        gap = (reference - new).clamp(max=_LARGEST_LOG_RATIO)
+        terms["kl"] = gap.expm1() - gap
+    return terms
+
+
+def value_terms(new: Tensor, old: Tensor, returns: Tensor, clip: float) -> dict[str, Tensor]:
+    clipped = new.clamp(old - clip, old + clip)
+    return {"value_loss": torch.maximum((new - returns).square(), (clipped - returns).square()) / 2}
+
+
+def rewards_of(batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> list[float]:
+    if "reward" in outputs:
+        return [float(each[0]) for each in outputs["reward"]]
+    return [episode.reward for episode in batch]
+
+
+def actor_objective(
+    batch: Batch, outputs: Mapping[Task, Sequence[Floats]], group: int, training: Training
+) -> Objective:
+    """`outputs` are those of the forward tasks that the workload has."""
+    if "critic_value" in outputs:
+        advantages = whitened(_gae(batch, outputs, training))
+    else:
+        each = zip(batch, group_advantages(rewards_of(batch, outputs), group), strict=True)
+        advantages = [np.full(len(episode.response), advantage) for episode, advantage in each]
+    old = outputs.get("actor_logprob") or [episode.log_probabilities for episode in batch]
+    columns, weights = {"old": old, "advantages": advantages}, {"policy_loss": 1.0}
+    if "reference" in outputs:
+        columns["reference"], weights["kl"] = outputs["reference"], training.kl_coefficient
+    return Objective(partial(policy_terms, clip=training.clip), weights, columns)
+
+
+def critic_objective(batch: Batch, outputs: Mapping[Task, Sequence[Floats]], training: Training) -> Objective:
+    values = outputs["critic_value"]
+    returns = list(map(np.add, values, _gae(batch, outputs, training)))
+    columns = {"old": values, "returns": returns}
+    return Objective(partial(value_terms, clip=training.value_clip), {"value_loss": 1.0}, columns)
+
+
+def _gae(batch: Batch, outputs: Mapping[Task, Sequence[Floats]], training: Training) -> list[Floats]:
+    rewards = rewards_of(batch, outputs)
+    return generalised_advantages(rewards, outputs["critic_value"], training.discount, training.gae_lambda)

@@ -1,0 +1,1 @@
+"""verl as an engine: its launches are read, checked, planned and written here."""

@@ -1,0 +1,118 @@
+"""A launch from a file of overrides, or from a script, which is read and never run."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hetrl.backends.verl.launch import Launch
+from hetrl.backends.verl.rules import broken_rules
+from hetrl.backends.verl.text.arguments import Arguments, read_arguments
+from hetrl.backends.verl.text.caveats import surprises, unmodelled
+from hetrl.backends.verl.text.choices import is_megatron
+from hetrl.backends.verl.text.context import check_context
+from hetrl.backends.verl.text.known_keys import check_keys
+from hetrl.backends.verl.text.notes import Notes
+from hetrl.backends.verl.text.problem import Hints, read_workload
+from hetrl.backends.verl.text.roles import read_roles
+from hetrl.backends.verl.text.schedule import Schedule, read_schedule, read_trainer
+from hetrl.backends.verl.text.servers import read_reward, read_rollout
+from hetrl.backends.verl.text.settings import Settings
+from hetrl.backends.verl.text.stages import broken_interleaving
+from hetrl.errors import InputError
+from hetrl.spec.document import decode_text
+from hetrl.spec.fields import read_number
+from hetrl.spec.limits import MAX_TOKENS, MIB
+from hetrl.spec.wording import unreadable, within
+from hetrl.spec.workload import Workload
+from hetrl.verl.hook import VARIABLES_KEY
+from hetrl.verl.placement import VARIABLE, Placement, decode
+
+_LONGEST = MIB // 4
+_WANTED = "a file of verl's overrides, or a script that starts verl"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A launch that is broken is here as near as it can be held."""
+
+    path: str
+    text: str
+    arguments: Arguments
+    settings: Settings
+    schedule: Schedule
+    launch: Launch
+    placement: Placement | None  # where it is pinned
+
+    @property
+    def notes(self) -> Notes:
+        return self.settings.notes
+
+    def with_words(self, words: list[str]) -> Self:
+        """The same job with other arguments for its layout."""
+
+        def workload(settings: Settings, _: Schedule, engine: str) -> Workload:
+            own = self.launch.workload
+            return own if own.engine == engine else own.model_copy(update={"engine": engine})
+
+        arguments = self.arguments._replace(words=words)
+        settings = Settings(arguments, Notes())
+        return type(self)(self.path, self.text, arguments, settings, *_interpret(settings, workload), None)
+
+
+def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - it is a tuple
+    for kind, mean in {"prompt": hints.mean_prompt, "response": hints.mean_response}.items():
+        with within(f"--mean-{kind}"):
+            read_number(1 if mean is None else mean, 1, MAX_TOKENS)
+    text, notes = _text(path), Notes()
+
+    def workload(settings: Settings, schedule: Schedule, engine: str) -> Workload:
+        return read_workload(settings, schedule, engine, Path(path).parent, hints)
+
+    with within(source=path):
+        try:
+            arguments = read_arguments(text, notes)
+            settings = Settings(arguments, notes)
+        except RecursionError:
+            raise InputError("is nested too deeply to read; give its overrides as a plain list") from None
+        try:
+            schedule, launch = _interpret(settings, workload)
+        except InputError as error:
+            raise InputError(f"{arguments.cut}\n  {error}") if arguments.cut else error from None
+        pinned = settings.peek(f"{VARIABLES_KEY}.{VARIABLE}") or arguments.env.get(VARIABLE)
+        placement = decode(str(pinned)) if pinned else None
+    return Reading(path, text, arguments, settings, schedule, launch, placement)
+
+
+def _text(path: str) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_LONGEST + 1)
+    except (OSError, ValueError) as error:
+        raise unreadable(path, error, _WANTED) from None
+    if len(data) > _LONGEST:
+        raise InputError(f"is over {_LONGEST // 1024} KiB; give {_WANTED}", source=path)
+    if (text := decode_text(data)) is None:
+        raise InputError(f"is not text; give {_WANTED}, in UTF-8", source=path)
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _interpret(
+    settings: Settings, workload_of: Callable[[Settings, Schedule, str], Workload]
+) -> tuple[Schedule, Launch]:
+    notes, trainer, megatron = settings.notes, read_trainer(settings), is_megatron(settings)
+    check_keys(settings, megatron, trainer)
+    schedule = read_schedule(settings, trainer)
+    workload = workload_of(settings, schedule, "verl-megatron" if megatron else "verl-fsdp")
+    rollout = read_rollout(settings, schedule, workload)
+    reward = read_reward(settings, schedule, workload) if "reward" in workload.models else None
+    pools = {name: pool for name, pool in schedule.pools.items() if reward or name != "reward"}
+    launch = Launch(workload, pools, read_roles(settings, schedule, workload), rollout, reward)
+    check_context(settings, workload)
+    notes.broken += broken_interleaving(settings, launch, schedule.mini_batch)
+    notes.broken += broken_rules(launch, schedule.mini_batch, streams=trainer != "one_step_off")
+    notes.warnings += [*surprises(settings, launch), *unmodelled(settings, launch)]
+    for sentences in vars(notes).values():
+        sentences[:] = dict.fromkeys(sentences)
+    return schedule, launch
