@@ -1,4 +1,4 @@
-"""What one request may cost the service. docs/operating.md states each."""
+"""What one request may cost the service. docs/service.md states each."""
 
 from hetrl.spec.limits import MIB, SPEC_SIZE, Size
 

@@ -1,4 +1,4 @@
-"""One test or more for each rule in docs/operating.md's section on safety."""
+"""One test or more for each rule in docs/service.md's section on safety."""
 
 import builtins
 import io
