@@ -1,22 +1,17 @@
-"""A program in verl's environment, which ends with the block that started it."""
+"""Runs a program in verl's environment, and reads its output."""
 
-import ctypes
-import os
 import re
-import signal
 import subprocess
-import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from threading import Thread
 from typing import NamedTuple
 
 from rich.text import Text
 
-_GRACE_SECONDS = 15
-_SET_PARENT_DEATH_SIGNAL = 1
+from hetrl.process import program
+
+_GRACE_SECONDS = 15  # once its driver has gone, Ray ends the actors and frees what they reserved
 _KEPT_LINES = 2000
 # An exception as Python prints it, with the lines that ours indent under it.
 _ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*(?:\n  (?!File )\S.*)*", re.MULTILINE)
@@ -43,58 +38,18 @@ def follow(
 ) -> Ending:
     """Passes on each line of either stream as it comes, without its colours."""
     tail = deque[str](maxlen=_KEPT_LINES)
-    with _running(command, variables, folder) as process:
-        assert process.stdout
-        for line in process.stdout:
-            tail.append(Text.from_ansi(line.rstrip("\n")).plain if "\x1b" in line else line.rstrip("\n"))
-            hear(tail[-1])
-        return Ending(process.wait(), tail)
-
-
-@contextmanager
-def _running(
-    command: Sequence[str], variables: Mapping[str, str], folder: Path | None
-) -> Iterator[subprocess.Popen[str]]:
-    with subprocess.Popen(
+    with program(
         command,
+        _GRACE_SECONDS,
         cwd=folder,
-        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env={**variables, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"},
         encoding="utf-8",
         errors="replace",
-        start_new_session=True,  # so that all that it starts can be ended with it
-        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     ) as process:
-
-        def end_the_rest() -> None:
-            process.wait()
-            _signal(process, signal.SIGKILL)
-
-        # What it leaves behind would keep the pipe open.
-        Thread(target=end_the_rest, daemon=True).start()
-        try:
-            yield process
-        finally:
-            _end(process)
-
-
-def _end_with_parent() -> None:
-    """Or a job would keep its GPUs, unseen, after this process was killed."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
-
-
-def _end(process: subprocess.Popen[str]) -> None:
-    """Once a driver has gone, Ray ends its actors and gives back what it reserved."""
-    try:
-        _signal(process, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
-    finally:
-        _signal(process, signal.SIGKILL)
-
-
-def _signal(process: subprocess.Popen[str], number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)
+        assert process.stdout
+        for line in process.stdout:
+            tail.append(Text.from_ansi(line.rstrip("\n")).plain if "\x1b" in line else line.rstrip("\n"))
+            hear(tail[-1])
+        return Ending(process.wait(), tail)

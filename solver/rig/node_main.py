@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from hetrl.launcher.local_main import make_home, start_node
+from hetrl.launcher.local import make_home, start_node
 
 
 def main() -> None:

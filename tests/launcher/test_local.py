@@ -20,7 +20,7 @@ START = """
 import json, os, pathlib, sys
 from unittest import mock
 if sys.argv[2] == "private":
-    from hetrl.launcher.local_main import make_home
+    from hetrl.launcher.local import make_home
     make_home(pathlib.Path(sys.argv[1]))
 from ray._common.usage import usage_lib
 from ray._private import services

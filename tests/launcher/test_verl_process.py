@@ -1,14 +1,12 @@
 import os
 import subprocess
 import sys
-import time
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from hetrl.launcher import verl_process
 from hetrl.launcher.verl_process import follow
+from tests.test_process import await_end
 
 LEAVE_A_CHILD = """
 import signal, subprocess, sys
@@ -19,16 +17,6 @@ print(subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"]).
 
 def run(program, hear=len):
     return follow([sys.executable, "-c", program], os.environ, hear)
-
-
-def await_end(pid):
-    with suppress(psutil.NoSuchProcess):
-        for _ in range(1200):
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return
-            time.sleep(0.05)
-        psutil.Process(pid).kill()
-        pytest.fail("it still runs")
 
 
 def test_both_streams_come_as_plain_lines_whatever_their_bytes():

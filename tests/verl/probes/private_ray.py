@@ -8,20 +8,20 @@ import os
 import sys
 from unittest import mock
 
-from hetrl.launcher import local, local_main
+from hetrl.launcher import local
 from hetrl.nodes.matching import LABEL
 
 
-def start_node(folder, address, head=None, start=local_main.start_node, **settings):
+def start_node(folder, address, head=None, start=local.start_node, **settings):
     """verl prints its steps in an actor. The head's log monitor forwards those of every node here."""
-    with mock.patch.dict(local_main._COMMON, include_log_monitor=not head):
+    with mock.patch.dict(local._COMMON, include_log_monitor=not head):
         return start(folder, address, head, **settings)
 
 
 settings = local.environment()
 os.environ.clear()
 os.environ.update(settings)
-nodes = json.loads(sys.argv[1])
-sys.argv[1] = json.dumps([{"labels": {LABEL: name}, "num_gpus": g, "num_cpus": c} for name, g, c in nodes])
-with mock.patch.object(local_main, "start_node", start_node):
-    local_main.main()
+nodes = [{"labels": {LABEL: name}, "num_gpus": g, "num_cpus": c} for name, g, c in json.loads(sys.argv[1])]
+with mock.patch.object(local, "start_node", start_node):
+    print(local.start_cluster(nodes).address, flush=True)
+sys.stdin.read()
