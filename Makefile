@@ -32,9 +32,9 @@ lint: $(DEVELOPMENT)
 	$(BIN)/lint-imports
 
 openapi: $(RUNTIME)
-	$(BIN)/python -c "from hetrl.api.app import description; \
+	$(BIN)/python -c "from hetrl.api.app import App; \
 	from hetrl.spec.output import format_json, write_whole; \
-	write_whole('api/openapi.json', format_json(description()) + '\n')"
+	write_whole('api/openapi.json', format_json(App().openapi()) + '\n')"
 
 $(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
 	$(call install,.)

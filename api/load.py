@@ -25,9 +25,9 @@ import numpy as np
 import psutil
 import yaml
 
-from hetrl.api.documents import PlanSummary
-from hetrl.api.store import plans
-from hetrl.api.store.opening import DATABASE_FILE
+from hetrl.api.schemas import PlanSummary
+from hetrl.api.store import queries
+from hetrl.api.store.database import DATABASE_FILE
 
 ROOT = Path(__file__).parents[1]
 CLIENTS, READ_SECONDS, MOST_P99_MS = 50, 60, 100
@@ -150,7 +150,7 @@ async def listing(folder: Path) -> bool:
             summary = PlanSummary(**(await server.ask("GET", "/v1/plans"))["items"][0])
             with closing(sqlite3.connect(folder / name / DATABASE_FILE)) as database, database:
                 for _ in range(count - 1):
-                    plans.add(database, summary.model_copy(update={"id": uuid.uuid4().hex}), document)
+                    queries.add_plan(database, summary.model_copy(update={"id": uuid.uuid4().hex}), document)
         seconds, chance = defaultdict[tuple[str, int], list[float]](list), random.Random(0)
         for _ in range(2000):
             for server, count in ((few, FEW), (many, MANY)):

@@ -1,4 +1,4 @@
-"""An example of each schema in the OpenAPI description. The figures in the answers only show the form."""
+"""An example of each schema in the OpenAPI description. The figures in the responses only show the form."""
 
 from typing import Any
 

@@ -1,10 +1,10 @@
-"""The service's socket. Without a token, it is only where no other machine can reach it."""
+"""The service's socket. Without a token, it may bind only to loopback."""
 
 import errno
 import ipaddress
 import socket
 
-from hetrl.api.settings import TOKEN_VARIABLE
+from hetrl.api.config import TOKEN_VARIABLE
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
 

@@ -15,8 +15,8 @@ from typing import Any
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _LOGGER = logging.getLogger("hetrl")
-_WAITING_LINES = 10_000
-_PAUSE_SECONDS = 0.05  # to wake the writer for each line took a fifth of a busy server's time
+_MAX_QUEUED_LINES = 10_000
+_FLUSH_SECONDS = 0.05  # to wake the writer for each line took a fifth of a busy server's time
 
 
 def log(message: str, level: int = logging.INFO, error: BaseException | None = None, **fields: Any) -> None:
@@ -34,14 +34,14 @@ def redacted(text: str, secrets: Sequence[str]) -> str:
     return text
 
 
-class _Lines(logging.Handler):
-    """Written by a thread, and dropped if nobody reads them, so that a full pipe cannot stop the service."""
+class _JsonHandler(logging.Handler):
+    """Writes from a thread, and drops lines if nobody reads them, so a full pipe cannot stop the service."""
 
     def __init__(self, secrets: Sequence[str]) -> None:
         super().__init__()
         self._secrets = [json.dumps(secret)[1:-1] for secret in secrets]
         self._lines: deque[str] = deque()
-        self._ending = Event()
+        self._stopping = Event()
         self._writer = Thread(target=self._write, daemon=True)
         self._writer.start()
 
@@ -55,17 +55,17 @@ class _Lines(logging.Handler):
             "error": record.exc_info and logging.Formatter().formatException(record.exc_info),
         }
         line = json.dumps({key: value for key, value in entry.items() if value is not None})
-        if len(self._lines) < _WAITING_LINES:
+        if len(self._lines) < _MAX_QUEUED_LINES:
             self._lines.append(redacted(line, self._secrets) + "\n")
 
     def drain(self) -> None:
-        self._ending.set()
+        self._stopping.set()
         self._writer.join(1)
 
     def _write(self) -> None:
-        ending = False
-        while not ending:
-            ending = self._ending.wait(_PAUSE_SECONDS)
+        stopping = False
+        while not stopping:
+            stopping = self._stopping.wait(_FLUSH_SECONDS)
             if text := "".join(self._lines.popleft() for _ in range(len(self._lines))):
                 with suppress(OSError), open(2, "wb", closefd=False) as errors:
                     errors.write(text.encode())
@@ -73,8 +73,8 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def logging_as_json(secrets: Sequence[str]) -> Iterator[None]:
-    """With the warnings of uvicorn and other libraries."""
-    handler = _Lines(secrets)
+    """Log to standard error, along with the warnings of uvicorn and other libraries."""
+    handler = _JsonHandler(secrets)
     logging.root.addHandler(handler)
     _LOGGER.setLevel(logging.INFO)
     try:

@@ -1,4 +1,4 @@
-"""What `/metrics` gives. Every label has few values, whatever clients send."""
+"""Prometheus metrics. Every label has few values, whatever clients send."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 

@@ -9,17 +9,17 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hetrl.api import limits
-from hetrl.api.app import Service
+from hetrl.api.app import App, create_app
+from hetrl.api.config import Settings
 from hetrl.api.listener import url_of
 from hetrl.api.logs import log, logging_as_json
-from hetrl.api.settings import Settings
 from hetrl.api.store.database import open_database
 
 _GRACE_SECONDS = 8  # after which a stalled client no longer keeps the service alive; Docker waits ten
 
 
-class _Protocol(H11Protocol):
-    """uvicorn would wait for ever for the rest of a request's headers."""
+class _HeaderTimeoutProtocol(H11Protocol):
+    """Closes a connection whose headers stall, for which uvicorn would wait for ever."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -40,11 +40,11 @@ class _Protocol(H11Protocol):
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, app: App) -> None:
+        self._app = app
         config = uvicorn.Config(
-            service,
-            http=_Protocol,
+            app,
+            http=_HeaderTimeoutProtocol,
             ws="none",
             loop="asyncio",
             lifespan="on",
@@ -64,13 +64,13 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket] | None = None) -> None:
         log("stopping")
-        # Side by side, or uvicorn would wait minutes for the requests whose searches are under way.
-        await asyncio.gather(self._service.parts.jobs.stop(), super().shutdown(sockets))
+        # Concurrently, or uvicorn would wait minutes for the requests whose searches are under way.
+        await asyncio.gather(self._app.state.context.jobs.stop(), super().shutdown(sockets))
 
 
 def serve_on(listener: socket, settings: Settings) -> None:
     with open_database(settings.data_dir) as database, logging_as_json(settings.secrets):
-        server = _Server(Service(settings, database))
+        server = _Server(create_app(settings, database))
         for number in (signal.SIGINT, signal.SIGTERM):
             # uvicorn raises the signal again once it has stopped, and this makes that a clean end.
             signal.signal(number, server.handle_exit)

@@ -33,9 +33,8 @@ def serve(
     queue: Annotated[int, typer.Option(metavar="N", min=0, max=10_000, help="Searches that may wait.")] = 32,
 ) -> None:
     """Plan, compare and apply over HTTP, with a web page."""
-    from hetrl.api.config import Config, load_config
+    from hetrl.api.config import Config, Settings, load_config, read_token
     from hetrl.api.listener import listen
-    from hetrl.api.settings import Settings, read_token
 
     if not data_dir:
         raise InputError("is empty; name a folder", "--data-dir")

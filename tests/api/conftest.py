@@ -1,7 +1,7 @@
 import pytest
 
 from hetrl.api.config import Config
-from hetrl.api.runs import tracker
+from hetrl.api.runs import manager
 from tests.api.fake_ray import fake_ray
 from tests.api.serving import in_process
 
@@ -16,7 +16,7 @@ def client(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mock_ray():
     with pytest.MonkeyPatch.context() as patch, fake_ray() as ray:
-        patch.setattr(tracker, "POLL_SECONDS", 0.02)
+        patch.setattr(manager, "POLL_SECONDS", 0.02)
         patch.setenv("LAB_TOKEN", "the-token-of-the-ray-cluster")
         yield ray
 

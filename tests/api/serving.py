@@ -12,9 +12,9 @@ import httpx2
 import yaml
 from fastapi.testclient import TestClient
 
-from hetrl.api.app import Service
+from hetrl.api.app import create_app
+from hetrl.api.config import Settings
 from hetrl.api.examples import EXAMPLES
-from hetrl.api.settings import Settings
 from hetrl.api.store.database import open_database
 from hetrl.catalog.example import CLUSTER
 
@@ -68,8 +68,8 @@ def problem(reply, status):
 @contextmanager
 def in_process(folder, **settings):
     with open_database(folder) as database:
-        service = Service(Settings(folder, **settings), database)
-        with TestClient(service, base_url="http://localhost:8000") as client:
+        app = create_app(Settings(folder, **settings), database)
+        with TestClient(app, base_url="http://localhost:8000") as client:
             yield client
 
 

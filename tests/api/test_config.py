@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hetrl.api.config import load_config
-from hetrl.api.settings import read_token
+from hetrl.api.config import load_config, read_token
 from hetrl.errors import InputError
 from tests.api.serving import TOKEN
 

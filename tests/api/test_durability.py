@@ -14,7 +14,7 @@ import httpx2
 import psutil
 import pytest
 
-from hetrl.api.store.opening import DATABASE_FILE
+from hetrl.api.store.database import DATABASE_FILE
 from tests.api.serving import ASYNC, ENDLESS, QUICK, TRAINABLE, problem, reaching, served, until
 
 

@@ -28,7 +28,7 @@ def start(client):
 def searcher(client, path):
     """The process that runs a job, once it has begun."""
     until(lambda: client.get(path).json()["progress"])
-    [process] = [child for child in psutil.Process().children() if child.cmdline()[-1:] == ["10"]]
+    [process] = [child for child in psutil.Process().children() if child.cmdline()[-1:] == ["search"]]
     return process
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hetrl.api.store import plans
+from hetrl.api.store import queries
 from tests.api.serving import ASYNC, ENDLESS, QUICK, problem, served, until
 
 
@@ -35,7 +35,7 @@ def test_an_answer_has_a_request_id(client, given, kept):
 
 
 def test_a_fault_of_ours_is_500_and_only_the_log_says_how(client, monkeypatch, caplog):
-    monkeypatch.setattr(plans, "get", lambda *_: {}["secret"])
+    monkeypatch.setattr(queries, "get_plan", lambda *_: {}["secret"])
     assert "secret" not in problem(client.get("/v1/plans/any"), 500)["detail"]
     assert "KeyError: 'secret'" in caplog.text
 

@@ -38,7 +38,7 @@ def service(tmp_path_factory, ray):
     folder = tmp_path_factory.mktemp("page")
     clusters = {name: {"address": ray.address, "runs_folder": "/runs"} for name in ("lab", "spare")}
     (folder / "config.json").write_text(json.dumps({"ray_clusters": clusters}))
-    eager = "from hetrl.api.runs import tracker; tracker.POLL_SECONDS = 0.1"
+    eager = "from hetrl.api.runs import manager; manager.POLL_SECONDS = 0.1"
     with served(folder, "--config", folder / "config.json", prelude=eager) as service:
         yield service
 

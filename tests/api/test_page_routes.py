@@ -4,8 +4,8 @@ import re
 import pytest
 
 from hetrl.api.config import Config
-from hetrl.api.page.files import static_files
-from hetrl.api.page.lines import line_of
+from hetrl.api.page import static_files
+from hetrl.api.spec_lines import line_of
 from hetrl.catalog.example import CLUSTER, EXAMPLES, WORKLOAD
 from hetrl.solver.job import read_job
 from hetrl.solver.solve import SOLVERS

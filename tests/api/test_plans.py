@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from hetrl import planner
-from hetrl.api import drawings
+from hetrl.api import render_cache
 from hetrl.api.limits import SEARCH_SECONDS
 from hetrl.spec.load import load_plan
 from tests.api.serving import ASYNC, QUICK, problem
@@ -64,12 +64,12 @@ def test_a_report_has_names_as_text(client):
 
 def test_a_report_is_drawn_once_while_there_is_room_and_goes_with_its_plan(client, monkeypatch):
     first, second = (client.post("/v1/plans", json=QUICK).headers["location"] for _ in range(2))
-    checkers = client.app.parts.checkers
-    monkeypatch.setattr(checkers, "call", spy := AsyncMock(wraps=checkers.call))
+    document_pool = client.app.state.context.document_pool
+    monkeypatch.setattr(document_pool, "call", spy := AsyncMock(wraps=document_pool.call))
     with ThreadPoolExecutor(4) as pool:
         [report] = set(pool.map(lambda _: client.get(f"{first}/report").content, range(8)))
     assert spy.call_count == 1
-    monkeypatch.setattr(drawings, "KEPT_BYTES", 1.5 * len(report))
+    monkeypatch.setattr(render_cache, "MAX_BYTES", 1.5 * len(report))
     client.get(f"{second}/report")
     assert (client.get(f"{first}/report").content, spy.call_count) == (report, 3)
     client.delete(first)
@@ -120,6 +120,15 @@ def test_a_mistake_names_its_field_at_once(client, headers, change, field, words
 @pytest.mark.parametrize("body", [b"", b'{"cluster": ', b"[1]", b'"plan.json"', b"\xff\x00\x81", b"[" * 4000])
 def test_a_malformed_body_is_422(client, route, body):
     assert problem(client.post(route, content=body), 422)["type"] == "urn:hetrl:bad-input"
+
+
+@pytest.mark.parametrize("media_type", ["application/json", "application/x-www-form-urlencoded", "text/yaml"])
+def test_a_body_is_read_whatever_its_media_type(client, media_type):
+    def post(route, body):
+        return client.post(route, content=body, headers={"content-type": media_type})
+
+    assert post("/v1/plans", json.dumps(QUICK)).status_code == 201
+    assert "no plan with the id 'absent'" in problem(post("/v1/runs", "plan_id: absent"), 422)["detail"]
 
 
 def test_nothing_fitting_is_422(client):

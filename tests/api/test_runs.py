@@ -4,8 +4,8 @@ import pytest
 
 from hetrl.api import limits
 from hetrl.api.config import Config
-from hetrl.api.runs import following
-from hetrl.api.runs.transcript import read_transcript
+from hetrl.api.runs import manager
+from hetrl.api.runs.log_parser import parse_log
 from hetrl.backends.verl.export import export
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
@@ -137,7 +137,7 @@ def test_a_run_that_ray_never_took_can_be_cancelled(client, plan, ray):
 
 
 def test_a_submission_that_lands_after_the_cancelling_is_stopped(client, plan, ray, monkeypatch):
-    monkeypatch.setattr(following, "_PATIENT_ROUNDS", 10**6)
+    monkeypatch.setattr(manager, "_MAX_RETRIES", 10**6)
     ray.failing = ("POST",)
     path, job_id = accepted(client, plan)
     until(lambda: client.get(path).json()["detail"])
@@ -244,7 +244,7 @@ def test_a_run_of_verl_saves_its_checkpoints_in_its_own_folder(client, ray):
 
 def test_verls_steps_are_read_from_its_own_lines():
     line = "(pid=7) step:4 - critic/score/mean:np.float64(0.25) - timing_s/gen:7.5 - timing_s/step:9.0\n"
-    [step], logs = read_transcript(f"timing is everything\n{line}")
+    [step], logs = parse_log(f"timing is everything\n{line}")
     assert step.model_dump() == {"step": 4, "step_seconds": 9, "reward": 0.25, "task_seconds": {"gen": 7.5}}
     assert logs.endswith(line)
 
@@ -253,4 +253,4 @@ def test_verls_steps_are_read_from_its_own_lines():
     "record", ["", "[]", '{"step": 1}', '{"step": 1, "step_seconds": NaN, "task_seconds": {}}']
 )
 def test_what_only_looks_like_a_step_is_not_one(record):
-    assert read_transcript(f"\ud800\n{STEP_MARK}{record}\n").steps == []
+    assert parse_log(f"\ud800\n{STEP_MARK}{record}\n").steps == []

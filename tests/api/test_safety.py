@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from hetrl.api import limits, work
-from hetrl.api.app import description
-from hetrl.api.requests import check_search
-from hetrl.api.runs.admission import admit
+from hetrl.api import limits, worker_calls
+from hetrl.api.app import App
+from hetrl.api.runs.submission import package_plan
 from hetrl.errors import InputError
 from hetrl.spec import model_source
 from hetrl.spec.limits import MAX_DEPTH, PLAN_SIZE
@@ -59,7 +58,7 @@ def exchange(server, data):
 
 
 def admitted(plan, config):
-    package = admit(json.dumps(plan).encode(), config).package
+    package = package_plan(json.dumps(plan).encode(), config).package
     return json.loads(zipfile.ZipFile(io.BytesIO(package)).read("plan.json"))
 
 
@@ -82,7 +81,7 @@ def test_without_a_token_only_this_machines_own_requests_are_answered(client, he
 
 
 def test_with_a_token_every_route_but_health_needs_it(guarded):
-    routes = [(method, path) for path, methods in description()["paths"].items() for method in methods]
+    routes = [(method, path) for path, methods in App().openapi()["paths"].items() for method in methods]
     routes += [("get", "/openapi.json"), ("get", "/page/options"), ("get", "/static/..%2Fv1%2Fplans")]
     statuses = {(method, path): guarded.request(method, path).status_code for method, path in routes}
     assert statuses == dict.fromkeys(routes, 401) | {("get", "/healthz"): 200}
@@ -134,7 +133,10 @@ def test_a_model_is_sought_neither_on_disk_nor_on_the_hub(monkeypatch, plan):
     sought = []
     monkeypatch.setattr(model_source, "find_config", lambda name, _: sought.append(name))
     monkeypatch.setattr(model_source, "download_config", sought.append)
-    for read, body in ((lambda body: check_search("plan", body), QUICK), (work.evaluate, plan)):
+    for read, body in (
+        (lambda body: worker_calls.validate_search("plan", body), QUICK),
+        (worker_calls.evaluate, plan),
+    ):
         with pytest.raises(InputError, match="not in the catalog"):
             read(json.dumps(with_workload(body, actor="someone/model")).encode())
     assert sought == []
@@ -152,9 +154,9 @@ def test_planning_and_drawing_do_not_look_at_the_paths_in_a_workload(monkeypatch
         monkeypatch.setattr(module, name, spy)
     training = {"data": path, "reward_function": f"{path}.py:reward"}
     request = with_workload(QUICK, actor=INLINE | {"_name_or_path": path}, training=training, engine=engine)
-    found = work.search("plan", json.dumps(request).encode(), lambda _: None)
-    assert work.evaluate(found.document)
-    assert work.draw(found.document)
+    found = worker_calls.search("plan", json.dumps(request).encode(), lambda _: None)
+    assert worker_calls.evaluate(found.document)
+    assert worker_calls.render_report(found.document)
     assert not (tmp_path / "seen").exists()
     assert {name for name in touched if name.startswith(str(tmp_path))} == {str(tmp_path / "seen")}
 
@@ -218,7 +220,7 @@ def test_a_body_is_refused_by_its_length_before_it_is_sent(impatient):
 
 
 def test_bodies_are_limited_in_sum(client, monkeypatch):
-    monkeypatch.setattr(limits, "HELD_BYTES", 100)
+    monkeypatch.setattr(limits, "BUFFERED_BYTES", 100)
     problem(client.post("/v1/plans", content=b" " * 101), 429)
     for _ in range(2):
         problem(client.post("/v1/plans", content=b" " * 100), 422)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from hetrl.api.store import opening
-from hetrl.api.store.database import open_database
+from hetrl.api.store import queries
+from hetrl.api.store.database import DATABASE_FILE, open_database
 from hetrl.api.store.migrations import MIGRATIONS
 from hetrl.errors import InputError
 from tests.api.serving import ASYNC, in_process, problem, reaching, until
@@ -19,7 +19,7 @@ REQUEST = json.loads((FIXTURES / "service-v1-request.json").read_text())  # as i
 @pytest.fixture
 def path(tmp_path):
     """Of a database of version 1."""
-    return Path(shutil.copy(FIXTURES / "service-v1.db", tmp_path / opening.DATABASE_FILE))
+    return Path(shutil.copy(FIXTURES / "service-v1.db", tmp_path / DATABASE_FILE))
 
 
 def query(path, text):
@@ -62,7 +62,7 @@ def test_version_1_opens_whole(path, config, mock_ray):
 
 def test_a_migration_runs_once_and_keeps_the_data(path, monkeypatch):
     monkeypatch.setattr(
-        opening, "MIGRATIONS", [*MIGRATIONS, "ALTER TABLE plans ADD note TEXT DEFAULT 'new';"]
+        "hetrl.api.store.database.MIGRATIONS", [*MIGRATIONS, "ALTER TABLE plans ADD note TEXT DEFAULT 'new';"]
     )
     for _ in range(2):
         with open_database(path.parent):
@@ -72,7 +72,9 @@ def test_a_migration_runs_once_and_keeps_the_data(path, monkeypatch):
 
 
 def test_a_migration_that_fails_changes_nothing(path, monkeypatch):
-    monkeypatch.setattr(opening, "MIGRATIONS", [*MIGRATIONS, "DROP TABLE plans;", "DROP TABLE absent;"])
+    monkeypatch.setattr(
+        "hetrl.api.store.database.MIGRATIONS", [*MIGRATIONS, "DROP TABLE plans;", "DROP TABLE absent;"]
+    )
     assert "no such table" in refusal(path.parent)
 
 
@@ -90,9 +92,9 @@ def test_so_is_one_whose_service_was_killed(path, tmp_path_factory):
 
 
 def test_another_programs_file_is_refused_untouched(tmp_path):
-    query(tmp_path / opening.DATABASE_FILE, "CREATE TABLE notes (text)")
+    query(tmp_path / DATABASE_FILE, "CREATE TABLE notes (text)")
     assert "not HetRL's database" in refusal(tmp_path)
-    (tmp_path / opening.DATABASE_FILE).write_text("some notes " * 100)
+    (tmp_path / DATABASE_FILE).write_text("some notes " * 100)
     assert "cannot be read" in refusal(tmp_path)
 
 
@@ -108,12 +110,12 @@ def test_a_folder_is_private_and_has_one_service(tmp_path):
 def test_a_page_reads_as_little_of_many_plans_as_of_few(tmp_path, cursor):
     def instructions(count):
         with open_database(tmp_path / str(count)) as database:
-            with closing(sqlite3.connect(tmp_path / str(count) / opening.DATABASE_FILE)) as other, other:
+            with closing(sqlite3.connect(tmp_path / str(count) / DATABASE_FILE)) as other, other:
                 rows = ((str(number), "{}", b"") for number in range(count))
                 other.executemany("INSERT INTO plans (id, summary, document) VALUES (?, ?, ?)", rows)
             counted = []
             database.reader.set_progress_handler(lambda: counted.append(1), 1)
-            database.page("plans", 3, cursor)
+            queries.list_page(database.reader, "plans", 3, cursor)
             return len(counted)
 
     assert instructions(10) == instructions(5000) > 0

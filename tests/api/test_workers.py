@@ -6,9 +6,8 @@ import pytest
 
 import hetrl
 from hetrl.api import limits
-from hetrl.api.problems import RefusalError
-from hetrl.api.workers.pool import Checkers
-from hetrl.api.workers.worker import Worker
+from hetrl.api.problems import ApiError
+from hetrl.api.worker_pool import DocumentPool, WorkerPool
 from hetrl.cost.layer import layer_times
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_whole
@@ -17,11 +16,11 @@ from tests.api.serving import QUICK
 
 def on_a_worker(story, secrets=(), niceness=0):
     async def run():
-        worker = Worker(niceness, secrets)
+        pool = WorkerPool("test", niceness, secrets)
         try:
-            await story(lambda *call: worker.call(*call, seconds=120))
+            await story(lambda *call: pool.call(*call, seconds=120))
         finally:
-            await worker.end()
+            pool.close()
 
     asyncio.run(run())
 
@@ -44,7 +43,7 @@ def test_a_worker_outlasts_errors_and_output_and_has_no_secrets(monkeypatch):
 
 def test_a_worker_that_has_died_or_grown_is_replaced():
     async def story(call):
-        with pytest.raises(RefusalError, match="exit code 7"):
+        with pytest.raises(ApiError, match="exit code 7"):
             await call(os._exit, 7)
         pid = await call(os.getpid)
         await call(eval, "len(b'x' * (__import__('resource').getrusage(0).ru_maxrss * 1024 + 2**29))")
@@ -76,13 +75,13 @@ def test_a_worker_keeps_nothing_of_its_last_search():
     on_a_worker(story)
 
 
-def test_checks_are_limited_in_time_and_number(monkeypatch):
-    monkeypatch.setattr(limits, "WAITING_CHECKS", 1)
-    monkeypatch.setattr(limits, "CHECK_SECONDS", 0.1)
+def test_documents_are_limited_in_time_and_number(monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_DOCUMENTS", 1)
+    monkeypatch.setattr(limits, "DOCUMENT_SECONDS", 0.1)
 
     async def story():
-        checkers = Checkers([])
-        calls = [checkers.call(time.sleep, 600) for _ in range(limits.CHECKERS + 2)]
+        pool = DocumentPool([])
+        calls = [pool.call(time.sleep, 600) for _ in range(limits.DOCUMENT_WORKERS + 2)]
         return [refusal.status for refusal in await asyncio.gather(*calls, return_exceptions=True)]
 
-    assert asyncio.run(story()) == [422] * (limits.CHECKERS + 1) + [429]
+    assert asyncio.run(story()) == [422] * (limits.DOCUMENT_WORKERS + 1) + [429]

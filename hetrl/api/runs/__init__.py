@@ -1,1 +1,1 @@
-"""Plans applied to Ray clusters, as jobs of Ray that outlive the service."""
+"""Plans applied to Ray clusters, as Ray jobs that outlive the service."""

@@ -1,1 +1,1 @@
-"""What the service keeps, in one SQLite database."""
+"""Plans, jobs and runs, in one SQLite database."""

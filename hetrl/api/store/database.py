@@ -1,25 +1,30 @@
-"""Reads go by index and are done at once. Writes wait for the disk, so one thread does them in turn."""
+"""The SQLite database: opening it for one service alone, migrating it, and writing to it."""
 
 import asyncio
+import fcntl
 import logging
+import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from hetrl.api.logs import log
-from hetrl.api.problems import RefusalError
-from hetrl.api.store.opening import opened
+from hetrl.api.problems import ApiError
+from hetrl.api.store.migrations import APPLICATION_ID, MIGRATIONS
 from hetrl.errors import InputError
 
+DATABASE_FILE = "hetrl.db"
+
+_JOURNAL_BYTES = 16 * 2**20  # kept after a large plan has passed through
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
-_DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
+_DISK_ERRORS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 
 
-class UnwritableError(RefusalError):
+class DiskFullError(ApiError):
     def __init__(self, cause: sqlite3.Error) -> None:
         detail = (
             f"the service cannot write to its disk ({cause}); free some space there. All that it had is kept"
@@ -28,6 +33,8 @@ class UnwritableError(RefusalError):
 
 
 class Database:
+    """Reads use an index and run in the event loop. Writes wait for the disk, so one thread does them."""
+
     def __init__(
         self, reader: sqlite3.Connection, writer: sqlite3.Connection, thread: ThreadPoolExecutor
     ) -> None:
@@ -46,32 +53,74 @@ class Database:
         try:
             return await asyncio.wrap_future(self._thread.submit(transact))
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF not in _DISK_FAULTS:
+            if error.sqlite_errorcode & 0xFF not in _DISK_ERRORS:
                 raise
             log("cannot write to the store", logging.ERROR, reason=str(error))
-            raise UnwritableError(error) from None
-
-    def with_key(self, table: Literal["jobs", "runs"], key: str | None, fingerprint: str) -> str | None:
-        """The id of what an earlier request with this Idempotency-Key made."""
-        query = f"SELECT id, fingerprint FROM {table} WHERE idempotency_key = ?"
-        if not (row := self.reader.execute(query, [key]).fetchone()):
-            return None
-        if row[1] != fingerprint:
-            raise InputError(
-                "was used for another request; give each new request a new key", "Idempotency-Key"
-            )
-        return str(row[0])
-
-    def page(self, table: Literal["plans", "runs"], limit: int, cursor: str) -> str:
-        """Newest first, as JSON. A cursor is a position, so a page costs the same wherever it is."""
-        source = f"{table} INDEXED BY listed_{table}"
-        query = f"SELECT position, summary FROM {source} WHERE position < ? ORDER BY position DESC LIMIT ?"
-        rows = self.reader.execute(query, [int(cursor or 2**63 - 1), limit + 1]).fetchall()
-        following = f'"{rows[limit - 1][0]}"' if len(rows) > limit else "null"
-        return f'{{"items":[{",".join(summary for _, summary in rows[:limit])}],"next_cursor":{following}}}'
+            raise DiskFullError(error) from None
 
 
 @contextmanager
 def open_database(folder: Path) -> Iterator[Database]:
-    with opened(folder) as (reader, writer), ThreadPoolExecutor(1, "store") as thread:
-        yield Database(reader, writer, thread)
+    """Lock the data folder, and migrate its database to the latest version."""
+    path = folder / DATABASE_FILE
+    with ExitStack() as stack:
+        try:
+            _lock(folder, stack)
+            version = _version(path)
+            writer = stack.enter_context(closing(_connect(path)))
+            writer.execute("PRAGMA journal_mode = WAL")
+            writer.execute("PRAGMA synchronous = FULL")  # so that an answer outlasts a power cut too
+            writer.execute(f"PRAGMA journal_size_limit = {_JOURNAL_BYTES}")
+            _migrate(writer, version)
+            reader = stack.enter_context(closing(_connect(path)))
+            reader.execute("PRAGMA query_only = ON")
+        except OSError as error:
+            problem = f"cannot hold the service's data ({error.strerror}); name another --data-dir"
+            raise InputError(problem, source=str(folder)) from None
+        except sqlite3.OperationalError as error:
+            problem = f"cannot be opened ({error}); check its permissions, and that its disk has room"
+            raise InputError(problem, source=str(path)) from None
+        except sqlite3.DatabaseError as error:
+            problem = f"cannot be read ({error}); restore it from a copy, or name another --data-dir"
+            raise InputError(problem, source=str(path)) from None
+        yield Database(reader, writer, stack.enter_context(ThreadPoolExecutor(1, "store")))
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    """Two services would each resume the other's jobs."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        problem = "is in use by another `hetrl serve`; stop that, or name another --data-dir"
+        raise InputError(problem, source=str(folder)) from None
+
+
+def _version(path: Path) -> int:
+    """Read without a write, so that a database that is refused stays as it was."""
+    if not path.exists():
+        return 0
+    has_journal = path.with_name(f"{path.name}-wal").exists()  # which `immutable` would not read
+    address = f"{path.absolute().as_uri()}?{'mode=ro' if has_journal else 'immutable=1'}"
+    with closing(sqlite3.connect(address, uri=True)) as database:
+        queries = ("PRAGMA user_version", "PRAGMA application_id", "SELECT count(*) FROM sqlite_master")
+        version, application, tables = (int(database.execute(query).fetchone()[0]) for query in queries)
+    if version > len(MIGRATIONS):
+        problem = f"version {version} is newer than this HetRL reads ({len(MIGRATIONS)}); upgrade HetRL"
+        raise InputError(problem, source=str(path))
+    if (tables or version) and (application != APPLICATION_ID or version < 1):
+        raise InputError("is not HetRL's database; name another --data-dir", source=str(path))
+    return version
+
+
+def _migrate(writer: sqlite3.Connection, version: int) -> None:
+    """In one transaction, so that after a failure the release before still opens it."""
+    if scripts := "".join(MIGRATIONS[version:]):
+        marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {len(MIGRATIONS)};"
+        writer.executescript(f"BEGIN IMMEDIATE; {scripts} {marks} COMMIT;")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, isolation_level=None, check_same_thread=False)

@@ -1,4 +1,4 @@
-"""Ray's Jobs API over HTTP. Its own client would need Ray here, at the cluster's version, and would block."""
+"""A client of Ray's Jobs API. Ray's own would block, and would need Ray here at the cluster's version."""
 
 import json
 import shlex
@@ -10,12 +10,12 @@ from hetrl.api.config import RayCluster
 from hetrl.errors import RunError
 
 _TIMEOUT = httpx2.Timeout(60, connect=5)  # a submission waits for the head's agent
-_PROBE_SECONDS = 5
+_PING_SECONDS = 5
 _SHOWN_CHARACTERS = 300
 
 
-class RejectedError(RunError):
-    """To ask again would change nothing."""
+class JobRejectedError(RunError):
+    """Ray refused the request, and a retry would not help."""
 
 
 class RayJob(NamedTuple):
@@ -23,7 +23,7 @@ class RayJob(NamedTuple):
     message: str
 
 
-class RayJobs:
+class RayClient:
     """Each call raises `RunError` if the cluster does not do as it is asked."""
 
     def __init__(self, name: str, cluster: RayCluster) -> None:
@@ -37,57 +37,57 @@ class RayJobs:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def probe(self) -> None:
-        self._read(await self._ask("GET", "/api/version", timeout=_PROBE_SECONDS), "ray_version")
+    async def ping(self) -> None:
+        self._fields(await self._request("GET", "/api/version", timeout=_PING_SECONDS), "ray_version")
 
     async def submit(self, job_id: str, entrypoint: str, package: bytes) -> None:
         """`package` is a zip of the folder in which it starts. Ray refuses a second job with the same id."""
-        self._check(await self._ask("PUT", f"/api/packages/gcs/{job_id}.zip", content=package))
+        self._check(await self._request("PUT", f"/api/packages/gcs/{job_id}.zip", content=package))
         environment = {"working_dir": f"gcs://{job_id}.zip"}
-        command = f"{_keeping_folder_to_itself(job_id)} {entrypoint}"
+        command = f"{_without_working_dir(job_id)} {entrypoint}"
         job = {"submission_id": job_id, "entrypoint": command, "runtime_env": environment}
-        self._check(await self._ask("POST", "/api/jobs/", json=job))
+        self._check(await self._request("POST", "/api/jobs/", json=job))
 
     async def find(self, job_id: str) -> RayJob | None:
-        reply = await self._ask("GET", f"/api/jobs/{job_id}")
-        if reply.status_code == 404 and "does not exist" in reply.text:  # and not a proxy's 404
+        response = await self._request("GET", f"/api/jobs/{job_id}")
+        if response.status_code == 404 and "does not exist" in response.text:  # and not a proxy's 404
             return None
-        return RayJob(*self._read(reply, "status", "message"))
+        return RayJob(*self._fields(response, "status", "message"))
 
     async def logs(self, job_id: str) -> str:
-        return self._read(await self._ask("GET", f"/api/jobs/{job_id}/logs"), "logs")[0]
+        return self._fields(await self._request("GET", f"/api/jobs/{job_id}/logs"), "logs")[0]
 
     async def stop(self, job_id: str) -> None:
-        self._check(await self._ask("POST", f"/api/jobs/{job_id}/stop"))
+        self._check(await self._request("POST", f"/api/jobs/{job_id}/stop"))
 
-    async def _ask(self, method: str, path: str, **options: Any) -> httpx2.Response:
+    async def _request(self, method: str, path: str, **options: Any) -> httpx2.Response:
         try:
             return await self._client.request(method, path, **options)
         except httpx2.HTTPError as error:
             reason = str(error) or type(error).__name__
             raise RunError(f"the Ray cluster {self._name} does not answer ({reason})") from None
 
-    def _check(self, reply: httpx2.Response) -> None:
-        if reply.status_code in (401, 403):
+    def _check(self, response: httpx2.Response) -> None:
+        if response.status_code in (401, 403):
             fault = "refused the service's token" if self._has_token else "needs a token"
             raise RunError(f"the Ray cluster {self._name} {fault}; see its token_variable")
-        if not reply.is_success:
-            reason = reply.text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]
-            final = reply.status_code in (400, 413) and "already exists" not in reply.text
-            error = RejectedError if final else RunError
-            raise error(f"the Ray cluster {self._name} answered {reply.status_code} ({reason})")
+        if not response.is_success:
+            reason = response.text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]
+            final = response.status_code in (400, 413) and "already exists" not in response.text
+            error = JobRejectedError if final else RunError
+            raise error(f"the Ray cluster {self._name} answered {response.status_code} ({reason})")
 
-    def _read(self, reply: httpx2.Response, *keys: str) -> list[str]:
-        self._check(reply)
+    def _fields(self, response: httpx2.Response, *keys: str) -> list[str]:
+        self._check(response)
         try:
-            document = reply.json()
+            document = response.json()
             return [str(document[key] or "") for key in keys]
         except (ValueError, TypeError, KeyError):
             raise RunError(f"the address of the Ray cluster {self._name} is not Ray's dashboard") from None
 
 
-def _keeping_folder_to_itself(job_id: str) -> str:
-    """The variable that Ray gives a job's driver, less the folder, which its workers would inherit.
+def _without_working_dir(job_id: str) -> str:
+    """Override the job config that Ray gives the driver, so that its workers inherit no `working_dir`.
 
     Each node would delete the folder and unpack it anew, so nodes of one machine would lose each other's.
     """

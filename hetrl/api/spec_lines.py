@@ -1,4 +1,4 @@
-"""Finds the line of a spec's text that a mistake's field stands for."""
+"""Finds the line of a spec's text that an error's field refers to."""
 
 import re
 
@@ -11,17 +11,17 @@ from hetrl.spec.wording import field_path
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _LINE = re.compile(r"line (\d{1,9})")
-# What a spec's reader forgives and libyaml does not: a fence, JSON's tabs, a web page's spaces.
-_FORGIVEN = re.compile(r"^```\w*|[\t\xa0]", re.MULTILINE)
+# What a spec's reader tolerates and libyaml does not: a fence, JSON's tabs, a web page's spaces.
+_TOLERATED = re.compile(r"^```\w*|[\t\xa0]", re.MULTILINE)
 
 
 def line_of(text: bytes, field: str) -> int | None:
-    """From 1. For a key that is missing, it is the line of the nearest thing that should hold it."""
+    """Lines count from 1. For a missing key, return the line of its nearest parent."""
     if stated := _LINE.fullmatch(field):
         return int(stated[1])
     try:
         parse_document(text, "", limit=SPEC_SIZE)  # libyaml has no limits of its own
-        node = yaml.compose(_FORGIVEN.sub(" ", text.decode(errors="replace")), _Loader)
+        node = yaml.compose(_TOLERATED.sub(" ", text.decode(errors="replace")), _Loader)
     except (InputError, yaml.YAMLError):
         return None
     line = None

@@ -1,4 +1,4 @@
-"""What a run has printed, as its steps and its log."""
+"""Reads step metrics and errors from a run's log."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from hetrl.api.documents import RunStep
+from hetrl.api.schemas import RunStep
 from hetrl.profiler.verl_line import PHASES, TOTAL, read_line
 from hetrl.spec.metrics import STEP_MARK
 
@@ -17,25 +17,25 @@ _ERROR = re.compile(r"^Error: (.*(?:\n  .*)*)", re.MULTILINE)
 _DETAIL_CHARACTERS = 2000
 
 
-class Transcript(NamedTuple):
+class ParsedLog(NamedTuple):
     steps: list[RunStep]  # a number comes again where the run went back to a checkpoint
     logs: str
 
 
-def read_transcript(text: str) -> Transcript:
+def parse_log(text: str) -> ParsedLog:
     steps, lines = list[RunStep](), list[str]()
     for line in text.encode(errors="replace").decode().splitlines(keepends=True):
         before, mark, record = line.partition(STEP_MARK)
         lines.append(before)
         with suppress(ValidationError):  # a reward function may print anything
             steps += [RunStep.model_validate_json(record)] if mark else _verl_steps(line)
-    return Transcript(steps, "".join(lines))
+    return ParsedLog(steps, "".join(lines))
 
 
-def failure(logs: str, rays_message: str) -> str:
+def failure_reason(logs: str, ray_message: str) -> str:
     """The last error that `hetrl apply` gave. If it gave none, Ray says how it ended."""
     errors: list[str] = _ERROR.findall(logs)
-    reason = errors[-1] if errors else rays_message.partition(", last available logs")[0]
+    reason = errors[-1] if errors else ray_message.partition(", last available logs")[0]
     return reason[:_DETAIL_CHARACTERS]
 
 

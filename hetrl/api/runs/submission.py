@@ -1,4 +1,4 @@
-"""A client's plan as one that a cluster may run: each name in it is looked up in the configuration.
+"""What is submitted to Ray for a run: its command, and its plan with each name resolved by the configuration.
 
 Planning carries `training` along unread, so a plan may hold paths for its owner's own `hetrl apply`. Here is
 the one place where a plan's text could come to be a file, a download or code.
@@ -6,12 +6,13 @@ the one place where a plan's text could come to be a file, a download or code.
 
 import io
 import re
+import shlex
 import zipfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from hetrl.api.config import Config
-from hetrl.api.requests import parse_plan
+from hetrl.api.config import Config, RayCluster
+from hetrl.api.worker_calls import parse_plan
 from hetrl.catalog.models import find_model
 from hetrl.errors import InputError
 from hetrl.spec.abilities import foreign_choices, foreign_models
@@ -32,13 +33,13 @@ _WORD_KEYS = re.compile(
 _WORD = re.compile(r"\w[\w.+-]*", re.ASCII)
 
 
-class Admitted(NamedTuple):
+class PackagedPlan(NamedTuple):
     package: bytes  # a zip that holds the plan
     steps: int | None
     on_verl: bool
 
 
-def admit(stored: bytes, config: Config) -> Admitted:
+def package_plan(stored: bytes, config: Config) -> PackagedPlan:
     plan = parse_plan(stored)
     if plan.launch:
         problem = "could name any file or code, so the service does not run it; use `hetrl apply`"
@@ -47,20 +48,32 @@ def admit(stored: bytes, config: Config) -> Admitted:
     for problem in () if on_verl else (*foreign_models(workload), *foreign_choices(plan.tasks)):
         raise InputError(problem, source="plan")
     with within("workload", source="plan"):
-        steps, update = load_training(workload).steps, dict[str, Any](training=_training(workload, config))
+        steps, update = (
+            load_training(workload).steps,
+            dict[str, Any](training=_resolve_training(workload, config)),
+        )
         for role in ("actor", "reference", "critic", "reward"):
             if (source := getattr(workload, role)) not in _NO_MODEL:
                 with within(role):
-                    update[role] = _model(source, config, needs_weights=on_verl)
+                    update[role] = _resolve_model(source, config, needs_weights=on_verl)
     package = io.BytesIO()
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(
             PLAN_NAME, plan.model_copy(update={"workload": workload.model_copy(update=update)}).to_json()
         )
-    return Admitted(package.getvalue(), steps, on_verl)
+    return PackagedPlan(package.getvalue(), steps, on_verl)
 
 
-def configured(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry:
+def apply_command(cluster: RayCluster, folder: str, steps: int | None, on_verl: bool) -> str:
+    """Ray gives it to a shell. Of a request it holds only `steps`, which is a number."""
+    command = [cluster.python, "-m", "hetrl", "apply", PLAN_NAME, "--ray", "auto", "--tell-records"]
+    command += ["-o", folder, "--wait", str(cluster.wait_seconds)]
+    command += ["--steps", str(steps)] if steps else []
+    command += ["--python", cluster.verl_python] if on_verl and cluster.verl_python else []
+    return shlex.join(command)
+
+
+def look_up(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry:
     if name not in entries:
         remedy = (
             f"use {either(map(show, entries))}" if entries else "it has none until its --config gives some"
@@ -69,12 +82,12 @@ def configured(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry
     return entries[name]
 
 
-def _training(workload: Workload, config: Config) -> dict[str, Any]:
+def _resolve_training(workload: Workload, config: Config) -> dict[str, Any]:
     given = load_training(workload).model_dump(exclude_unset=True, exclude_none=True)
     for key, section in (("data", "datasets"), ("reward_function", "reward_functions")):
         if key in given:
             with within(f"training.{key}"):
-                given[key] = configured(given[key], section, getattr(config, section))
+                given[key] = look_up(given[key], section, getattr(config, section))
     if workload.engine != "torch":
         if "data" not in given:
             raise InputError(
@@ -85,31 +98,31 @@ def _training(workload: Workload, config: Config) -> dict[str, Any]:
     return given
 
 
-def _model(source: ModelSource, config: Config, needs_weights: bool) -> ModelSource:
+def _resolve_model(source: ModelSource, config: Config, needs_weights: bool) -> ModelSource:
     """A run reads a model that has weights from where they are, and its keys serve only the estimate."""
     if isinstance(source, str):
-        entry, location = find_model(source), configured(source, "models", config.models)
+        entry, location = find_model(source), look_up(source, "models", config.models)
         assert entry
         return source if location == source else {**entry.config, "name": source, "_name_or_path": location}
     name = load_model(source).name
     if "_name_or_path" in source or name in config.models or needs_weights:
-        return source | {"name": name, "_name_or_path": configured(name, "models", config.models)}
+        return source | {"name": name, "_name_or_path": look_up(name, "models", config.models)}
     for key, value in source.items():
         if key != "name":
-            _check_plain(value, key)
+            _check_safe(value, key)
     return source
 
 
-def _check_plain(value: object, *path: str) -> None:
+def _check_safe(value: object, *path: str) -> None:
     key = path[-1]
-    if key.startswith("_") or (isinstance(value, str) and not _is_harmless(key, value)):
+    if key.startswith("_") or (isinstance(value, str) and not _is_safe(key, value)):
         raise InputError("could name a file or code, so a run may not have it; remove it", field_path(*path))
     for name, entry in value.items() if isinstance(value, dict) else ():
-        _check_plain(entry, *path, name)
+        _check_safe(entry, *path, name)
     for entry in value if isinstance(value, list) else ():
-        _check_plain(entry, *path)
+        _check_safe(entry, *path)
 
 
-def _is_harmless(key: str, text: str) -> bool:
-    is_figure = re.fullmatch(r"[\d.e+-]*\d|true|false", text, re.IGNORECASE)  # typed in quotes
-    return bool(is_figure or (_WORD_KEYS.fullmatch(key) and _WORD.fullmatch(text)))
+def _is_safe(key: str, text: str) -> bool:
+    is_literal = re.fullmatch(r"[\d.e+-]*\d|true|false", text, re.IGNORECASE)  # typed in quotes
+    return bool(is_literal or (_WORD_KEYS.fullmatch(key) and _WORD.fullmatch(text)))

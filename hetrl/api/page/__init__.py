@@ -1,1 +1,0 @@
-"""The web page, and the private routes that only it asks."""

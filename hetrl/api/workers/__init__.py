@@ -1,1 +1,0 @@
-"""Processes that do the slow work, so that it can neither stall the server nor take it down."""
