@@ -29,6 +29,7 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _json_rows(data: bytes, path: Path) -> Iterator[tuple[str, object]]:
     try:
+        # Not `spec.text_files`: verl's environment has no chardet, and JSON is always Unicode.
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1

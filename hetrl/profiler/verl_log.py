@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from hetrl.errors import InputError
-from hetrl.profiler.log_file import read_lines
 from hetrl.profiler.verl_line import SAVING, TESTING, StepLine, read_line
+from hetrl.spec.text_files import read_lines
 
 INCOMPLETE = "for being incomplete"
 WARM_UP = "for warm-up"

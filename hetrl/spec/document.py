@@ -8,6 +8,7 @@ import yaml
 
 from hetrl.errors import InputError
 from hetrl.spec.limits import MIB, PLAN_SIZE, Size
+from hetrl.spec.text_files import decode_text
 from hetrl.spec.tree import json_tree, too_deep, too_many_values
 from hetrl.spec.wording import show, within
 from hetrl.spec.yaml_reader import read_yaml
@@ -26,25 +27,6 @@ def parse_document(data: bytes, source: str, *, limit: Size = PLAN_SIZE) -> Any:
         if (text := decode_text(data)) is None:
             raise InputError("not readable as text; save it as YAML or JSON, in UTF-8")
         return json_tree(_parse(_unfenced(text), limit), limit.values)
-
-
-def decode_text(data: bytes) -> str | None:
-    text: str | None
-    encoding = json.detect_encoding(data)  # by the byte-order mark, or by the zeros in ASCII characters
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = _decode_windows(data, error) if encoding == "utf-8" else None
-    return None if text is None or "\0" in text else text.lstrip("\ufeff")
-
-
-def _decode_windows(data: bytes, error: UnicodeDecodeError) -> str | None:
-    if not data[: error.start].isascii():  # it began as UTF-8, which Windows-1252 would garble
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
 
 
 def _unfenced(text: str) -> str:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_version
 from hetrl.spec.plan import TaskPlan
+from hetrl.spec.text_files import detect_encoding
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Task
 
@@ -71,7 +72,7 @@ def read_metrics(folder: Path) -> Iterator[StepRecord]:
         data = path.read_bytes() if path.exists() else b""
     except OSError as error:
         raise unreadable(str(path), error, "a run's folder") from None
-    lines = data.decode(json.detect_encoding(data), "replace").split("\n")
+    lines = data.decode(detect_encoding(data), "replace").split("\n")
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hetrl.errors import InputError
+from hetrl.spec.text_files import detect_encoding
 
 CONFIG = "config.json"
 _MOST_BYTES = 4 * 2**20
@@ -37,11 +38,11 @@ def read_config(path: Path) -> bytes:
 
 
 def parse_config(data: bytes) -> dict[str, Any]:
-    """A JSON object in UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Parse the JSON object of a config file."""
     if len(data) > _MOST_BYTES:
         raise InputError(f"it is over {_MOST_BYTES >> 20} MiB; {_REMEDY}")
     try:
-        config = json.loads(data)
+        config = json.loads(data.decode(detect_encoding(data)))
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not valid JSON ({error}); {_REMEDY}") from error
     if not isinstance(config, dict):

@@ -151,6 +151,7 @@ def test_a_file_with_no_usable_step_is_refused(saved, content, message):
 
 def test_a_long_log_is_not_held_in_memory(saved):
     path = saved(THREE + ("chatter " * 100 + "\n") * 20_000)
+    numbers(path)  # the first read in a process loads chardet's tables
     tracemalloc.start()
     try:
         assert numbers(path) == [2, 3]

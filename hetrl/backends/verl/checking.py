@@ -23,9 +23,9 @@ from hetrl.cost.fullest import Fullest, fullest, fullest_during
 from hetrl.cost.reading import read_step
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError, NoFitError
-from hetrl.profiler.log_file import read_lines
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import CHECK, Plan, Search
+from hetrl.spec.text_files import read_lines
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Lengths, Task
 from hetrl.verl.placement import VARIABLE, Placement, decode

@@ -21,9 +21,9 @@ from hetrl.backends.verl.text.servers import read_reward, read_rollout
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.backends.verl.text.stages import broken_interleaving
 from hetrl.errors import InputError
-from hetrl.spec.document import decode_text
 from hetrl.spec.fields import read_number
 from hetrl.spec.limits import MAX_TOKENS, MIB
+from hetrl.spec.text_files import decode_text
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Workload
 from hetrl.verl.hook import VARIABLES_KEY

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hetrl.errors import InputError
-from hetrl.profiler.log_file import read_lines
 from hetrl.spec.limits import MIB
+from hetrl.spec.text_files import read_lines
 
 TOOLS = "nvidia-smi, nccl-tests, iperf3 or Ray"
 
