@@ -119,7 +119,7 @@ def _for_launch(
 ) -> Plan:
     from hetrl.backends.verl.reading import Reading, read_launch
     from hetrl.backends.verl.search.from_launch import LaunchOutcome
-    from hetrl.backends.verl.text.problem import Hints
+    from hetrl.backends.verl.text.launch_workload import Hints
 
     began, nodes = time.monotonic(), load_cluster(cluster)
     reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(**hints))

@@ -19,15 +19,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 import hetrl
-from hetrl.backends.torch.engine.job import Job
-from hetrl.backends.torch.engine.origin import Origin
-from hetrl.backends.torch.engine.reading import first_weights
-from hetrl.backends.torch.engine.rewards import text_of
+from hetrl.backends.torch.engine.batch import text_of
+from hetrl.backends.torch.engine.model_definition import ModelDefinition
+from hetrl.backends.torch.engine.training_job import TrainingJob
+from hetrl.backends.torch.engine.weight_loader import initial_weights
+from hetrl.launcher.claims import await_claims
 from hetrl.launcher.connection import connected
-from hetrl.launcher.lesson import Lesson, prepare
 from hetrl.launcher.local import local_ray
-from hetrl.launcher.machine import stand_in_nodes
-from hetrl.launcher.placement import await_claims
+from hetrl.launcher.local_cluster import stand_in_nodes
+from hetrl.launcher.training_inputs import TrainingInputs, prepare_inputs
 from hetrl.spec.load import load_training, load_workload
 from plain_loop import Padded, PlainLoop, Settings
 
@@ -49,36 +49,37 @@ def one_device_plan(algorithm: str, layers: int, hidden: int, vocabulary: int) -
     return hetrl.evaluate({"cluster": cluster, "workload": workload, "tasks": tasks})
 
 
-def whole_model(origin: Origin) -> Any:
-    origin.config.num_labels = 1
-    kind: Any = AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM
-    model = kind.from_config(origin.config)
-    read = first_weights(origin, 0, trained=True)
-    model.load_state_dict({weight.name: read(weight, weight.whole) for weight in origin.weights})
+def whole_model(definition: ModelDefinition) -> Any:
+    definition.config.num_labels = 1
+    kind: Any = AutoModelForTokenClassification if definition.scores else AutoModelForCausalLM
+    model = kind.from_config(definition.config)
+    read = initial_weights(definition, 0, trained=True)
+    model.load_state_dict({weight.name: read(weight, weight.whole) for weight in definition.weights})
     return model.eval()
 
 
-def plain_step(loop: PlainLoop, lesson: Lesson, number: int) -> None:
-    assert lesson.problem.reward_function
-    reward = lesson.problem.reward_function.load()
-    prompts = [prompt for prompt in lesson.prompts.of_step(number) for _ in range(GROUP)]
+def plain_step(loop: PlainLoop, inputs: TrainingInputs, number: int) -> None:
+    assert inputs.setup.reward_function
+    reward = inputs.setup.reward_function.load()
+    prompts = [prompt for prompt in inputs.prompts.of_step(number) for _ in range(GROUP)]
     tokens = [prompt.tokens.tolist() for prompt in prompts]
     responses = loop.generate(tokens, RESPONSE)
-    texts = (text_of(lesson.problem.tokenizer, np.array(response)) for response in responses)
+    texts = (text_of(inputs.setup.tokenizer, np.array(response)) for response in responses)
     loop.learn(Padded(tokens, responses), torch.tensor(list(map(reward, prompts, texts))))
 
 
 def step_seconds(plan: hetrl.Plan, steps: int) -> list[tuple[float, float]]:
     """The engine's and the plain loop's, after a step of warm-up."""
-    from hetrl.launcher.reservation import reserved  # once Ray's settings are made
-    from hetrl.launcher.workers import Workers
+    from hetrl.launcher.worker_group import WorkerGroup, reserved  # once Ray's settings are made
 
-    lesson = prepare(plan.workload, load_training(plan.workload), [], lambda _: None)
-    job = Job(dataclasses.replace(lesson.problem, stop_tokens=frozenset()), plan, "fp32")
-    with reserved(await_claims(plan, 30)) as seats, tempfile.TemporaryDirectory() as scratch:
-        workers = Workers(seats, job.gpus, Path(scratch))
+    inputs = prepare_inputs(plan.workload, load_training(plan.workload), [], lambda _: None)
+    job = TrainingJob(dataclasses.replace(inputs.setup, stop_tokens=frozenset()), plan, "fp32")
+    with reserved(await_claims(plan, 30)) as reserved_gpus, tempfile.TemporaryDirectory() as scratch:
+        workers = WorkerGroup(reserved_gpus, job.gpus, Path(scratch))
         workers.load(job, workers.prepare([]))
-        models: dict[str, Any] = {name: whole_model(origin) for name, origin in job.problem.origins.items()}
+        models: dict[str, Any] = {
+            name: whole_model(definition) for name, definition in job.setup.definitions.items()
+        }
         optimizers: dict[str, torch.optim.Optimizer] = {
             name: torch.optim.AdamW(models[name].parameters(), 1e-6, weight_decay=0, fused=True)
             for name in models.keys() - {"reference"}
@@ -86,9 +87,9 @@ def step_seconds(plan: hetrl.Plan, steps: int) -> list[tuple[float, float]]:
         loop, found = PlainLoop(models, optimizers, Settings(GROUP)), []
         for number in range(1, steps + 2):
             began = time.perf_counter()
-            workers.call("step", lesson.prompts.of_step(number))
+            workers.call("step", inputs.prompts.of_step(number))
             between = time.perf_counter()
-            plain_step(loop, lesson, number)
+            plain_step(loop, inputs, number)
             found.append((between - began, time.perf_counter() - between))
     return found[1:]
 

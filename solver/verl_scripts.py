@@ -16,8 +16,8 @@ from hetrl.backends.verl.changes import is_listed
 from hetrl.backends.verl.checking import check
 from hetrl.backends.verl.export import export
 from hetrl.backends.verl.reading import Reading, read_launch
-from hetrl.backends.verl.text.problem import Hints
-from hetrl.backends.verl.text.unknown import readable
+from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.placeholders import readable
 from hetrl.errors import HetRLError, InputError, NoFitError
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.load import load_cluster

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
 
 import hetrl
-from hetrl.launcher.models import character_tokenizer
+from hetrl.launcher.training_inputs import character_tokenizer
 from hetrl.spec.load import load_workload
 from tests.cases import cluster, link
 

@@ -1,6 +1,5 @@
 """The service's settings, and its configuration file: all that a run may use, which requests pick by name."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from hetrl.errors import InputError
 from hetrl.spec.base import Spec
 from hetrl.spec.fields import FORMAT_VERSION, Name, Table, Text, Version, number
 from hetrl.spec.load import load_spec
+from hetrl.spec.text_files import detect_encoding
 from hetrl.spec.wording import field_path, show, unreadable, within
 
 TOKEN_VARIABLE = "HETRL_TOKEN"
@@ -118,7 +118,7 @@ def read_token(path: str | None) -> str | None:
                 data = file.read(8192)
         except (OSError, ValueError) as error:
             raise unreadable(path, error, "a file that holds the token") from None
-        source, text = path, data.decode(json.detect_encoding(data), "replace")
+        source, text = path, data.decode(detect_encoding(data), "replace")
     if text is not None and not _TOKEN.fullmatch(text := text.strip()):
         problem = (
             "a token is 16 to 1,024 ASCII characters with no space; make one with `openssl rand -hex 32`"

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from hetrl.cli import console
-from hetrl.cli.options import AsJson
-from hetrl.cli.signals import terminable
+from hetrl.cli.shared_options import AsJson
+from hetrl.cli.signals import sigterm_as_interrupt
 from hetrl.errors import InputError
 from hetrl.spec.wording import show, within
 
@@ -58,15 +58,15 @@ def apply(
     with within("--wait"):
         seconds = read_number(wait, 0, 1e9)
 
-    from hetrl.cli.following import Follower, placement_rows
-    from hetrl.launcher import applying
+    from hetrl.cli.run_monitor import RunMonitor, placement_rows
+    from hetrl.launcher import entrypoint
     from hetrl.report.run import placement_view
 
-    loaded, target = applying.runnable(plan), applying.Target(address, seconds)
+    loaded, target = entrypoint.runnable(plan), entrypoint.RayTarget(address, seconds)
     folder = Path(output or Path("runs", Path(plan).stem))
     if loaded.workload.engine != "torch":
         from hetrl.cli.apply_verl import apply_verl
-        from hetrl.launcher.verl_run import VerlRun
+        from hetrl.launcher.verl.runner import VerlRun
 
         program = sys.executable if python is None else python
         run = VerlRun(loaded, plan, target, folder, program, total, overrides or ())
@@ -79,11 +79,11 @@ def apply(
     for warning in loaded.estimate.warnings:
         console.tell(f"Warning: {warning}")
     if dry_run:
-        with terminable(), redirect_stdout(sys.stderr):
-            rows = placement_rows(loaded, applying.dry_run(loaded, target))
+        with sigterm_as_interrupt(), redirect_stdout(sys.stderr):
+            rows = placement_rows(loaded, entrypoint.dry_run(loaded, target))
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
     # Ray and reward functions print.
-    with terminable(), redirect_stdout(sys.stderr), Follower(loaded, tells_records) as follower:
-        applying.apply(loaded, plan, target, folder, total, follower)
-    follower.conclude(folder, as_json)
+    with sigterm_as_interrupt(), redirect_stdout(sys.stderr), RunMonitor(loaded, tells_records) as monitor:
+        entrypoint.apply(loaded, plan, target, folder, total, monitor)
+    monitor.print_summary(folder, as_json)

@@ -6,12 +6,12 @@ from typing import Any
 from rich.console import Group
 
 from hetrl.cli import console
-from hetrl.cli.following import placement_rows
-from hetrl.cli.signals import terminable
+from hetrl.cli.run_monitor import placement_rows
+from hetrl.cli.signals import sigterm_as_interrupt
 from hetrl.errors import InputError
-from hetrl.launcher.applying import already_taken
-from hetrl.launcher.record import MODEL
-from hetrl.launcher.verl_run import VerlRun
+from hetrl.launcher.entrypoint import already_taken
+from hetrl.launcher.manifest import MODEL
+from hetrl.launcher.verl.runner import VerlRun
 from hetrl.profiler.log_comparison import LogComparison, compare_with_logs
 from hetrl.report.calibration import calibration_view
 from hetrl.report.run import placement_view
@@ -22,10 +22,10 @@ def apply_verl(plan: Plan, run: VerlRun, output: Path, dry_run: bool, as_json: b
     for warning in run.warnings:
         console.tell(f"Warning: {warning}")
     folder, rows = run.folder, list[dict[str, Any]]()
-    with terminable():
-        folder.record.check_idle()
+    with sigterm_as_interrupt():
+        folder.manifest.check_idle()
         if trains := dry_run or not folder.is_finished:
-            folder.record.check_replaceable()
+            folder.manifest.check_replaceable()
             folder.check_resumable()
             run.check_python()
             pools = run.await_claims()
@@ -40,7 +40,7 @@ def apply_verl(plan: Plan, run: VerlRun, output: Path, dry_run: bool, as_json: b
                 run.train(console.tell)
             else:
                 console.tell(already_taken(folder.steps_saved))
-            if (steps := folder.steps_saved) and not folder.record.has_model_of(steps):
+            if (steps := folder.steps_saved) and not folder.manifest.has_model_of(steps):
                 run.save_model()
 
     log, model = output / folder.log.name, str(output / MODEL) if steps else None

@@ -6,7 +6,7 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.options import AsJson
+from hetrl.cli.shared_options import AsJson
 
 # An option takes one value, so the rest of `--from a b c` arrives as extra arguments.
 SETTINGS = {"allow_extra_args": True}

@@ -11,14 +11,22 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.job import LAUNCH_HELP, SEARCH_FLAGS, MeanPrompt, MeanResponse, RewardShape, Shape
-from hetrl.cli.options import AsJson, Output
+from hetrl.cli.shared_options import (
+    LAUNCH_HELP,
+    SEARCH_FLAGS,
+    AsJson,
+    MeanPrompt,
+    MeanResponse,
+    ModelShape,
+    Output,
+    RewardModelShape,
+)
 from hetrl.errors import HetRLError, NoFitError
 from hetrl.spec.wording import within
 
 if TYPE_CHECKING:
     from hetrl.backends.verl.checking import Verdict
-    from hetrl.backends.verl.text.problem import Hints
+    from hetrl.backends.verl.text.launch_workload import Hints
     from hetrl.spec.plan import Plan
 
 
@@ -27,8 +35,8 @@ def check(
     launch: Annotated[str, typer.Option("--verl", metavar="FILE", help=LAUNCH_HELP)],
     mean_prompt: MeanPrompt = None,
     mean_response: MeanResponse = None,
-    model: Shape = None,
-    reward_model: RewardShape = None,
+    model: ModelShape = None,
+    reward_model: RewardModelShape = None,
     placement: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="What `export` printed. Default: verl places its own pools."),
@@ -53,7 +61,7 @@ def check(
 
     from hetrl.backends.verl import checking
     from hetrl.backends.verl.reading import read_launch
-    from hetrl.backends.verl.text.problem import Hints
+    from hetrl.backends.verl.text.launch_workload import Hints
 
     pinned = None if placement is None else checking.read_placement(placement)
     reading = read_launch(launch, hints := Hints(mean_prompt, mean_response, model, reward_model))
@@ -68,11 +76,13 @@ def check(
     plan = verdict.plan
     if output is not None:
         plan.save(output)
-    fails = _give_verdict(verdict, as_json)
+    fails = _print_verdict(verdict, as_json)
 
     if verdict.shortened:
         hints = Hints(f"{plan.workload.prompt.mean:g}", f"{plan.workload.response.mean:g}", *hints[2:])
-    if seconds and (better := _give_better(verdict, seconds, _command(cluster, launch, hints), as_json)):
+    if seconds and (
+        better := _print_better_plan(verdict, seconds, _command(cluster, launch, hints), as_json)
+    ):
         assert plan.search and better.estimate  # noqa: PT018
         search = plan.search.model_copy(update={"alternatives": {"verl": better.estimate.step_seconds}})
         plan = plan.model_copy(update={"search": search})
@@ -84,8 +94,8 @@ def check(
         raise typer.Exit(3)
 
 
-def _give_verdict(verdict: "Verdict", as_json: bool) -> bool:
-    """Returns whether the launch fails."""
+def _print_verdict(verdict: "Verdict", as_json: bool) -> bool:
+    """Print the verdict. Return whether the launch would fail."""
     from hetrl.report.check import check_view, verdict_line
 
     estimate, refused = verdict.plan.estimate, verdict.reading.notes.refused
@@ -100,7 +110,7 @@ def _give_verdict(verdict: "Verdict", as_json: bool) -> bool:
     return False
 
 
-def _give_better(verdict: "Verdict", seconds: float, command: str, as_json: bool) -> "Plan | None":
+def _print_better_plan(verdict: "Verdict", seconds: float, command: str, as_json: bool) -> "Plan | None":
     from rich.console import Group
 
     from hetrl import planner
@@ -130,7 +140,7 @@ def _give_better(verdict: "Verdict", seconds: float, command: str, as_json: bool
 
 
 def _command(cluster: str, launch: str, hints: "Hints") -> str:
-    """That plans the launch, into a file that is not there yet."""
+    """The `hetrl plan` command for this launch, with an output file that does not exist yet."""
     given = ((SEARCH_FLAGS[name], value) for name, value in hints._asdict().items())
     options = [word for flag, value in given if value is not None for word in (flag, str(value))]
     names = (f"plan{f'-{number}' * (number > 1)}.json" for number in count(1))

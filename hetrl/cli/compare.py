@@ -1,8 +1,9 @@
 """`hetrl compare`."""
 
 from hetrl.cli import console
-from hetrl.cli.job import (
+from hetrl.cli.shared_options import (
     SEARCH_FLAGS,
+    AsJson,
     ClusterFile,
     Evaluations,
     Example,
@@ -11,9 +12,9 @@ from hetrl.cli.job import (
     TimeLimit,
     WorkloadFile,
     limits,
+    named_as_typed,
     spec_files,
 )
-from hetrl.cli.options import AsJson, named_as_typed
 
 
 def compare(

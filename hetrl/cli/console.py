@@ -22,7 +22,7 @@ def print_view(view: RenderableType) -> None:
 
 
 def tell_view(view: RenderableType) -> None:
-    """In plain ASCII on standard error."""
+    """Print a view in plain ASCII on standard error."""
     tell(_rendered(view, color_system=None, width=_WIDEST).translate(ASCII_GLYPHS))
 
 
@@ -37,7 +37,7 @@ def print_json(value: object) -> None:
 
 
 def print_exactly(text: str) -> None:
-    """In UTF-8 whatever the locale, for a program to read."""
+    """Print in UTF-8 whatever the locale, for a program to read."""
     _answer(f"{text}\n".encode(errors="backslashreplace"))
 
 
@@ -46,7 +46,7 @@ def print_line(text: str) -> None:
 
 
 def tell(message: str) -> None:
-    """Prints on standard error, if anything is listening."""
+    """Print on standard error, unless it is closed."""
     text = "".join(f"{printable(line)}\n" for line in message.split("\n"))
     with suppress(OSError):
         _write(sys.stderr, text.encode(getattr(sys.stderr, "encoding", "utf-8"), errors="backslashreplace"))

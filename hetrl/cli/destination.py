@@ -1,13 +1,18 @@
-"""Checks `-o` at the start, so that no search ends with nowhere to put its plan."""
+"""Checks `-o` before a search starts, and saves and prints the plan at its end."""
 
 import errno
 import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hetrl.errors import InputError
+from hetrl.cli import console
+from hetrl.errors import InputError, NoFitError
 from hetrl.spec.wording import show
+
+if TYPE_CHECKING:
+    from hetrl.spec.plan import Plan
 
 
 def check_destination(path: str, inputs: Iterable[str] = (), what: str = "plan") -> None:
@@ -47,3 +52,30 @@ def _try_writing(path: str) -> None:
     if target.exists():
         target.open("ab").close()
     tempfile.TemporaryFile(dir=Path(os.path.realpath(target)).parent).close()
+
+
+def output_plan(plan: "Plan", output: str | None, as_json: bool) -> None:
+    """Saves and prints the plan, even one that does not fit: its figures show what to change."""
+    from rich.console import Group
+
+    from hetrl.report.changes import changes_view
+    from hetrl.report.terminal import PlanView
+
+    if output is not None and is_standard_output(output):
+        output, as_json = None, True
+    if output is not None:
+        plan.save(output)
+    if as_json:
+        console.print_json(plan.to_dict())
+    else:
+        console.print_view(PlanView(plan))
+        if plan.launch:
+            console.print_view(Group("", changes_view(plan)))
+        if output is not None:
+            console.tell(f"Saved the plan to {output}")
+
+    assert plan.estimate is not None
+    if plan.estimate.fits == "no":
+        raise NoFitError("\n  ".join(["this plan does not fit in memory", *plan.estimate.warnings]))
+    for warning in plan.estimate.warnings:
+        console.tell(f"Warning: {warning}")

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from hetrl.cli.delivery import deliver
-from hetrl.cli.destination import check_destination
-from hetrl.cli.options import AsJson, Output, named_as_typed
+from hetrl.cli.destination import check_destination, output_plan
+from hetrl.cli.shared_options import AsJson, Output, named_as_typed
 
 
 def evaluate(
@@ -28,4 +27,4 @@ def evaluate(
 
     with named_as_typed(flags={}, files={"plan": plan}):
         evaluated = planner.evaluate(loaded)
-    deliver(evaluated, output, as_json)
+    output_plan(evaluated, output, as_json)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from hetrl.cli import console
-from hetrl.cli.options import AsJson
+from hetrl.cli.shared_options import AsJson
 from hetrl.spec.wording import within
 
 

@@ -6,26 +6,27 @@ from typing import Annotated
 import typer
 
 from hetrl.cli import console
-from hetrl.cli.delivery import deliver
-from hetrl.cli.destination import check_destination
-from hetrl.cli.job import (
+from hetrl.cli.destination import check_destination, output_plan
+from hetrl.cli.shared_options import (
     LAUNCH_HELP,
     SEARCH_FLAGS,
+    AsJson,
     ClusterFile,
     Evaluations,
     Example,
     Gap,
     MeanPrompt,
     MeanResponse,
-    RewardShape,
+    ModelShape,
+    Output,
+    RewardModelShape,
     Seed,
-    Shape,
     TimeLimit,
     WorkloadFile,
     limits,
+    named_as_typed,
     spec_files,
 )
-from hetrl.cli.options import AsJson, Output, named_as_typed
 from hetrl.errors import InputError
 
 
@@ -38,8 +39,8 @@ def plan(
     ] = None,
     mean_prompt: MeanPrompt = None,
     mean_response: MeanResponse = None,
-    model: Shape = None,
-    reward_model: RewardShape = None,
+    model: ModelShape = None,
+    reward_model: RewardModelShape = None,
     solver: Annotated[
         str,
         typer.Option(
@@ -98,7 +99,7 @@ def plan(
     options.update(model=model, reward_model=reward_model)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
         best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
-    deliver(best, output, as_json)
+    output_plan(best, output, as_json)
     if best.launch and best.launch.changes and not as_json:
         first, saved = ("", shlex.quote(output)) if output else ("add -o PLAN, and ", "PLAN")
         console.tell(f"For the changed launch, {first}run: hetrl export {saved} --to verl")

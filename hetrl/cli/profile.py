@@ -8,8 +8,8 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.options import AsJson
-from hetrl.cli.signals import terminable
+from hetrl.cli.shared_options import AsJson
+from hetrl.cli.signals import sigterm_as_interrupt
 from hetrl.errors import InputError
 from hetrl.spec.wording import show, within
 
@@ -82,15 +82,16 @@ def profile(
             output, as_json = None, True
 
     if files is None:
-        _deliver(_measure(address, wait), None, output, as_json)
+        _output_cluster(_measure(address, wait), None, output, as_json)
         return
 
-    from hetrl.profiler.importers.importing import import_files
-    from hetrl.profiler.importers.subject import Subject
+    from hetrl.profiler.importers.importer import ImportOptions, import_files
     from hetrl.spec.load import load_cluster
 
     earlier = None if into is None else load_cluster(into)
-    _deliver(import_files(paths, Subject(node, region, link, gpu or ()), earlier), earlier, output, as_json)
+    _output_cluster(
+        import_files(paths, ImportOptions(node, region, link, gpu or ()), earlier), earlier, output, as_json
+    )
 
 
 def _refuse(mode: str, **options: object) -> None:
@@ -107,11 +108,11 @@ def _measure(address: str | None, wait: str | None) -> "Cluster":
 
     from hetrl.launcher import profiling
 
-    with terminable(), redirect_stdout(sys.stderr):  # Ray prints
+    with sigterm_as_interrupt(), redirect_stdout(sys.stderr):  # Ray prints
         return profiling.profile(address, seconds, console.tell)
 
 
-def _deliver(cluster: "Cluster", earlier: "Cluster | None", output: str | None, as_json: bool) -> None:
+def _output_cluster(cluster: "Cluster", earlier: "Cluster | None", output: str | None, as_json: bool) -> None:
     from hetrl.profiler.cluster_file import cluster_data, save_cluster
     from hetrl.report.cluster import cluster_view
 

@@ -1,4 +1,4 @@
-"""A line on standard error that follows the search, where a person is watching."""
+"""A progress line for the search, shown when standard error is a terminal."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ from hetrl.solver.budget import Progress
 
 @contextmanager
 def live_progress() -> Iterator[Callable[[Progress], None] | None]:
-    """The search only leaves its latest word here. Another thread draws it, a few times a second."""
+    """Yield a callback that stores the latest progress. Another thread draws it a few times a second."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return

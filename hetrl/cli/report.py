@@ -6,7 +6,7 @@ import typer
 
 from hetrl.cli import console
 from hetrl.cli.destination import check_destination, is_standard_output
-from hetrl.cli.options import AsJson, named_as_typed
+from hetrl.cli.shared_options import AsJson, named_as_typed
 from hetrl.errors import InputError, NoFitError
 
 

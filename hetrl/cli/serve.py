@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hetrl.cli.options import named_as_typed
+from hetrl.cli.shared_options import named_as_typed
 from hetrl.errors import InputError
 from hetrl.solver.cores import usable_cores
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hetrl.cli import console
-from hetrl.cli.options import AsJson
+from hetrl.cli.shared_options import AsJson
 
 app = typer.Typer(help="Say what HetRL knows of a GPU or a model.", no_args_is_help=True)
 

@@ -1,4 +1,4 @@
-"""SIGTERM as an exception, so that what is reserved is given back on the way out."""
+"""Turns SIGTERM into an exception, so that reserved GPUs are released on the way out."""
 
 import signal
 import sys
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def terminable() -> Iterator[None]:
+def sigterm_as_interrupt() -> Iterator[None]:
     terminated = False
 
     def interrupt(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""Where a workload's relative paths lead, and what tells one file's contents from another's."""
+"""Resolves a workload's relative paths, and digests the contents of files."""
 
 import hashlib
 import os
@@ -12,13 +12,13 @@ def search_folders(plan_path: str | None) -> list[Path]:
 
 
 def find_path(name: str, folders: Sequence[Path]) -> Path:
-    """Where it is, or else where it was first looked for."""
+    """The path under the first folder that has it, or else under the first folder."""
     paths = [folder / os.path.expanduser(name) for folder in folders]  # noqa: PTH111 - Path's raises
     return next(filter(os.path.exists, paths), paths[0])
 
 
 def contents_digest(paths: Iterable[Path]) -> str | None:
-    """None unless each is a file that can be read here."""
+    """The SHA-256 of each file, or None unless all are readable regular files."""
     digests = []
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""A row's prompt as tokens."""
+"""Tokenizes the prompt of a data row."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def prompt_tokens(
     row: Mapping[str, Any], key: str, tokenizer: PreTrainedTokenizerBase, **template_options: Any
 ) -> list[int]:
-    """Text is taken as it is, and messages go through the chat template."""
+    """Tokenize a row's prompt. Text is used as it is, and messages go through the chat template."""
     if key not in row:
         raise InputError(f"has no {show(key)}, only {show(list(row))}; set training.prompt_key to its column")
     text = content = row[key]

@@ -23,7 +23,7 @@ def missing_reward() -> InputError:
     return InputError("missing; add it, as in `reward_function: rewards.py:reward`, or a reward model", FIELD)
 
 
-class Prompt(Protocol):
+class PromptLike(Protocol):
     @property
     def content(self) -> object: ...
 
@@ -32,7 +32,7 @@ class Prompt(Protocol):
 
 
 class LoadedReward:
-    """It gets those of `prompt`, `response` and the row's columns that it names."""
+    """A reward function, called with whichever of `prompt`, `response` and the row's columns it names."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self._name = function, name
@@ -40,7 +40,7 @@ class LoadedReward:
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def __call__(self, prompt: Prompt, response: str) -> float:
+    def __call__(self, prompt: PromptLike, response: str) -> float:
         with failure_named(response):
             result = self.function(**self.arguments(prompt.row, prompt.content, response))
         return finite(result, response)
@@ -50,7 +50,7 @@ class LoadedReward:
         return {key: value for key, value in offered.items() if self.takes_all or key in self.named}
 
     def check(self, columns: Collection[str]) -> None:
-        """That data with these columns has what it needs."""
+        """Check that data with these columns supplies the function's required arguments."""
         offered = list(dict.fromkeys(["prompt", "response", *columns]))
         for name, parameter in self.named.items():
             if name not in offered and parameter.default is parameter.empty:
@@ -60,7 +60,7 @@ class LoadedReward:
 
 @dataclass(frozen=True)
 class RewardFunction:
-    """Where to find it."""
+    """The location of a reward function, from which each worker loads it."""
 
     module: str  # or the absolute path of a file
     name: str
@@ -105,7 +105,7 @@ def find_reward_function(given: str, folders: Sequence[Path]) -> RewardFunction:
 
 @contextmanager
 def failure_named(response: str) -> Iterator[None]:
-    """Around a call of the function."""
+    """Turn an exception from the reward function into an `InputError` that shows the response."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -119,7 +119,7 @@ def finite(result: Any, response: str) -> float:
 
 
 def _raised(error: BaseException) -> str:
-    """With its last line in the user's own file, which is the first that is neither ours nor importlib's."""
+    """Describe an exception, with its innermost line in the user's own file."""
     stack, ours = traceback.extract_tb(error.__traceback__), Path(__file__).parents[1]
     frames = [f for f in stack if "importlib" not in f.filename and ours not in Path(f.filename).parents]
     places = [

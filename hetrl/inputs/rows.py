@@ -13,7 +13,7 @@ _WANTED = "a JSON Lines or Parquet file"
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with the words for where it is."""
+    """Yield each row with its location for error messages, such as "line 3"."""
     try:
         with path.open("rb") as file:
             data = b"" if (head := file.read(len(_PARQUET))) == _PARQUET else head + file.read()

@@ -1,1 +1,1 @@
-"""Runs a plan on Ray. Start at `run.py`."""
+"""Runs a plan on Ray. Start at `entrypoint.py`, and `driver.py` for the training loop."""

@@ -1,4 +1,4 @@
-"""This process as the driver of a Ray cluster. Ray is imported late, since it reads its settings then.
+"""Connects this process to Ray. Ray is imported late, since it reads its settings on import.
 
 verl's environment loads this too, so it needs no other package.
 """
@@ -53,7 +53,7 @@ def connected(address: str) -> Iterator[None]:
 
 
 def check_listening(address: str) -> None:
-    """If Ray is on the loopback, this process and those that it starts will keep to that."""
+    """Check that Ray answers. If it is on loopback, keep this process and its children on loopback."""
     if address == "auto":
         return
     try:

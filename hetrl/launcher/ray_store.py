@@ -7,18 +7,18 @@ from datetime import timedelta
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 from torch._C._distributed_c10d import Store
 
-from hetrl.profiler.live.meeting import Meeting
+from hetrl.profiler.live.prober_pool import Rendezvous
 
 _NAMESPACE = "hetrl-profile"
 _POLL_SECONDS = 0.02
 
 
 class RayStore(Store):
-    """With the methods that gloo and NCCL call to exchange their addresses."""
+    """A torch.distributed store with just the methods that gloo and NCCL use to exchange addresses."""
 
-    def __init__(self, meeting: Meeting) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__()
-        self._meeting, self._written = meeting, set[str]()
+        self._rendezvous, self._written = rendezvous, set[str]()
 
     def __del__(self) -> None:
         for key in self._written:
@@ -36,10 +36,10 @@ class RayStore(Store):
         return all(self._find(key) is not None for key in keys)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        deadline = time.monotonic() + self._meeting.seconds
+        deadline = time.monotonic() + self._rendezvous.seconds
         while not self.check(keys):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"the others did not come in {self._meeting.seconds:g} s")
+                raise TimeoutError(f"the other ranks did not join in {self._rendezvous.seconds:g} s")
             time.sleep(_POLL_SECONDS)
 
     def _find(self, key: str) -> bytes:
@@ -47,4 +47,4 @@ class RayStore(Store):
         return found
 
     def _full(self, key: str) -> str:
-        return f"{self._meeting.name}/{key}"
+        return f"{self._rendezvous.name}/{key}"

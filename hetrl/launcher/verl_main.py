@@ -10,13 +10,13 @@ from hetrl.launcher.connection import connected
 from hetrl.nodes.listing import await_nodes
 from hetrl.verl.hook import WAIT_VARIABLE
 from hetrl.verl.placement import VARIABLE, decode
-from hetrl.verl.room import find_room
+from hetrl.verl.resource_pools import find_pool_nodes
 
 ANSWER = "hetrl-answer:"  # since Ray may print too
 
 
 def main() -> None:
-    find = partial(find_room, decode(os.environ[VARIABLE]))
+    find = partial(find_pool_nodes, decode(os.environ[VARIABLE]))
     answer: object
     try:
         with connected(os.environ["RAY_ADDRESS"]):

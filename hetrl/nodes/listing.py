@@ -1,4 +1,4 @@
-"""What Ray says of its nodes. Ray is imported late, since it reads its settings then."""
+"""Lists Ray's nodes. Ray is imported late, since it reads its settings on import."""
 
 import time
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def live_nodes() -> list[LiveNode]:
 
 
 def await_nodes(find: Callable[[list[LiveNode]], _Found], seconds: float) -> _Found:
-    """Until `find` raises no `RunError`. Ray takes a moment to show what another job has just given back."""
+    """Poll until `find` raises no `RunError`. Ray takes a moment to show resources that were just freed."""
     deadline = time.monotonic() + seconds
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Which of Ray's nodes a name in a plan means. There is no Ray in it."""
+"""Matches the node names of a plan to Ray's nodes. It does not import Ray."""
 
 import hashlib
 import re
@@ -27,14 +27,14 @@ class LiveNode(NamedTuple):
 
     @property
     def cpus_each(self) -> int:
-        """A GPU's share, which leaves as many for each GPU that stays free."""
+        """The free CPUs for each free GPU."""
         return max(1, self.free_cpus // max(1, self.free_gpus))
 
 
 def find_nodes(
-    names: Iterable[str], nodes: Sequence[LiveNode], check_room: Callable[[str, LiveNode], None]
+    names: Iterable[str], nodes: Sequence[LiveNode], check_capacity: Callable[[str, LiveNode], None]
 ) -> dict[str, LiveNode]:
-    """Raises `RunError` with every node that is missing, or for which `check_room` raises it."""
+    """Find each named node. Raise `RunError` naming all that are missing or fail `check_capacity`."""
     found: dict[str, LiveNode] = {}
     first_names: dict[str, str] = {}
     problems = []
@@ -43,7 +43,7 @@ def find_nodes(
             found[name] = node = find_node(name, nodes)
             if (first := first_names.setdefault(node.id, name)) != name:
                 raise RunError(f"it is the same Ray node as {first}")
-            check_room(name, node)
+            check_capacity(name, node)
         except RunError as error:
             problems.append(f"{name}: {error}")
     if problems:
@@ -52,22 +52,22 @@ def find_nodes(
 
 
 def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
-    """By our label, or else by address, host name, the value of another label or Ray's id, in that order."""
+    """Find a node by our label, address, host name, another label's value or Ray's id, in that order."""
     remedy = f"start its Ray with --labels {LABEL}={label_for(name)}"
     others = [node for node in nodes if LABEL not in node.labels]
-    ways = [
+    lookups = [
         [node for node in nodes if node.labels.get(LABEL) == label_for(name)],
         [node for node in others if node.address == name],
         [node for node in others if name.lower() in (host := node.host_name.lower(), host.split(".")[0])],
         [node for node in others if name in node.labels.values()],
         [node for node in nodes if node.id == name],
     ]
-    for matches in ways:
+    for matches in lookups:
         if len(living := [node for node in matches if node.alive]) == 1:
             return living[0]
         if living:
             raise RunError(f"{len(living)} Ray nodes answer to that; {remedy}")
-    if any(ways):
+    if any(lookups):
         raise RunError("its Ray node is dead")
     known = [node.labels.get(LABEL, node.host_name) for node in nodes if node.alive and node.gpus]
     there = f"those with GPUs: {', '.join(_some(map(show, known)))}" if known else "none has a GPU"
@@ -75,14 +75,17 @@ def find_node(name: str, nodes: Sequence[LiveNode]) -> LiveNode:
 
 
 def name_for(node: LiveNode, nodes: Sequence[LiveNode]) -> str:
-    """The plainest name by which `find_node` finds it, or would if it lived."""
-    rivals = [node._replace(alive=True), *(other for other in nodes if other.alive and other.id != node.id)]
+    """The simplest name by which `find_node` finds this node, or would if it were alive."""
+    candidates = [
+        node._replace(alive=True),
+        *(other for other in nodes if other.alive and other.id != node.id),
+    ]
     if LABEL in node.labels and not node.alive:
         return node.labels[LABEL]
     own = [value for key, value in node.labels.items() if key.endswith(("node", "name"))]
     for name in filter(None, (node.labels.get(LABEL), node.host_name, node.address, *own)):
         with suppress(RunError):
-            if ":" not in name and find_node(name, rivals).id == node.id:
+            if ":" not in name and find_node(name, candidates).id == node.id:
                 return name
     return node.id
 
@@ -93,7 +96,7 @@ def label_for(name: str) -> str:
 
 
 def region_of(labels: Mapping[str, str]) -> str:
-    """Empty if they name none."""
+    """The region that a node's labels name, or an empty string."""
     return next((labels[key] for key in _REGION_LABELS if labels.get(key)), "")
 
 

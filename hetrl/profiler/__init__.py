@@ -1,1 +1,1 @@
-"""Learning about a cluster from what was measured on it."""
+"""Measures a cluster, imports other tools' measurements, and calibrates predictions from runs."""

@@ -15,7 +15,7 @@ Timer = tuple[Phase, ...]
 
 STEP: Timer = ()
 Predictor = Callable[[Cluster], Step]
-"""One plan, with all its choices made, on a cluster."""
+"""Predicts the step of one fixed plan on a cluster."""
 
 _ROUNDS = 12
 _TOLERANCE = 0.002
@@ -36,7 +36,10 @@ def predicted_seconds(step: Step, timer: Timer) -> float:
 
 
 def calibrate(cluster: Cluster, predict: Predictor, measured: Mapping[Timer, float]) -> Calibration:
-    """No phase is in two timers. The step alone scales every task; beside others, it sets `other_seconds`."""
+    """Fit correction factors to measured times. No phase may be in two timers.
+
+    A step time alone scales every task. Beside other timers, it sets `other_seconds`.
+    """
     before = predict(cluster)
     targets = {timer: seconds for timer, seconds in measured.items() if timer != STEP} or dict(measured)
 
@@ -80,7 +83,7 @@ def _secant(last: tuple[float, float], point: tuple[float, float], target: float
 
 
 def _scaled(cluster: Cluster, step: Step, scales: Mapping[Timer, float]) -> Cluster:
-    """One time cannot tell a task's types of GPU apart, so all of them are scaled alike."""
+    """Apply the scales. One time cannot tell a task's GPU types apart, so all are scaled alike."""
     tasks = dict(cluster.task_factors)
     weight_move = cluster.corrections.weight_move if cluster.corrections else None
     for timer, scale in scales.items():

@@ -1,4 +1,4 @@
-"""A cluster spec as a file that a person can go on editing."""
+"""Saves a cluster spec as a file that is easy to edit."""
 
 import json
 import re
@@ -18,7 +18,7 @@ def cluster_data(cluster: Cluster) -> dict[str, Any]:
 
 
 def save_cluster(cluster: Cluster, path: str) -> None:
-    """Whole or not at all; as YAML unless the name ends in .json."""
+    """Save atomically, as YAML unless the name ends in .json."""
     data = cluster_data(cluster)
     write_whole(
         path, (format_json(data) if path.lower().endswith(".json") else "\n".join(_block(data))) + "\n"

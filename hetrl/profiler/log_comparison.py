@@ -1,5 +1,9 @@
-"""A plan's predicted times beside those in its logs, and the cluster that makes them agree."""
+"""Compares a plan's predicted times with its logs, and fits the corrections that make them agree.
 
+The plan is predicted at the logged sequence lengths, so that no factor absorbs a difference in lengths.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,21 +20,20 @@ from hetrl.profiler.calibration import (
     predicted_seconds,
     with_corrections,
 )
-from hetrl.profiler.logged_lengths import batch_warnings, length_notes, logged_workload, resized
-from hetrl.profiler.run_folder import is_run_folder, run_timers, typical_run_step
-from hetrl.profiler.typical_step import typical_step
-from hetrl.profiler.verl_line import TOTAL
-from hetrl.profiler.verl_log import read_log
-from hetrl.profiler.verl_timers import MOVE, Timers, verl_timers
+from hetrl.profiler.phase_timers import MOVE, Timers, is_run_folder, run_timers, typical_run_step, verl_timers
+from hetrl.profiler.verl_log import TOKENS, TOTAL, read_log, typical_step
 from hetrl.solver.completion import complete
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.corrections import SUSPECT_FACTOR, Corrections, is_suspect
-from hetrl.spec.plan import OTHER, Plan
+from hetrl.spec.plan import OTHER, Plan, TaskPlan
+from hetrl.spec.workload import Lengths, Task, Workload
 
 _LEAST_OVERLAP = 0.01  # of a step
 
+_TOLERANCE = 0.02
 
-class Row(NamedTuple):
+
+class PhaseRow(NamedTuple):
     name: str
     predicted: float
     measured: float | None
@@ -40,9 +43,9 @@ class Row(NamedTuple):
 
 class LogComparison(NamedTuple):
     cluster: Cluster  # with its corrections
-    phases: Sequence[Row]
-    other: Row  # measured only where it sets `other_seconds`
-    step: Row
+    phases: Sequence[PhaseRow]
+    other: PhaseRow  # measured only where it sets `other_seconds`
+    step: PhaseRow
     used: int  # of the logs' steps
     left_out: Mapping[str, int]
     notes: Sequence[str]
@@ -50,7 +53,7 @@ class LogComparison(NamedTuple):
 
 
 def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
-    """`paths` are of runs of this plan: verl's console logs, or the folders of `hetrl apply`."""
+    """Compare a plan with its runs, and fit corrections. `paths` are verl logs or run folders."""
     paths = list(dict.fromkeys(paths))
     folders = list(filter(is_run_folder, paths))
     if 0 < len(folders) < len(paths):
@@ -83,8 +86,8 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
     return LogComparison(
         cluster=result.cluster,
         phases=phases,
-        other=Row(OTHER, _other_seconds(before), timers.rest, _other_seconds(after)),
-        step=Row("step", before.seconds, logged.seconds.get(TOTAL), after.seconds),
+        other=PhaseRow(OTHER, _other_seconds(before), timers.rest, _other_seconds(after)),
+        step=PhaseRow("step", before.seconds, logged.seconds.get(TOTAL), after.seconds),
         used=logged.used,
         left_out=logged.left_out,
         notes=[
@@ -107,7 +110,7 @@ def _other_seconds(step: Step) -> float:
 
 
 def _idle_seconds(step: Step) -> float:
-    """When every task waits for a batch to arrive. The model counts this already."""
+    """The time in which every task waits for a transfer. The cost model counts it already."""
     idle = busy_until = 0.0
     for span in sorted(step.spans.values()):
         idle += max(0.0, span.start - busy_until)
@@ -123,9 +126,9 @@ def _shown(timers: Timers, step: Step) -> list[Timer]:
     return [*dict.fromkeys(covering.get(task, (task,)) for task in tasks), *moves]
 
 
-def _row(timer: Timer, timers: Timers, result: Calibration) -> Row:
+def _row(timer: Timer, timers: Timers, result: Calibration) -> PhaseRow:
     factors = {factor for phase in timer for factor in _factors(phase, result)}
-    return Row(
+    return PhaseRow(
         name=_name(timer),
         predicted=predicted_seconds(result.before, timer),
         measured=timers.measured.get(timer),
@@ -164,9 +167,73 @@ def _unmet_warnings(result: Calibration, timers: Timers) -> Iterator[str]:
         yield f"no factor brings {_name(timer)} to its measured {measured}, and it gets none from it: {cause}"
 
 
-def _factor_warnings(rows: Sequence[Row]) -> Iterator[str]:
+def _factor_warnings(rows: Sequence[PhaseRow]) -> Iterator[str]:
     if suspect := [row.name for row in rows if any(map(is_suspect, row.factors))]:
         yield (
             f"the correction is over {SUSPECT_FACTOR} times up or down for {', '.join(suspect)}; this is "
             "probably not this plan's log, so check the model, the GPUs and the batch"
         )
+
+
+def logged_workload(workload: Workload, sizes: Mapping[str, float]) -> Workload:
+    prompt = _lengths(workload.prompt, sizes.get("prompt_length/mean"), sizes.get("prompt_length/max"))
+    response = _lengths(
+        workload.response, sizes.get("response_length/mean"), sizes.get("response_length/max")
+    )
+    return workload.model_copy(update={"prompt_tokens": prompt, "response_tokens": response})
+
+
+def resized(tasks: Mapping[Task, TaskPlan], planned: Workload, logged: Workload) -> dict[Task, TaskPlan]:
+    """Scale each replica's planned tokens to the logged lengths."""
+    ratio = _tokens(logged) / _tokens(planned)
+
+    def resize(task: TaskPlan) -> TaskPlan:
+        replicas = (r.model_copy(update={"tokens": r.tokens and r.tokens * ratio}) for r in task.replicas)
+        return task.model_copy(update={"replicas": tuple(replicas)})
+
+    return {name: resize(task) for name, task in tasks.items()}
+
+
+def length_notes(planned: Workload, logged: Workload, sizes: Mapping[str, float]) -> list[str]:
+    if "response_length/mean" not in sizes:
+        return ["The log has no mean response length, so the workload's is assumed."]
+    parts = {
+        "prompt_tokens": (planned.prompt, logged.prompt),
+        "response_tokens": (planned.response, logged.response),
+    }
+    return [
+        f"Predicted at the log's {field}, {_show(found)}, not the workload's {_show(given)}."
+        for field, (given, found) in parts.items()
+        if _differ(given.mean, found.mean) or _differ(given.max, found.max)
+    ]
+
+
+def batch_warnings(logged: Workload, sizes: Mapping[str, float]) -> list[str]:
+    if not sizes.keys() >= {TOKENS, "prompt_length/mean", "response_length/mean"}:
+        return []
+    sequences = sizes[TOKENS] / _tokens(logged)
+    if not _differ(sequences, logged.sequences):
+        return []
+    return [
+        f"the log's tokens come to about {sequences:,.0f} sequences a step, but the plan has "
+        f"{logged.sequences:,}, and the corrections absorb the difference; check prompts_per_step "
+        "and responses_per_prompt"
+    ]
+
+
+def _lengths(given: Lengths, mean: float | None, longest: float | None) -> Lengths:
+    if mean is None:
+        return given
+    return Lengths(mean=mean, max=max(round(longest or given.max), math.ceil(mean)))
+
+
+def _tokens(workload: Workload) -> float:
+    return workload.prompt.mean + workload.response.mean
+
+
+def _differ(one: float, other: float) -> bool:
+    return not math.isclose(one, other, rel_tol=_TOLERANCE)
+
+
+def _show(lengths: Lengths) -> str:
+    return f"{{mean: {round(lengths.mean, 1):.12g}, max: {lengths.max}}}"

@@ -4,7 +4,7 @@ from rich.console import Group
 from rich.table import Column
 from rich.text import Text
 
-from hetrl.profiler.log_comparison import LogComparison, Row
+from hetrl.profiler.log_comparison import LogComparison, PhaseRow
 from hetrl.profiler.verl_log import reasons
 from hetrl.report.text import TIMES, figure, grid, headings, line, paragraph, seconds
 from hetrl.spec.wording import counted
@@ -26,13 +26,13 @@ def calibration_view(comparison: LogComparison) -> Group:
     return Group(table, "", paragraph(_steps(comparison)), *map(paragraph, comparison.notes))
 
 
-def _cells(row: Row, correction: str, style: str = "") -> list[Text]:
+def _cells(row: PhaseRow, correction: str, style: str = "") -> list[Text]:
     measured = _NOTHING if row.measured is None else seconds(row.measured)
     cells = row.name, seconds(row.predicted), measured, correction, seconds(row.corrected)
     return [line(cell, style) for cell in cells]
 
 
-def _factors(row: Row) -> str:
+def _factors(row: PhaseRow) -> str:
     if not row.factors:
         return _NOTHING
     return TIMES + "-".join(dict.fromkeys([figure(min(row.factors)), figure(max(row.factors))]))

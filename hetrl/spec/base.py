@@ -1,4 +1,4 @@
-"""What every part of a spec has in common."""
+"""The base class of every spec."""
 
 import json
 from collections.abc import Mapping

@@ -99,7 +99,7 @@ class Node(Spec):
 
     @property
     def names(self) -> list[str]:
-        """The names of its machines."""
+        """The names of this entry's machines."""
         return [self.name] if self.count is None else [f"{self.name}-{index}" for index in range(self.count)]
 
 
@@ -134,7 +134,7 @@ class Cluster(Spec):
     @field_validator("nodes", mode="before")
     @classmethod
     def _count_gpus(cls, nodes: object) -> object:
-        """Validating thousands of nodes takes a while, so first count what is plainly written."""
+        """Check the GPU limit early, since validating thousands of nodes is slow."""
         tables = [node for node in nodes if isinstance(node, dict)] if isinstance(nodes, list) else []
         sizes = ((table.get("count", 1), table.get("gpus", 0)) for table in tables)
         plain = [size for size in sizes if all(type(n) is int and 0 < n <= MAX_GPUS for n in size)]

@@ -1,4 +1,4 @@
-"""What measured runs on a cluster showed the cost model to have wrong."""
+"""Correction factors for the cost model, fitted to runs on one cluster."""
 
 from typing import Annotated
 

@@ -30,7 +30,7 @@ def parse_document(data: bytes, source: str, *, limit: Size = PLAN_SIZE) -> Any:
 
 
 def _unfenced(text: str) -> str:
-    """Without the ``` lines that come along from a chat or a README. Line numbers stay as they were."""
+    """Strip the ``` lines that come along from a chat or a README. Line numbers do not change."""
     opening = _FENCE.match(text)
     if opening and text.rstrip().endswith("\n```"):
         return opening[1] + text.rstrip()[opening.end() : -3]
@@ -72,7 +72,7 @@ def _read_json(text: str, limit: Size) -> Any:
 
 
 def _refuse_repeated_key(text: str) -> None:
-    """Scans for the line, which `json` does not tell its hooks."""
+    """Raise for a repeated key, with its line, which `json` does not give its hooks."""
     scopes: list[set[str]] = []
     for token in _KEY_OR_BRACE.finditer(text):
         if token[0] == "{":

@@ -24,7 +24,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 def tidy(text: str) -> str:
-    """Text without the differences that its reader cannot see."""
+    """Strip whitespace and invisible characters, and normalise to NFC."""
     if text.isascii():
         return text.strip()
     return unicodedata.normalize("NFC", text.translate(_INVISIBLE)).strip()
@@ -146,7 +146,7 @@ _Word = TypeVar("_Word", bound=str)
 
 
 def read_choice(value: object, choices: tuple[_Word, ...]) -> _Word:
-    """In any case, and with - and _ alike."""
+    """Match one of `choices`, ignoring case and treating - as _."""
     for word in choices:
         if isinstance(value, str) and tidy(value).lower().replace("-", "_") == word.replace("-", "_"):
             return word

@@ -22,7 +22,7 @@ from hetrl.spec.workload import Workload
 Source = str | PathLike[str] | Mapping[str, Any]
 
 _S = TypeVar("_S", bound=Spec)
-_TELLTALE_KEYS: dict[type[Spec], set[str]] = {
+_DISTINCTIVE_KEYS: dict[type[Spec], set[str]] = {
     Cluster: {"nodes"},
     Workload: {"algorithm", "actor"},
     Plan: {"cluster", "tasks"},
@@ -60,12 +60,12 @@ def load_training(workload: Workload) -> Training:
 
 
 def load_spec(kind: type[_S], path: str | PathLike[str]) -> _S:
-    """Of a kind that this module does not know."""
+    """Load a spec of any other class from a file."""
     return _load(kind, path, SPEC_SIZE, allow_files=True)
 
 
 def validated(kind: type[_S], data: object, folder: Path | None = None) -> _S:
-    """Files are looked for only with a `folder`."""
+    """Validate data as a spec. Model files are looked up only if `folder` is given."""
     try:
         return kind.model_validate(data, context={"folder": folder})
     except ValidationError as error:
@@ -101,12 +101,12 @@ def _read(path: str, kind: type[Spec], limit: Size) -> bytes:
 
 
 def _check_kind(data: object, kind: type[Spec]) -> None:
-    telltale = _TELLTALE_KEYS.get(kind) or set(kind.model_fields) - {"format_version"}
+    distinctive = _DISTINCTIVE_KEYS.get(kind) or set(kind.model_fields) - {"format_version"}
     if not isinstance(data, dict):
         found = "is empty" if data is None else f"holds {show(data)}"
-        raise InputError(f"{found}, but a {_noun(kind)} has keys such as `{min(telltale)}:`")
-    if telltale.isdisjoint(data):
-        for other, keys in _TELLTALE_KEYS.items():
+        raise InputError(f"{found}, but a {_noun(kind)} has keys such as `{min(distinctive)}:`")
+    if distinctive.isdisjoint(data):
+        for other, keys in _DISTINCTIVE_KEYS.items():
             if not keys.isdisjoint(data):
                 remedy = (
                     "the cluster comes first, then the workload"
@@ -117,7 +117,7 @@ def _check_kind(data: object, kind: type[Spec]) -> None:
 
 
 def _explain(failure: ValidationError) -> InputError:
-    """The first mistake, in our own words. Our validators run before pydantic's, which leaves it little."""
+    """Turn pydantic's first error into an `InputError`. Nearly all come from our own validators."""
     error = failure.errors(include_url=False)[0]
     path = [step for step in error["loc"] if step != "[key]"]
     if isinstance(cause := error.get("ctx", {}).get("error"), InputError):

@@ -45,13 +45,13 @@ class StepRecord(BaseModel):
 
 
 def placement_digest(tasks: Mapping[Task, TaskPlan]) -> str:
-    """Tells the steps of one plan from another's. Later versions must give the same for the same plan."""
+    """A digest that identifies a plan's tasks. It must stay the same in later versions."""
     choices = {name: task.model_dump(mode="json", exclude_none=True) for name, task in tasks.items()}
     return hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def read_record(path: Path) -> dict[str, object]:
-    """A JSON object that a run wrote, once its version is known to be one that we read."""
+    """Read a JSON object that a run wrote, and check its format version."""
     try:
         record = json.loads(path.read_bytes())
     except OSError as error:
@@ -66,7 +66,7 @@ def read_record(path: Path) -> dict[str, object]:
 
 
 def read_metrics(folder: Path) -> Iterator[StepRecord]:
-    """Without a last line that was cut off."""
+    """Yield a run's step records, skipping a last line that was cut off."""
     path = folder / METRICS_FILE
     try:
         data = path.read_bytes() if path.exists() else b""

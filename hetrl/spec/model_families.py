@@ -1,16 +1,16 @@
-"""What a config leaves unsaid: how each `model_type` builds its layers, and the defaults of its keys."""
+"""How each `model_type` builds its layers, and the defaults of its config keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from hetrl.spec.model_keys import Keys
+from hetrl.spec.model_keys import ConfigKeys
 
 Switch = bool | str  # fixed for the family, or the name of the key that decides
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     """A family's departures from Llama."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -29,11 +29,11 @@ class Family:
     position_offset: int | None = None  # spare rows of the learned position table; None without a table
     ffn_ratio: int | None = None  # of the feed-forward width to the hidden size, where a config may omit it
 
-    def but(self, defaults: Mapping[str, Any] | None = None, **changes: Any) -> "Family":
+    def but(self, defaults: Mapping[str, Any] | None = None, **changes: Any) -> "ModelFamily":
         return replace(self, defaults={**self.defaults, **(defaults or {})}, **changes)
 
 
-def is_on(switch: Switch, keys: Keys) -> bool:
+def is_on(switch: Switch, keys: ConfigKeys) -> bool:
     return keys.flag(switch) if isinstance(switch, str) else switch
 
 
@@ -45,31 +45,31 @@ _TIED = {"tie_word_embeddings": True}
 _EXPERTS = ("num_experts",)
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 
-LLAMA = Family()
-_MISTRAL = Family({"num_key_value_heads": 8})
-_QWEN2 = Family(_QWEN_WINDOW, qkv_bias=True, output_bias=False)
-_QWEN3 = Family(_QWEN_WINDOW | {"head_dim": 128}, qk_norm="shared")
-_QWEN3_MOE = Family(
+LLAMA = ModelFamily()
+_MISTRAL = ModelFamily({"num_key_value_heads": 8})
+_QWEN2 = ModelFamily(_QWEN_WINDOW, qkv_bias=True, output_bias=False)
+_QWEN3 = ModelFamily(_QWEN_WINDOW | {"head_dim": 128}, qk_norm="shared")
+_QWEN3_MOE = ModelFamily(
     {"use_sliding_window": False, "num_key_value_heads": 4},
     needs=(*_EXPERTS, "moe_intermediate_size"),
     qk_norm="shared",
 )
-_GEMMA = Family(_TIED | {"head_dim": 256})
+_GEMMA = ModelFamily(_TIED | {"head_dim": 256})
 _GEMMA2 = _GEMMA.but({"num_key_value_heads": 4, "sliding_window": 4096, "sliding_window_pattern": 2}, norms=4)
 _GEMMA3 = _GEMMA2.but(
     {"num_attention_heads": 8, "vocab_size": 262_208, "sliding_window_pattern": 6}, qk_norm="shared"
 )
-_DEEPSEEK_V2 = Family({"q_lora_rank": 1536, "n_shared_experts": 2}, needs=(*_EXPERTS, "kv_lora_rank"))
+_DEEPSEEK_V2 = ModelFamily({"q_lora_rank": 1536, "n_shared_experts": 2}, needs=(*_EXPERTS, "kv_lora_rank"))
 _DEEPSEEK_V3 = _DEEPSEEK_V2.but({"n_shared_experts": 1, "first_k_dense_replace": 3}, router_bias=True)
-_GLM = Family({"attention_bias": True, "head_dim": 128, "num_key_value_heads": 2}, output_bias=False)
-_OLMO2 = Family(qk_norm="per_head")
-_COHERE = Family(_TIED, norms=1)
-_GPT = Family(_TIED, gated=False, norm_vectors=2, ffn_ratio=4, **_biases(True))
+_GLM = ModelFamily({"attention_bias": True, "head_dim": 128, "num_key_value_heads": 2}, output_bias=False)
+_OLMO2 = ModelFamily(qk_norm="per_head")
+_COHERE = ModelFamily(_TIED, norms=1)
+_GPT = ModelFamily(_TIED, gated=False, norm_vectors=2, ffn_ratio=4, **_biases(True))
 _UNTIED_GPT = _GPT.but({"tie_word_embeddings": False})
 
-FAMILIES: dict[str, Family] = {
+FAMILIES: dict[str, ModelFamily] = {
     "llama": LLAMA,
-    "llama4_text": Family(
+    "llama4_text": ModelFamily(
         {"head_dim": 128, "n_shared_experts": 1, "sliding_window": 8192, "sliding_window_pattern": 4},
         needs=(*_EXPERTS, "intermediate_size_mlp"),
     ),
@@ -88,11 +88,11 @@ FAMILIES: dict[str, Family] = {
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3": _GEMMA3,
-    "deepseek": Family(needs=_EXPERTS),
+    "deepseek": ModelFamily(needs=_EXPERTS),
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V3,
     "kimi_k2": _DEEPSEEK_V3,
-    "gpt_oss": Family(
+    "gpt_oss": ModelFamily(
         {"attention_bias": True, "head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
         needs=_EXPERTS,
         ffn_bias=True,
@@ -105,30 +105,32 @@ FAMILIES: dict[str, Family] = {
     "glm": _GLM,
     "glm4": _GLM.but(norms=4),
     "glm4v": _GLM.but(norms=4),
-    "glm4_moe": Family(needs=_EXPERTS, output_bias=False, router_bias=True),
+    "glm4_moe": ModelFamily(needs=_EXPERTS, output_bias=False, router_bias=True),
     "glm4_moe_lite": _DEEPSEEK_V3.but({"q_lora_rank": 768, "first_k_dense_replace": 1}),
-    "chatglm": Family(qkv_bias="add_qkv_bias", output_bias="add_bias_linear", ffn_bias="add_bias_linear"),
-    "olmo": Family(norm_vectors=0),
+    "chatglm": ModelFamily(
+        qkv_bias="add_qkv_bias", output_bias="add_bias_linear", ffn_bias="add_bias_linear"
+    ),
+    "olmo": ModelFamily(norm_vectors=0),
     "olmo2": _OLMO2,
     "olmo3": _OLMO2.but({"sliding_window": 4096, "sliding_window_pattern": 4}),
     "olmoe": _OLMO2.but(needs=_EXPERTS),
-    "smollm3": Family(_TIED | {"use_sliding_window": False, "num_key_value_heads": 4}),
+    "smollm3": ModelFamily(_TIED | {"use_sliding_window": False, "num_key_value_heads": 4}),
     "granite": LLAMA,
-    "granitemoe": Family(needs=_EXPERTS),
+    "granitemoe": ModelFamily(needs=_EXPERTS),
     "cohere": _COHERE,
     "cohere2": _COHERE.but({"sliding_window": 4096, "sliding_window_pattern": 4}),
-    "ernie4_5": Family(_TIED | {"head_dim": 128, "num_key_value_heads": 2}, **_biases("use_bias")),
+    "ernie4_5": ModelFamily(_TIED | {"head_dim": 128, "num_key_value_heads": 2}, **_biases("use_bias")),
     "exaone": LLAMA,
-    "exaone4": Family({"sliding_window": 4096, "sliding_window_pattern": 4}, qk_norm="shared"),
+    "exaone4": ModelFamily({"sliding_window": 4096, "sliding_window_pattern": 4}, qk_norm="shared"),
     "internlm2": LLAMA,
-    "internlm3": Family({"head_dim": 128}, qkv_bias="qkv_bias"),
+    "internlm3": ModelFamily({"head_dim": 128}, qkv_bias="qkv_bias"),
     "mimo": _QWEN2,
-    "minimax_m2": Family({"head_dim": 128}, needs=_EXPERTS, qk_norm="per_head", router_bias=True),
-    "seed_oss": Family({"attention_bias": True, "head_dim": 128}, output_bias="attention_out_bias"),
-    "stablelm": Family(qkv_bias="use_qkv_bias", norm_vectors=2),
-    "nemotron": Family(gated=False, norm_vectors=2),
-    "arcee": Family(gated=False),
-    "apertus": Family(gated=False, qk_norm="shared"),
+    "minimax_m2": ModelFamily({"head_dim": 128}, needs=_EXPERTS, qk_norm="per_head", router_bias=True),
+    "seed_oss": ModelFamily({"attention_bias": True, "head_dim": 128}, output_bias="attention_out_bias"),
+    "stablelm": ModelFamily(qkv_bias="use_qkv_bias", norm_vectors=2),
+    "nemotron": ModelFamily(gated=False, norm_vectors=2),
+    "arcee": ModelFamily(gated=False),
+    "apertus": ModelFamily(gated=False, qk_norm="shared"),
     "gpt2": _GPT.but({"max_position_embeddings": 1024}, position_offset=0),
     "gpt_bigcode": _GPT.but({"max_position_embeddings": 1024, "multi_query": True}, position_offset=0),
     "gpt_neo": _GPT.but({"max_position_embeddings": 2048}, qkv_bias=False, position_offset=0),
@@ -146,7 +148,7 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def find_family(model_type: str) -> Family | None:
-    """The language model inside a multimodal one goes by either's type, with or without `_text`."""
+def find_family(model_type: str) -> ModelFamily | None:
+    """Look a family up, with or without the `_text` suffix that multimodal configs use."""
     base = model_type.removesuffix("_text")
     return FAMILIES.get(base) or FAMILIES.get(f"{base}_text")

@@ -52,7 +52,7 @@ LISTS = (
 
 
 @dataclass(frozen=True)
-class Keys:
+class ConfigKeys:
     """A config over its family's defaults. A value of null means "none", and takes no default."""
 
     given: Mapping[str, Any]

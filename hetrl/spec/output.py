@@ -50,14 +50,14 @@ def write_whole(path: str | PathLike[str], text: str) -> None:
 def _replace(target: Path, data: bytes) -> None:
     if target.exists():
         target.open("ab").close()  # a rename would overwrite even a read-only file
-    draft = target.with_name(f".hetrl-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".hetrl-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:  # unlike tempfile's, its permissions follow the umask
+        with temporary.open("xb") as file:  # unlike tempfile's, its permissions follow the umask
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

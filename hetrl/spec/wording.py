@@ -64,7 +64,7 @@ def unreadable(path: str, error: OSError | ValueError, wanted: str) -> InputErro
 
 @contextmanager
 def within(field: str = "", *, source: str = "") -> Iterator[None]:
-    """Says where an `InputError` from the block happened."""
+    """Add a field and a source to any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:

@@ -29,7 +29,7 @@ _logger = logging.getLogger(__name__)
 
 @register(_TEXT_LOOP)
 class PlainTextLoop(SingleTurnAgentLoop):  # type: ignore[misc]
-    """verl's own loop puts every prompt through the chat template."""
+    """An agent loop for plain-text prompts. verl's own puts every prompt through the chat template."""
 
     async def ct_build_initial_tokens(self, messages: list[dict[str, Any]], **_: Any) -> list[int]:
         tokens: list[int] = self._cap_text_prompt_length(
@@ -56,7 +56,7 @@ class PromptDataset(RLHFDataset):  # type: ignore[misc]
         return item | {"extra_info": item["extra_info"] | reward_adapter.packed_row(row, self.prompt_key)}
 
     def _item(self, row: Mapping[str, Any], index: int) -> dict[str, Any]:
-        """Other columns stay out of it, since verl gives a meaning to many names."""
+        """Build verl's item for a row. Other columns are left out, since verl gives many names a meaning."""
         prompt = row[self.prompt_key]
         truth = _table(row, "reward_model").get("ground_truth", row.get("ground_truth"))
         item = {
@@ -128,7 +128,7 @@ def _table(row: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _check_reward(reward: Any, columns: list[str]) -> None:
-    """Before any model loads. verl has scorers of its own for some values of `data_source`."""
+    """Check the reward before any model loads. verl has its own scorers for some `data_source` values."""
     function = reward.custom_reward_function
     if function.path == f"pkg://{reward_adapter.__name__}":
         reward_adapter.check_columns(function.name, columns)

@@ -20,12 +20,12 @@ def pinning_variables(placement: Placement) -> dict[str, str]:
 
 
 def pinning_overrides(placement: Placement) -> list[str]:
-    """verl makes its pools in a Ray actor, which inherits nothing from the shell. These alone pin it."""
+    """The pinning variables as overrides, since verl makes its pools in an actor with no shell variables."""
     return [f"+{VARIABLES_KEY}.{name}={value}" for name, value in pinning_variables(placement).items()]
 
 
 def merged(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
-    """The second's variables win, but verl loads the modules of both."""
+    """Merge two environments. The second wins, but the lists of external modules are joined."""
     variables = {**first, **second}
     if MODULES_VARIABLE in first and MODULES_VARIABLE in second:
         modules = f"{first[MODULES_VARIABLE]},{second[MODULES_VARIABLE]}".split(",")

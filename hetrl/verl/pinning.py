@@ -23,7 +23,6 @@ from hetrl.nodes.listing import await_nodes
 from hetrl.nodes.matching import LiveNode
 from hetrl.spec.wording import show
 from hetrl.verl import VERSION
-from hetrl.verl.dealer import Dealer
 from hetrl.verl.hook import (
     LAUNCH_FOLDER_VARIABLE,
     MODULES_VARIABLE,
@@ -33,10 +32,10 @@ from hetrl.verl.hook import (
     pinning_variables,
 )
 from hetrl.verl.placement import VARIABLE, Placement, decode
-from hetrl.verl.reservation import Landing, Reservation, here, reserve
-from hetrl.verl.room import find_room, queue_hosts
+from hetrl.verl.placement_groups import GpuLocation, Reservation, current_gpu, reserve
+from hetrl.verl.resource_pools import PoolAssigner, find_pool_nodes, queue_hosts
 
-_SEAT_VARIABLE = "HETRL_SEAT"
+_PLANNED_GPU_VARIABLE = "HETRL_PLANNED_GPU"
 
 _logger = logging.getLogger(__name__)
 _logger.setLevel(logging.INFO)
@@ -66,55 +65,62 @@ _PLACEMENT, _WAIT_SECONDS = _read_placement(), _read_wait()
 # An export's checkpoint folder has this in its name, which verl resolves once, in one process.
 os.environ[RUN_ID_VARIABLE] = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 # verl makes all of a job's pools in one process.
-_dealer = Dealer(_PLACEMENT)
+_assigner = PoolAssigner(_PLACEMENT)
 _reserved: Reservation = {}
 
 
 @cache
 def _nodes() -> dict[str, LiveNode]:
-    """Of all pools at once, since verl asks for some only after it has loaded the models."""
-    return await_nodes(lambda nodes: find_room(_PLACEMENT, nodes), _WAIT_SECONDS)
+    """Find the nodes of all pools at once, since verl asks for some only after it has loaded the models."""
+    return await_nodes(lambda nodes: find_pool_nodes(_PLACEMENT, nodes), _WAIT_SECONDS)
 
 
 def _get_placement_groups(pool: Any, *_: Any, **__: Any) -> Any:
     if pool.pgs is None:
-        groups = _dealer.deal(pool.name_prefix, pool.store)
+        groups = _assigner.assign(pool.name_prefix, pool.store)
         reservation = reserve(groups, _nodes(), pool.max_colocate_count)
         _reserved.update(reservation)
         pool.pgs = list(reservation)
-        runs = (f"{own[0].node}:{','.join(seat.landing.gpu for seat in own)}" for own in reservation.values())
+        runs = (
+            f"{own[0].node}:{','.join(rank_bundle.location.gpu for rank_bundle in own)}"
+            for own in reservation.values()
+        )
         _logger.info("HetRL pinned %s, in rank order, to %s", pool.name_prefix, " ".join(runs))
     return pool.pgs
 
 
-def _start_seated(
+def _start_in_planned_bundle(
     start: Callable[..., Any], worker: Any, placement_group: Any, placement_group_bundle_idx: int, **rest: Any
 ) -> Any:
-    seat = _reserved[placement_group][placement_group_bundle_idx]
-    worker._options["runtime_env"]["env_vars"][_SEAT_VARIABLE] = json.dumps([seat.node, *seat.landing])
-    return start(worker, seat.held, seat.bundle, **rest)
+    rank_bundle = _reserved[placement_group][placement_group_bundle_idx]
+    worker._options["runtime_env"]["env_vars"][_PLANNED_GPU_VARIABLE] = json.dumps(
+        [rank_bundle.node, *rank_bundle.location]
+    )
+    return start(worker, rank_bundle.held, rank_bundle.bundle, **rest)
 
 
-def _check_seat(init: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
-    """Each worker checks for itself, so that one replica's start does not hold up the next."""
-    if _SEAT_VARIABLE in os.environ:
-        name, *rest = json.loads(os.environ[_SEAT_VARIABLE])
-        planned, landed = Landing(*rest), here()
-        if landed not in (planned, planned._replace(gpu="")):
-            found = f"GPU {landed.gpu} of Ray's node {landed.node_id}"
+def _check_planned_gpu(init: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    """Check that a worker is on its planned GPU. Each checks itself, so no replica waits for another."""
+    if _PLANNED_GPU_VARIABLE in os.environ:
+        name, *rest = json.loads(os.environ[_PLANNED_GPU_VARIABLE])
+        planned, actual = GpuLocation(*rest), current_gpu()
+        if actual not in (planned, planned._replace(gpu="")):
+            found = f"GPU {actual.gpu} of Ray's node {actual.node_id}"
             raise RunError(f"rank {os.environ['RANK']} belongs on {name}:{planned.gpu}, and is on {found}")
     init(*arguments, **keywords)
 
 
-def _seat_queue(spread: Callable[..., Any], units: int, required_node_resource: str | None = None) -> Any:
+def _place_queue(spread: Callable[..., Any], units: int, required_node_resource: str | None = None) -> Any:
     if required_node_resource:  # the user has said where
         return spread(units, required_node_resource=required_node_resource)
     hosts = await_nodes(lambda nodes: queue_hosts(_PLACEMENT, nodes, units), _WAIT_SECONDS)
     return [NodeAffinitySchedulingStrategy(host.id, soft=False) for host in hosts]
 
 
-def _pass_on(init: Callable[..., Any], *arguments: Any, runtime_env: Any = None, **keywords: Any) -> Any:
-    """Or a job with our variables only in its shell would make its pools in an actor that has none."""
+def _propagate_variables(
+    init: Callable[..., Any], *arguments: Any, runtime_env: Any = None, **keywords: Any
+) -> Any:
+    """Wrap `ray.init` to pass our variables to actors, which do not inherit the shell's."""
     # Ray refuses a variable that a submitted job has already.
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
     inherited = {name: os.environ[name] for name in (MODULES_VARIABLE, WAIT_VARIABLE) if name in os.environ}
@@ -138,13 +144,13 @@ def _patch() -> None:
     base.ResourcePoolManager._check_resource_available = lambda _: _nodes()
     base.RayResourcePool.get_placement_groups = _get_placement_groups
     base.sort_placement_group_by_node_ip = list
-    _wrap(base.RayClassWithInitArgs, "__call__", _start_seated)
-    _wrap(base.Worker, "__init__", _check_seat)
-    _wrap(ray, "init", _pass_on)
+    _wrap(base.RayClassWithInitArgs, "__call__", _start_in_planned_bundle)
+    _wrap(base.Worker, "__init__", _check_planned_gpu)
+    _wrap(ray, "init", _propagate_variables)
     with suppress(ImportError):  # only verl's V1 trainers need the queue
         from transfer_queue.storage.bootstrap import simple_storage_bootstrap
 
-        _wrap(simple_storage_bootstrap, "get_node_round_robin_scheduling_strategies", _seat_queue)
+        _wrap(simple_storage_bootstrap, "get_node_round_robin_scheduling_strategies", _place_queue)
 
 
 _patch()

@@ -1,4 +1,4 @@
-"""Which node each of verl's groups of GPUs is on. For `pinning`'s sake, it needs no other package."""
+"""A placement: the node and GPUs of each of verl's groups. `pinning` imports it, so it needs no package."""
 
 import base64
 import json
@@ -29,7 +29,7 @@ Placement = dict[PoolName, tuple[Group, ...]]
 
 
 def encode(placement: Placement) -> str:
-    """Compressed, since Linux limits an argument to 128 KiB, and in letters that no shell or Hydra reads."""
+    """Encode a placement: compressed, as Linux limits an argument to 128 KiB, and shell- and Hydra-safe."""
     packed = zlib.compress(json.dumps(placement, separators=(",", ":")).encode(), level=9)
     return f"v{FORMAT_VERSION}.{base64.urlsafe_b64encode(packed).decode().rstrip('=')}"
 

@@ -46,12 +46,12 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
 
 def launch_folder() -> Path:
-    """Where verl was started. Its actors work in the folders where Ray was."""
+    """The folder in which verl was started. Its actors work in the folders where Ray was."""
     return Path(os.environ.get(LAUNCH_FOLDER_VARIABLE, "")).absolute()
 
 
 def packed_row(row: Mapping[str, Any], prompt_key: str) -> dict[str, bytes]:
-    """For `extra_info`. As bytes, any column passes through verl's queue and arrays unchanged."""
+    """Pickle a row for `extra_info`. As bytes, any column passes through verl's queue unchanged."""
     return {_ROW: pickle.dumps((row, prompt_key))}
 
 
@@ -75,7 +75,7 @@ def _load(name: str) -> LoadedReward:
 
 
 def _has_verls_form(reward: LoadedReward, columns: Collection[str]) -> bool:
-    """Of one that takes the response through **kwargs, only the data can tell."""
+    """Whether the function has verl's signature. For one that takes **kwargs, only the data can tell."""
     is_open = reward.takes_all and not reward.named.keys() & {"prompt", "response"}
     return "solution_str" in reward.named or (is_open and "reward_model" in columns)
 
@@ -91,7 +91,7 @@ def _arguments(reward: LoadedReward, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(result: Any, response: str) -> Any:
-    """verl also takes a score with further figures to log."""
+    """Check that a reward is finite. verl also accepts a dict with a score and further metrics."""
     if isinstance(result, dict) and "score" in result:
         return result | {"score": finite(result["score"], response)}
     return finite(result, response)
@@ -99,7 +99,7 @@ def _checked(result: Any, response: str) -> Any:
 
 @contextmanager
 def _reported() -> Iterator[None]:
-    """verl only logs a failure, and tells its trainer no more than that there was one."""
+    """Publish a failure through Ray's key-value store, since verl only logs it."""
     try:
         yield
     except InputError as error:

@@ -20,7 +20,7 @@ class FailFastManager(AgentLoopManagerTQ):  # type: ignore[misc]
 
 
 def stop_at_failures() -> None:
-    """It patches the buffer, since verl turns its group filter off for a `custom_sampler`."""
+    """Patch the replay buffer to raise on failures. A `custom_sampler` would turn the group filter off."""
     # An async checkpoint may hold a failure of the last start, which is replaced as usual.
     restored = (transfer_queue.kv_list() or {}).get("train", {})
     earlier = {key for key, tag in restored.items() if tag.get("status") == "failure"}

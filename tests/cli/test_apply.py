@@ -85,7 +85,7 @@ def test_an_address_with_no_ray_is_exit_4(hetrl):
 
 
 def test_without_the_extra_it_says_how_to_install_it(hetrl, monkeypatch):
-    monkeypatch.setattr("hetrl.launcher.extra.find_spec", lambda name: name != "torch")
+    monkeypatch.setattr("hetrl.launcher.dependencies.find_spec", lambda name: name != "torch")
     code, _, errors = hetrl("apply plan.json --local")
     assert code == 2
     assert "takes torch; install hetrl[run]" in errors
@@ -108,7 +108,7 @@ def test_a_local_dry_run_starts_nothing(hetrl):
     ],
 )
 def test_what_would_stop_verl_is_named_before_any_ray_is_asked(hetrl, monkeypatch, options, words):
-    monkeypatch.setattr("hetrl.launcher.extra.find_spec", lambda _: None)  # a verl plan needs no extra
+    monkeypatch.setattr("hetrl.launcher.dependencies.find_spec", lambda _: None)  # a verl plan needs no extra
     save_for_verl()
     code, _, errors = hetrl(f"apply plan.json {options}")
     assert code == 2

@@ -1,7 +1,7 @@
 import torch
 from transformers import DynamicCache, LlamaConfig
 
-from hetrl.backends.torch.engine.cache import new_cache
+from hetrl.backends.torch.engine.kv_cache import new_cache
 
 
 def test_it_holds_what_transformers_cache_does_and_is_seldom_copied():

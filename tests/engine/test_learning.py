@@ -6,8 +6,13 @@ import numpy as np
 import torch
 from pytest import approx
 
-from hetrl.backends.torch.engine.advantages import generalised_advantages, group_advantages, whitened
-from hetrl.backends.torch.engine.losses import policy_terms, value_terms
+from hetrl.backends.torch.engine.losses import (
+    generalised_advantages,
+    group_advantages,
+    policy_terms,
+    value_terms,
+    whitened,
+)
 
 
 def test_a_ratio_is_clipped_only_where_that_makes_the_loss_larger():

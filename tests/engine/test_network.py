@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from hetrl.backends.torch.engine.buckets import copies, sums
-from hetrl.backends.torch.engine.network import Network
+from hetrl.backends.torch.engine.rank_topology import RankTopology
+from hetrl.backends.torch.engine.resharding import all_reduce_messages, broadcast_messages
 from hetrl.spec.load import load_cluster
 from tests.cases import cluster, link
 
@@ -14,7 +14,7 @@ from tests.cases import cluster, link
 LINKS = [link("a", "b", 10), link("b", "c", 10), link("a", "c", 1), link("c", "d", 1)]
 NODES = [(f"{region}{index}", 2, {"region": region}) for region in "abcd" for index in range(3)]
 GPUS = [f"{name}:{index}" for name, *_ in NODES for index in range(2)]
-NETWORK = Network.of(load_cluster(cluster(*NODES, links=LINKS)), GPUS)
+NETWORK = RankTopology.of(load_cluster(cluster(*NODES, links=LINKS)), GPUS)
 
 
 def some_ranks(rng):
@@ -33,39 +33,39 @@ def played(messages, held):
 @pytest.mark.parametrize("seed", range(40))
 def test_weights_enter_each_region_and_each_node_once(seed):
     rng = Random(seed)
-    holders, wanters = some_ranks(rng), some_ranks(rng)
-    messages = list(copies(NETWORK, holders, wanters))
-    assert bool(messages) == bool(set(wanters) - set(holders))
+    src_ranks, dst_ranks = some_ranks(rng), some_ranks(rng)
+    messages = list(broadcast_messages(NETWORK, src_ranks, dst_ranks))
+    assert bool(messages) == bool(set(dst_ranks) - set(src_ranks))
     for piece in range(messages[0].pieces if messages else 0):
         own = [message for message in messages if message.piece == piece]
-        assert played(own, dict.fromkeys(holders, 1)).keys() == {*holders, *wanters}
+        assert played(own, dict.fromkeys(src_ranks, 1)).keys() == {*src_ranks, *dst_ranks}
         for place in (NETWORK.region_of, NETWORK.node_of, GPUS):
             entered = [place[m.target] for m in own if place[m.source] != place[m.target]]
             assert Counter(entered) == Counter(
-                {place[rank] for rank in wanters} - {place[r] for r in holders}
+                {place[rank] for rank in dst_ranks} - {place[r] for r in src_ranks}
             )
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_owner_gets_every_gradient_once(seed):
     rng = Random(seed)
-    holders = some_ranks(rng)
-    wanters = tuple(sorted(rng.sample(holders, rng.randint(1, len(holders)))))
-    messages = list(sums(NETWORK, holders, wanters))
-    for piece in range(len(wanters)):
+    src_ranks = some_ranks(rng)
+    dst_ranks = tuple(sorted(rng.sample(src_ranks, rng.randint(1, len(src_ranks)))))
+    messages = list(all_reduce_messages(NETWORK, src_ranks, dst_ranks))
+    for piece in range(len(dst_ranks)):
         own = [message for message in messages if message.piece == piece]
-        held = played(own, {rank: [rank] for rank in holders})
-        assert all(sorted(held[rank]) == list(holders) for rank in wanters)
+        held = played(own, {rank: [rank] for rank in src_ranks})
+        assert all(sorted(held[rank]) == list(src_ranks) for rank in dst_ranks)
 
 
 def test_gradients_cross_a_link_once_each_way():
-    messages = list(sums(NETWORK, everyone := tuple(range(len(GPUS))), everyone))
+    messages = list(all_reduce_messages(NETWORK, everyone := tuple(range(len(GPUS))), everyone))
     crossings = Counter(GPUS[message.source][0] + GPUS[message.target][0] for message in messages)
     between = {pair: count / messages[0].pieces for pair, count in crossings.items() if pair[0] != pair[1]}
     assert between == dict.fromkeys(["ab", "ba", "bc", "cb", "cd", "dc"], 1)
 
 
 def test_weights_go_round_a_slow_link_and_cross_an_unavoidable_one_once():
-    hops = NETWORK.spread([0], range(len(GPUS)))
+    hops = NETWORK.broadcast_tree([0], range(len(GPUS)))
     crossings = [GPUS[hop.source][0] + GPUS[hop.target][0] for hop in hops]
     assert [pair for pair in crossings if pair[0] != pair[1]] == ["ab", "bc", "cd"]

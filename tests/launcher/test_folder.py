@@ -6,9 +6,8 @@ import pytest
 from pytest import approx
 
 from hetrl import InputError
-from hetrl.backends.torch.engine.report import Report
-from hetrl.launcher.folder import RunFolder
-from hetrl.launcher.trace import Trace
+from hetrl.backends.torch.engine.step_report import StepReport
+from hetrl.launcher.run_folder import RunFolder, Trace
 from hetrl.profiler.log_comparison import compare_with_logs
 from hetrl.spec.load import load_plan, load_training
 from hetrl.spec.metrics import read_metrics
@@ -65,8 +64,8 @@ def test_a_run_does_not_resume_on_data_that_has_changed(tmp_path):
 def test_a_new_model_replaces_only_what_the_run_wrote(path):
     for name in ("first.safetensors", "second.safetensors"):
         with (folder := folder_at(path)).opened():
-            with folder.new_model() as draft:
-                (draft / name).write_text("weights")
+            with folder.new_model() as temporary:
+                (temporary / name).write_text("weights")
             (path / "model/README.md").touch()
             (path / "scratch/notes").touch()
     left = sorted(each.name for each in (*path.glob("model/*"), *path.glob("scratch/*")))
@@ -87,7 +86,7 @@ def test_what_is_not_ours_to_replace_is_refused(path):
 def test_a_torn_trace_is_mended_on_resuming(tmp_path):
     trace, reports = (
         Trace(path := tmp_path / "trace.json", 0),
-        {'n"ode:1': Report({"rollout": (0.5, 2)}, {}, None)},
+        {'n"ode:1': StepReport({"rollout": (0.5, 2)}, {}, None)},
     )
     for step in (1, 2, 3):
         trace.add(step, 4.0, reports)

@@ -1,7 +1,7 @@
 import pytest
 
 from hetrl.errors import RunError
-from hetrl.launcher.placement import claims
+from hetrl.launcher.claims import claims
 from hetrl.nodes.matching import LABEL, LiveNode, find_node, label_for
 from hetrl.spec.load import load_plan
 from tests.cases import cluster, replica, task, workload

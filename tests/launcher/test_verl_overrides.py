@@ -1,7 +1,7 @@
 import pytest
 
 from hetrl.errors import InputError
-from hetrl.launcher.verl_overrides import departures, extended
+from hetrl.launcher.verl.extra_overrides import change_warnings, extended
 
 PLANNED = ["trainer.nnodes=2", "+critic.budget=8", "data.path='a b'"]
 VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
@@ -25,7 +25,7 @@ def test_the_users_come_last_and_no_key_is_added_twice():
     ],
 )
 def test_a_change_to_the_plan_is_warned_of(override, warns):
-    assert len(list(departures(PLANNED, [override]))) == warns
+    assert len(list(change_warnings(PLANNED, [override]))) == warns
 
 
 @pytest.mark.parametrize(
@@ -61,5 +61,5 @@ def test_the_console_stays_among_the_loggers(given, last):
 def test_loggers_and_validation_are_the_users_to_change():
     planned = ["trainer.logger=[console]", "trainer.val_before_train=False"]
     further = ["trainer.logger=[wandb]", "trainer.val_before_train=True"]
-    assert list(departures(planned, further)) == []
+    assert list(change_warnings(planned, further)) == []
     assert extended(planned, further)[-1] == "++trainer.logger=[console,wandb]"

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 import pytest
 import ray
 
-from hetrl.backends.torch.engine.job import Job
+from hetrl.backends.torch.engine.training_job import TrainingJob
+from hetrl.launcher.claims import Claim
 from hetrl.launcher.connection import connected
-from hetrl.launcher.lesson import prepare
 from hetrl.launcher.local import local_ray
-from hetrl.launcher.placement import Claim
-from hetrl.launcher.reservation import reserved
-from hetrl.launcher.workers import Workers
+from hetrl.launcher.training_inputs import prepare_inputs
+from hetrl.launcher.worker_group import WorkerGroup, reserved
 from hetrl.nodes.listing import live_nodes
 from hetrl.nodes.matching import LABEL, LiveNode, find_node
 from hetrl.spec.load import load_training
@@ -29,29 +28,29 @@ def ray_cluster():
 
 
 @pytest.fixture(scope="package")
-def seats(ray_cluster, tmp_path_factory):
+def reserved_gpus(ray_cluster, tmp_path_factory):
     with reserved([Claim(name, find_node(name, live_nodes()), [0, 1]) for name in "abc"]) as taken:
-        assert Workers(taken, list(taken), tmp_path_factory.getbasetemp()).prepare([]) == "cpu"
+        assert WorkerGroup(taken, list(taken), tmp_path_factory.getbasetemp()).prepare([]) == "cpu"
         # Or `probes.close` would go through all that they have imported.
-        ray.get([seat.actor.__ray_call__.remote(lambda _: gc.freeze()) for seat in taken.values()])
+        ray.get([gpu.actor.__ray_call__.remote(lambda _: gc.freeze()) for gpu in taken.values()])
         yield taken
 
 
 @pytest.fixture
-def start(seats, tmp_path):
+def start(reserved_gpus, tmp_path):
     """Loads a plan on the shared workers, and gives them with their job and its prompts."""
 
     @contextmanager
     def started(plan, checkpoint=None, steps_done=0):
-        lesson = prepare(plan.workload, load_training(plan.workload), [tmp_path], lambda _: None)
-        job = Job(lesson.problem, plan, plan.workload.precision)
+        inputs = prepare_inputs(plan.workload, load_training(plan.workload), [tmp_path], lambda _: None)
+        job = TrainingJob(inputs.setup, plan, plan.workload.precision)
         (tmp_path / "scratch").mkdir(exist_ok=True)
-        workers = Workers(seats, job.gpus, tmp_path / "scratch")
+        workers = WorkerGroup(reserved_gpus, job.gpus, tmp_path / "scratch")
         workers.load(job, "cpu", checkpoint, steps_done)
         if job.asynchronous and not checkpoint:
-            workers.call("run_ahead", lesson.prompts.of_step(1))
+            workers.call("run_ahead", inputs.prompts.of_step(1))
         try:
-            yield probes.Running(workers, job, lesson.prompts)
+            yield probes.Running(workers, job, inputs.prompts)
         finally:
             workers.call(probes.close)
 

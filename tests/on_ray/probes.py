@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from hetrl.backends.torch.engine.slices import index_of
+from hetrl.backends.torch.engine.weight_shards import index_of
 
 
 class Running(NamedTuple):
@@ -18,7 +18,7 @@ class Running(NamedTuple):
 
     def step(self, number):
         """The batch that it learnt from, its figures, and each rank's report."""
-        reader = min(self.job.roles["actor_train"])
+        reader = min(self.job.task_ranks["actor_train"])
         batch = self.workers.call(last_batch)[reader] if self.job.asynchronous else None
         reports = self.workers.call("step", self.prompts.of_step(number), self.prompts.of_step(number + 1))
         figures = {name: value for report in reports for name, value in report.figures.items()}
@@ -30,7 +30,7 @@ class Running(NamedTuple):
     def whole(self, task, slices_by_rank):
         """Ranks that have the same part of a tensor must have the same bits."""
         model = task.partition("_")[0].replace("rollout", "actor")
-        found = {w.name: torch.full(w.shape, torch.nan) for w in self.job.problem.origins[model].weights}
+        found = {w.name: torch.full(w.shape, torch.nan) for w in self.job.setup.definitions[model].weights}
         for slices in slices_by_rank:
             for name, (box, array) in slices.items():
                 place, values = found[name][index_of(box)], torch.tensor(array)
@@ -47,18 +47,18 @@ def _array(tensor):
 def close(worker):
     """Each process group has threads, which would slow the next tests."""
     torch.distributed.destroy_process_group()
-    for holder in (worker.world, *worker.parts.values(), worker):
+    for holder in (worker.world, *worker.runners.values(), worker):
         vars(holder).clear()
     gc.collect()
     gc.freeze()
 
 
 def last_batch(worker):
-    return worker._ahead if worker.job.asynchronous else worker.mail.collect("rollout")
+    return worker._next_batch if worker.job.asynchronous else worker.transfer.receive("rollout")
 
 
 def weights(worker, task):
-    slices = worker.parts[task].weights() if task in worker.parts else {}
+    slices = worker.runners[task].weights() if task in worker.runners else {}
     return {name: (box, _array(tensor)) for name, (box, tensor) in slices.items()}
 
 
@@ -68,7 +68,7 @@ def record_gradients(worker):
     for task, trainer in worker.trainers.items():
 
         def note(*_, task=task, own=trainer.optimizer):
-            pairs = zip(own._cells, own._masters, strict=True)
+            pairs = zip(own._chunks, own._masters, strict=True)
             worker.gradients[task].append({c.name: (c.box, _array(master.grad)) for c, master in pairs})
 
         trainer.optimizer.torch.register_step_pre_hook(note)
@@ -80,9 +80,9 @@ def gradients(worker, task, update):
 
 def state_bytes(worker, task):
     """Of its weights and its optimizer's moments, as they are allocated now."""
-    if task not in worker.parts:
+    if task not in worker.runners:
         return None
-    parameters = [getattr(p, "_local_tensor", p) for p in worker.parts[task].stage.parameters()]
+    parameters = [getattr(p, "_local_tensor", p) for p in worker.runners[task].stage.parameters()]
     moments = [state["exp_avg"] for state in worker.trainers[task].optimizer.torch.state.values()]
     return [sum(tensor.untyped_storage().nbytes() for tensor in each) for each in (parameters, moments)]
 
@@ -90,8 +90,8 @@ def state_bytes(worker, task):
 def count_passes(worker, task):
     """Of the first layer, with the tokens of each."""
     worker.passes = []
-    if task in worker.parts:
-        layer = worker.parts[task].stage.model.layers[0].self_attn.q_proj
+    if task in worker.runners:
+        layer = worker.runners[task].stage.model.layers[0].self_attn.q_proj
         layer.register_forward_pre_hook(lambda _, inputs: worker.passes.append(inputs[0].shape[1]))
 
 

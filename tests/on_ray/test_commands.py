@@ -14,8 +14,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hetrl.errors import RunError
-from hetrl.launcher.placement import Claim
-from hetrl.launcher.reservation import reserved
+from hetrl.launcher.claims import Claim
+from hetrl.launcher.worker_group import reserved
 from hetrl.nodes.listing import live_nodes
 from hetrl.nodes.matching import LABEL, find_node
 from hetrl.spec.load import load_cluster
@@ -36,7 +36,7 @@ def halt(name):
         (HERE / name).rename(HERE / "halted")
         time.sleep(600)
 
-if saving := sys.modules.get("hetrl.backends.torch.engine.saving"):
+if saving := sys.modules.get("hetrl.backends.torch.engine.checkpoint"):
     saving.make_durable = lambda path: halt("in-checkpoint") if len(steps()) >= 4 else None
 
 def steps():
@@ -107,8 +107,8 @@ def on(job, *gpus, nodes=NODES):
 
 
 def test_a_worker_lands_on_the_planned_gpu_and_the_others_stay_free(ray_cluster):
-    with reserved([Claim("x", find_node("x", live_nodes()), [2])]) as seats:
-        assert {name: seat.landing.gpu_id for name, seat in seats.items()} == {"x:2": "2"}
+    with reserved([Claim("x", find_node("x", live_nodes()), [2])]) as gpus:
+        assert {name: gpu.location.gpu_id for name, gpu in gpus.items()} == {"x:2": "2"}
         until(lambda: find_node("x", live_nodes()).free_gpus == 2)
     until(lambda: is_free("x"))
 
@@ -140,7 +140,7 @@ def test_a_shortage_is_exit_4_with_each_node_and_what_it_lacks(apply, tmp_path):
     assert "z: no Ray node has that" in errors
 
 
-def test_a_profile_measures_what_is_free_and_reports_the_rest(ray_cluster, seats):
+def test_a_profile_measures_what_is_free_and_reports_the_rest(ray_cluster, reserved_gpus):
     command = [
         sys.executable,
         "-m",

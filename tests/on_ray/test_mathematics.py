@@ -94,12 +94,12 @@ ONE_ALGORITHM = {
 
 
 def plain_loop(job):
-    training = job.problem.training
+    training = job.setup.training
     models = {
-        name: (AutoModelForTokenClassification if origin.scores else AutoModelForCausalLM).from_pretrained(
-            origin.location, experts_implementation="eager"
-        )
-        for name, origin in job.problem.origins.items()
+        name: (
+            AutoModelForTokenClassification if definition.scores else AutoModelForCausalLM
+        ).from_pretrained(definition.location, experts_implementation="eager")
+        for name, definition in job.setup.definitions.items()
     }
     kind = torch.optim.SGD if training.optimizer == "sgd" else torch.optim.AdamW
     optimizers = {
@@ -179,14 +179,14 @@ def check(running, tolerance=1e-4):
             if "reward" in loop.models
             else torch.tensor([e.reward for e in episodes])
         )
-        losses = loop.learn(batch, rewards, None if "actor_logprob" in job.roles else drawn)
+        losses = loop.learn(batch, rewards, None if "actor_logprob" in job.task_ranks else drawn)
         expected = losses | {"reward": rewards.mean().item()}
         assert {name: figures[name] for name in expected} == approx(
             expected, rel=tolerance, abs=tolerance / 10
         )
         history.append(figures)
         trained = {name: running.weights(f"{name}_train") for name in first}
-        for user in job.roles.keys() & {"rollout", "actor_logprob", "critic_value"}:
+        for user in job.task_ranks.keys() & {"rollout", "actor_logprob", "critic_value"}:
             trainer = trained["critic" if user == "critic_value" else "actor"]
             assert all(torch.equal(tensor, trainer[name]) for name, tensor in running.weights(user).items())
 

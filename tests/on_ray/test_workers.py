@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import hetrl
 from hetrl.catalog.example import WORKLOAD
 from hetrl.errors import RunError
-from hetrl.launcher.folder import RunFolder
-from hetrl.launcher.models import character_tokenizer
+from hetrl.launcher.run_folder import RunFolder
+from hetrl.launcher.training_inputs import character_tokenizer
 from hetrl.spec.load import load_training
 from tests.cases import task
 from tests.on_ray import probes

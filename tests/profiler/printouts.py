@@ -3,8 +3,7 @@
 import json
 from pathlib import Path
 
-from hetrl.profiler.importers.importing import import_files
-from hetrl.profiler.importers.subject import Subject
+from hetrl.profiler.importers.importer import ImportOptions, import_files
 from hetrl.spec.load import load_cluster
 
 A100 = "NVIDIA A100-SXM4-80GB"
@@ -17,8 +16,8 @@ def saved(*texts):
     return [f"{index}.txt" for index in range(len(texts))]
 
 
-def imported(*texts, into=None, **subject):
-    return import_files(saved(*texts), Subject(**subject), into and load_cluster(into))
+def imported(*texts, into=None, **options):
+    return import_files(saved(*texts), ImportOptions(**options), into and load_cluster(into))
 
 
 def smi(gpus=4, name=A100, mib=81920):

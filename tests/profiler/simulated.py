@@ -1,13 +1,13 @@
-"""A made-up cluster that answers probes, so that a survey can be checked against the truth."""
+"""A made-up cluster that answers probes, so that the profiler can be checked against the truth."""
 
 from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from hetrl.profiler.live.crew import Crew
-from hetrl.profiler.live.findings import Card, Computer, Place, Processor, Route, Sample
-from hetrl.profiler.live.survey import Listing, take_survey
-from hetrl.profiler.live.writing import cluster_of
+from hetrl.profiler.live.cluster_probe import NodeResources, probe_cluster
+from hetrl.profiler.live.cluster_spec import cluster_of
+from hetrl.profiler.live.measurements import DeviceInfo, GpuRef, HostInfo, LinkSpeed, Sample, SmiGpu
+from hetrl.profiler.live.prober_pool import ProberPool
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -25,12 +25,12 @@ class Machine:
     answers: float = float("inf")  # how many rounds, before it falls silent
 
 
-class Simulated(Crew):
+class Simulated(ProberPool):
     def __init__(self, machines, gbps=5.0, latency_ms=10.0, shared=True, cables=None):
         """`cables` has the rates of pairs that are slower than their ends; 0 is a firewall."""
-        places = [Place(name, gpu) for name, each in machines.items() for gpu in range(len(each.speeds))]
+        gpu_refs = [GpuRef(name, gpu) for name, each in machines.items() for gpu in range(len(each.speeds))]
         super().__init__(
-            {place: SimpleNamespace(gpu_id=str(place.gpu), restart=lambda: None) for place in places},
+            {gpu_ref: SimpleNamespace(gpu_id=str(gpu_ref.gpu), restart=lambda: None) for gpu_ref in gpu_refs},
             None,
             60,
         )
@@ -39,22 +39,24 @@ class Simulated(Crew):
         self.touched, self.rounds = set(), []  # GPUs that ran PyTorch; each round's probes as pairs of nodes
 
     def profile(self):
-        listings = {name: Listing(len(m.speeds), region=m.label) for name, m in self.machines.items()}
-        return cluster_of(take_survey(self, listings, lambda _: None))
+        resources = {name: NodeResources(len(m.speeds), region=m.label) for name, m in self.machines.items()}
+        return cluster_of(probe_cluster(self, resources, lambda _: None))
 
     def _gather(self, calls):
-        for node in {place.node for place in calls}:
+        for node in {gpu_ref.node for gpu_ref in calls}:
             self.machines[node].answers -= 1
-        self.touched |= {place for place, call in calls.items() if not call[0].startswith("computer")}
+        self.touched |= {gpu_ref for gpu_ref, call in calls.items() if not call[0].startswith("host_probes")}
         if any(call[0] == "link_probes:route" for call in calls.values()):
             return self._routes(calls)
-        silent = {place: "did not answer" for place in calls if self.machines[place.node].answers < 0}
-        return {place: self._answer(place, calls[place][0]) for place in calls.keys() - silent}, silent
+        silent = {gpu_ref: "did not answer" for gpu_ref in calls if self.machines[gpu_ref.node].answers < 0}
+        return {
+            gpu_ref: self._answer(gpu_ref, calls[gpu_ref][0]) for gpu_ref in calls.keys() - silent
+        }, silent
 
-    def _answer(self, place, probe):
-        own = self.machines[place.node]
-        speed = own.speeds[place.gpu]
-        cards = [Card((str(n), ""), own.model, 80, 70 * (n in own.busy), 0) for n in range(len(own.speeds))]
+    def _answer(self, gpu_ref, probe):
+        own = self.machines[gpu_ref.node]
+        speed = own.speeds[gpu_ref.gpu]
+        cards = [SmiGpu((str(n), ""), own.model, 80, 70 * (n in own.busy), 0) for n in range(len(own.speeds))]
         rates = {
             "tflops_8192": 700 * speed,
             "tflops_1024": 200,
@@ -62,9 +64,9 @@ class Simulated(Crew):
             "memory_gbyte_s": 3000,
         }
         return {
-            "gpu_probes:settle": None,
-            "computer:describe": Computer(place.node, 64, 1000.0, cards),
-            "gpu_probes:identify": Processor(own.model, own.cuda, 79.0, True),
+            "gpu_probes:synchronize": None,
+            "host_probes:describe": HostInfo(gpu_ref.node, 64, 1000.0, cards),
+            "gpu_probes:identify": DeviceInfo(own.model, own.cuda, 79.0, True),
             "gpu_probes:compute": {
                 name: Sample(rate, 0.01) for name, rate in (rates | {"layer_ms": 0.4}).items()
             },
@@ -73,10 +75,10 @@ class Simulated(Crew):
         }[probe]
 
     def _routes(self, calls):
-        parties = {}
-        for place, (_, meeting, rank, flows) in calls.items():
-            parties.setdefault(meeting.name, (flows, {}))[1][rank] = place
-        probes = [({(at[a].node, at[b].node) for a, b in flows}, at) for flows, at in parties.values()]
+        groups = {}
+        for gpu_ref, (_, rendezvous, rank, flows) in calls.items():
+            groups.setdefault(rendezvous.name, (flows, {}))[1][rank] = gpu_ref
+        probes = [({(at[a].node, at[b].node) for a, b in flows}, at) for flows, at in groups.values()]
         self.rounds.append([pairs for pairs, _ in probes])
         everything = [pair for pairs, _ in probes for pair in pairs]
         users = Counter([*(node for pair in everything for node in pair), *map(self._regions, everything)])
@@ -86,7 +88,7 @@ class Simulated(Crew):
             latency = self.latency_ms if len(self._regions(min(pairs))) > 1 else 0.02
             if gbps:
                 answers |= dict.fromkeys(
-                    at.values(), Route(Sample(gbps, 0.01), Sample(latency, 0.5), latency)
+                    at.values(), LinkSpeed(Sample(gbps, 0.01), Sample(latency, 0.5), latency)
                 )
             else:
                 failures |= dict.fromkeys(at.values(), "timed out")

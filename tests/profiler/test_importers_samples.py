@@ -8,9 +8,7 @@ from pathlib import Path
 import pytest
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers.importing import import_files
-from hetrl.profiler.importers.recognition import read_findings
-from hetrl.profiler.importers.subject import Subject
+from hetrl.profiler.importers.importer import ImportOptions, import_files, read_results
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 LACKS = {
@@ -69,7 +67,7 @@ def nccl(found):
 def ray(found):
     if "nodes" in found.figures:
         return {"schedulable": "cannot be scheduled" not in found.summary}
-    cluster = import_files([found.path], Subject(gpus=["A100-SXM-40GB"]))
+    cluster = import_files([found.path], ImportOptions(gpus=["A100-SXM-40GB"]))
     return {
         "nodes": len(cluster.nodes),
         "accelerator_type": found.accelerator,
@@ -99,11 +97,13 @@ def test_a_sample_gives_its_values_or_says_what_it_lacks(row):
     path, expected = str(SAMPLES / row["file"]), json.loads(row["expected"])
     if lacks := next((message for name, message in LACKS.items() if name in row["file"]), None):
         with pytest.raises(InputError, match=lacks):
-            import_files([path], Subject())
+            import_files([path], ImportOptions())
     else:
-        assert import_files([path], Subject()).nodes[0].gpus == expected.get("gpus", expected.get("ranks"))
+        assert import_files([path], ImportOptions()).nodes[0].gpus == expected.get(
+            "gpus", expected.get("ranks")
+        )
     if Path(path).stem not in UNREADABLE:
-        (found,) = read_findings(path)
+        (found,) = read_results(path)
         values = found.figures | KINDS[row["kind"]](found)
         expected = {key: value for key, value in expected.items() if key not in NOT_IN_THE_FILE}
         assert {key: values[key] for key in expected} == expected

@@ -3,7 +3,7 @@ from statistics import median
 
 import pytest
 
-from hetrl.profiler.live.trials import TRIALS, trial_rates
+from hetrl.profiler.live.measurements import TRIALS, trial_rates
 
 RATE, LEAST_SECONDS = 2000, 0.1
 

@@ -9,8 +9,7 @@ import pytest
 from pytest import approx
 
 from hetrl.errors import InputError
-from hetrl.profiler.typical_step import typical_step
-from hetrl.profiler.verl_log import read_log
+from hetrl.profiler.verl_log import read_log, typical_step
 from tests.profiler.logs import RAY, TIMES, lengths, line
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"

@@ -6,8 +6,8 @@ import hetrl
 from hetrl.backends.verl import keys
 from hetrl.backends.verl.export import export
 from hetrl.backends.verl.learning import learning_overrides
+from hetrl.backends.verl.text.settings import Settings
 from hetrl.errors import InputError
-from hetrl.launcher.verl_overrides import read_settings
 from hetrl.spec.load import load_workload
 from hetrl.spec.training import Training
 from tests.cases import TINY, cluster, workload
@@ -61,7 +61,7 @@ def test_relative_paths_start_from_the_plans_folder_or_else_the_working_one(tmp_
     monkeypatch.chdir(tmp_path)
     training = {"data": "data.jsonl", "reward_function": "rewards.py"}
     plan = planned(actor=TINY | {"_name_or_path": "tiny"}, training=training)
-    found = read_settings(export(plan, "plans/plan.json").overrides)
+    found = Settings.of(export(plan, "plans/plan.json").overrides).final_values
     assert found[keys.TRAIN_FILES] == found["data.val_files"] == f"{tmp_path}/plans/data.jsonl"
     assert found[FUNCTION] == f"{tmp_path}/rewards.py:reward"
     assert found[f"{keys.MODEL}.path"] == f"{tmp_path}/plans/tiny"
@@ -78,10 +78,8 @@ def test_an_export_is_the_same_each_time_and_saves_in_a_folder_of_its_own(tmp_pa
     planned().save(path := tmp_path / "plan.json")
     first, again = (export(hetrl.evaluate(path), str(path)) for _ in range(2))
     assert first.script == again.script
-    ours, other = (
-        read_settings(first.overrides),
-        read_settings(export(planned(training={"seed": 1})).overrides),
-    )
+    ours = Settings.of(first.overrides).final_values
+    other = Settings.of(export(planned(training={"seed": 1})).overrides).final_values
     assert ours[keys.SAVE_FOLDER] != other[keys.SAVE_FOLDER]
     assert (ours[keys.RESUME], "hf_model" in ours[keys.SAVE_CONTENTS]) == ("disable", True)
     assert "The torch engine would learn its built-in task, which verl lacks" in first.warnings[-1]

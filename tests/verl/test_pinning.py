@@ -9,10 +9,9 @@ import pytest
 
 from hetrl.errors import RunError
 from hetrl.nodes.matching import LABEL, LiveNode
-from hetrl.verl.dealer import Dealer
 from hetrl.verl.hook import pinning_variables
 from hetrl.verl.placement import Group
-from hetrl.verl.room import queue_hosts
+from hetrl.verl.resource_pools import PoolAssigner, queue_hosts
 
 PLACEMENT = {
     "trainer": (Group("a", (0, 1)), Group("b", (0, 1))),
@@ -72,11 +71,11 @@ def test_the_queue_takes_the_cpus_that_the_trainers_nodes_can_spare_and_then_the
 
 
 def test_replicas_take_the_rollout_gpus_in_turn_until_none_is_left():
-    dealer = Dealer(PLACEMENT)
-    assert dealer.deal("rollout_pool_0", [2]) == [Group("c", (0, 1))]
-    assert dealer.deal("rollout_pool_1", [2, 2]) == [Group("c", (2, 3)), Group("d", (4, 5))]
+    assigner = PoolAssigner(PLACEMENT)
+    assert assigner.assign("rollout_pool_0", [2]) == [Group("c", (0, 1))]
+    assert assigner.assign("rollout_pool_1", [2, 2]) == [Group("c", (2, 3)), Group("d", (4, 5))]
     with pytest.raises(RunError, match="rollout_pool_2 as 1 x 2 GPUs, and the placement has no GPU left"):
-        dealer.deal("rollout_pool_2", [2])
+        assigner.assign("rollout_pool_2", [2])
 
 
 @pytest.mark.parametrize(
@@ -90,4 +89,4 @@ def test_replicas_take_the_rollout_gpus_in_turn_until_none_is_left():
 )
 def test_a_pool_that_was_not_planned_so_is_refused(name, sizes, words):
     with pytest.raises(RunError, match=words):
-        Dealer(PLACEMENT).deal(name, sizes)
+        PoolAssigner(PLACEMENT).assign(name, sizes)

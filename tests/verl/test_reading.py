@@ -9,7 +9,7 @@ import pytest
 
 from hetrl.backends.verl.launch import Batching, Pool, Server
 from hetrl.backends.verl.reading import read_launch
-from hetrl.backends.verl.text.problem import Hints
+from hetrl.backends.verl.text.launch_workload import Hints
 from hetrl.errors import InputError
 from tests.cases import TINY
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hetrl.backends.verl.text.rewriting import rewrite
+from hetrl.backends.verl.text.script_editor import rewrite
 from hetrl.errors import InputError
 from tests.verl.scripts import arguments_from_bash
 

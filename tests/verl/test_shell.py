@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from hetrl.backends.verl.text.placeholders import is_known, readable, reason_of
 from hetrl.backends.verl.text.shell.script import Script
-from hetrl.backends.verl.text.unknown import is_known, readable, reason_of
 from hetrl.errors import InputError
 
 SCRIPTS = [
@@ -33,7 +33,7 @@ SCRIPTS = [
 
 def commands(text):
     script = Script({})
-    script.follow(text)
+    script.interpret(text)
     return script.commands
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from hetrl.api.schemas import RunStep
-from hetrl.profiler.verl_line import PHASES, TOTAL, read_line
+from hetrl.profiler.verl_log import PHASES, TOTAL, read_line
 from hetrl.spec.metrics import STEP_MARK
 
 _VERL_REWARD = re.compile(r"critic/score/mean:\s*(?:np\.\w+\()?(-?\d+(?:\.\d*)?(?:e[-+]?\d+)?)")

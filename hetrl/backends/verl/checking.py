@@ -16,7 +16,7 @@ from hetrl.backends.verl.reading import Reading
 from hetrl.backends.verl.remedies import remedies
 from hetrl.backends.verl.saving import saved_launch
 from hetrl.backends.verl.search.tuner import Trial, trial_of
-from hetrl.backends.verl.text.problem import Hints
+from hetrl.backends.verl.text.launch_workload import Hints
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import Evaluator, Step
 from hetrl.cost.fullest import Fullest, fullest, fullest_during

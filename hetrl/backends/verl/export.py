@@ -9,7 +9,7 @@ from hetrl.backends.verl.loose_ends import loose_ends
 from hetrl.backends.verl.overrides import context_warnings, to_overrides
 from hetrl.backends.verl.saving import edited_arguments, edited_script
 from hetrl.backends.verl.text.arguments import Arguments
-from hetrl.backends.verl.text.unknown import as_typed
+from hetrl.backends.verl.text.placeholders import as_typed
 from hetrl.cost.estimate import estimate
 from hetrl.cost.reading import read_step
 from hetrl.errors import InputError

@@ -13,8 +13,7 @@ from hetrl.inputs.paths import find_path
 from hetrl.inputs.reward_function import split_name
 from hetrl.spec.load import load_training
 from hetrl.spec.metrics import KEPT_CHECKPOINTS
-from hetrl.spec.model_location import model_location
-from hetrl.spec.model_source import load_model
+from hetrl.spec.model_source import load_model, model_location
 from hetrl.spec.wording import show, within
 from hetrl.spec.workload import ModelSource, Workload
 from hetrl.verl.hook import LAUNCH_FOLDER_VARIABLE, RUN_ID_VARIABLE

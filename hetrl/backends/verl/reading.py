@@ -10,16 +10,14 @@ from hetrl.backends.verl.launch import Launch
 from hetrl.backends.verl.rules import broken_rules
 from hetrl.backends.verl.text.arguments import Arguments, read_arguments
 from hetrl.backends.verl.text.caveats import surprises, unmodelled
-from hetrl.backends.verl.text.choices import is_megatron
-from hetrl.backends.verl.text.context import check_context
 from hetrl.backends.verl.text.known_keys import check_keys
+from hetrl.backends.verl.text.launch_workload import Hints, check_context, read_workload
 from hetrl.backends.verl.text.notes import Notes
-from hetrl.backends.verl.text.problem import Hints, read_workload
-from hetrl.backends.verl.text.roles import read_roles
-from hetrl.backends.verl.text.schedule import Schedule, read_schedule, read_trainer
-from hetrl.backends.verl.text.servers import read_reward, read_rollout
-from hetrl.backends.verl.text.settings import Settings
-from hetrl.backends.verl.text.stages import broken_interleaving
+from hetrl.backends.verl.text.pipeline_layout import broken_interleaving
+from hetrl.backends.verl.text.role_config import read_roles
+from hetrl.backends.verl.text.server_config import read_reward, read_rollout
+from hetrl.backends.verl.text.settings import Settings, is_megatron
+from hetrl.backends.verl.text.trainer_config import TrainerConfig, read_trainer, read_trainer_config
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_number
 from hetrl.spec.limits import MAX_TOKENS, MIB
@@ -41,7 +39,7 @@ class Reading:
     text: str
     arguments: Arguments
     settings: Settings
-    schedule: Schedule
+    schedule: TrainerConfig
     launch: Launch
     placement: Placement | None  # where it is pinned
 
@@ -52,7 +50,7 @@ class Reading:
     def with_words(self, words: list[str]) -> Self:
         """The same job with other arguments for its layout."""
 
-        def workload(settings: Settings, _: Schedule, engine: str) -> Workload:
+        def workload(settings: Settings, _: TrainerConfig, engine: str) -> Workload:
             own = self.launch.workload
             return own if own.engine == engine else own.model_copy(update={"engine": engine})
 
@@ -67,7 +65,7 @@ def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - i
             read_number(1 if mean is None else mean, 1, MAX_TOKENS)
     text, notes = _text(path), Notes()
 
-    def workload(settings: Settings, schedule: Schedule, engine: str) -> Workload:
+    def workload(settings: Settings, schedule: TrainerConfig, engine: str) -> Workload:
         return read_workload(settings, schedule, engine, Path(path).parent, hints)
 
     with within(source=path):
@@ -99,11 +97,11 @@ def _text(path: str) -> str:
 
 
 def _interpret(
-    settings: Settings, workload_of: Callable[[Settings, Schedule, str], Workload]
-) -> tuple[Schedule, Launch]:
+    settings: Settings, workload_of: Callable[[Settings, TrainerConfig, str], Workload]
+) -> tuple[TrainerConfig, Launch]:
     notes, trainer, megatron = settings.notes, read_trainer(settings), is_megatron(settings)
     check_keys(settings, megatron, trainer)
-    schedule = read_schedule(settings, trainer)
+    schedule = read_trainer_config(settings, trainer)
     workload = workload_of(settings, schedule, "verl-megatron" if megatron else "verl-fsdp")
     rollout = read_rollout(settings, schedule, workload)
     reward = read_reward(settings, schedule, workload) if "reward" in workload.models else None

@@ -8,9 +8,9 @@ from hetrl.backends.verl.changes import Changes, edited_words, override
 from hetrl.backends.verl.reading import Reading
 from hetrl.backends.verl.text.arguments import Arguments, read_arguments
 from hetrl.backends.verl.text.notes import Notes
-from hetrl.backends.verl.text.rewriting import rewrite
-from hetrl.backends.verl.text.schedule import read_trainer
+from hetrl.backends.verl.text.script_editor import rewrite
 from hetrl.backends.verl.text.settings import Settings
+from hetrl.backends.verl.text.trainer_config import read_trainer
 from hetrl.backends.verl.text.values import plain
 from hetrl.errors import InputError
 from hetrl.spec.metrics import placement_digest

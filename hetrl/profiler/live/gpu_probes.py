@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch
 
 from hetrl.cost.constants import GIB
-from hetrl.profiler.live.computer import cpu_name
-from hetrl.profiler.live.findings import Figures, Processor, Sample
-from hetrl.profiler.live.trials import trial_rates
+from hetrl.profiler.live.host_probes import cpu_name
+from hetrl.profiler.live.measurements import DeviceInfo, Figures, Sample, trial_rates
 
 _TRIAL_SECONDS = 0.1  # long enough for a clock to settle, and for a CPU quota to bite
 _MATRIX_SIZES = {"cuda": (1024, 2048, 4096, 8192), "cpu": (256, 512, 1024)}
@@ -20,30 +19,30 @@ def device() -> torch.device:
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def settle() -> None:
+def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 
 
-def identify(threads: int) -> Processor:
+def identify(threads: int) -> DeviceInfo:
     import transformers.models.llama.modeling_llama  # noqa: F401 - slow, so not while others are timed
 
     torch.set_num_threads(threads)
     if not torch.cuda.is_available():
-        return Processor(cpu_name(), cuda=False, memory_gib=0.0, bf16=True)
+        return DeviceInfo(cpu_name(), cuda=False, memory_gib=0.0, bf16=True)
     torch.cuda.set_device(0)
     memory = torch.cuda.mem_get_info()[1] / GIB
-    return Processor(torch.cuda.get_device_name(), True, memory, _has_bf16())
+    return DeviceInfo(torch.cuda.get_device_name(), True, memory, _has_bf16())
 
 
 def compute() -> Figures:
-    """A CPU runs the engine in fp32 alone, so it has no 16-bit figures."""
+    """Measure matmuls, memory bandwidth and layer overhead. A CPU has no 16-bit figures."""
     kind, figures = device().type, {}
     sizes = _MATRIX_SIZES[kind]
     for size in sizes if kind == "cuda" else ():
-        figures[f"tflops_{size}"] = _products(size, torch.bfloat16 if _has_bf16() else torch.float16)
+        figures[f"tflops_{size}"] = _matmul_tflops(size, torch.bfloat16 if _has_bf16() else torch.float16)
     for size in sizes[:3]:
-        figures[f"fp32_tflops_{size}"] = _products(size, torch.float32)
+        figures[f"fp32_tflops_{size}"] = _matmul_tflops(size, torch.float32)
     source = torch.ones(_COPY_BYTES[kind] // 4, device=device())
     target = torch.empty_like(source)
     figures["memory_gbyte_s"] = _rate(
@@ -62,15 +61,15 @@ def _has_bf16() -> bool:
     return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
-def _products(size: int, dtype: torch.dtype) -> Sample:
-    """Random values, since a GPU runs cooler, and so faster, on zeros."""
+def _matmul_tflops(size: int, dtype: torch.dtype) -> Sample:
+    """Time a matmul on random values, since a GPU runs cooler, and so faster, on zeros."""
     left, right, product = torch.randn(3, size, size, device=device(), dtype=dtype)
     return _rate(2 * size**3 / 1e12, lambda: torch.mm(left, right.T, out=product))
 
 
 @torch.no_grad()
 def _layer_ms() -> Sample:
-    """A model so narrow that all of its time is Python's and the dispatcher's."""
+    """Time the launch overhead of one layer, on a model too small for its kernels to matter."""
     from transformers import LlamaConfig, LlamaModel
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16, "num_attention_heads": 2}
@@ -86,11 +85,11 @@ def _rate(amount: float, action: Callable[[], object]) -> Sample:
 
 def _calls_a_second(action: Callable[[], object]) -> list[float]:
     def timed(repeats: int) -> float:
-        settle()
+        synchronize()
         began = time.perf_counter()
         for _ in range(repeats):
             action()
-        settle()
+        synchronize()
         return time.perf_counter() - began
 
     return trial_rates(timed, 1, _TRIAL_SECONDS)

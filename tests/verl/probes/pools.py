@@ -51,11 +51,11 @@ def misplaced(pool):
 def never_granted():
     from hetrl.nodes.listing import live_nodes
     from hetrl.nodes.matching import find_node
-    from hetrl.verl import reservation
+    from hetrl.verl import placement_groups
     from hetrl.verl.placement import Group
 
-    with mock.patch.object(reservation, "GRANT_SECONDS", 1):
-        reservation.reserve([Group("big", (0,))], {"big": find_node("big", live_nodes())}, 3)
+    with mock.patch.object(placement_groups, "GRANT_SECONDS", 1):
+        placement_groups.reserve([Group("big", (0,))], {"big": find_node("big", live_nodes())}, 3)
 
 
 def verls_own_order(groups):

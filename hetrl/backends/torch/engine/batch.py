@@ -1,12 +1,19 @@
-"""What goes into a step, and what its tasks make of it."""
+"""Prompts and rollout batches, and their text for reward functions and reward models."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
+
+from hetrl.inputs.prompts import as_messages
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -29,7 +36,7 @@ class Episode(NamedTuple):
 
 
 Batch = Sequence[Episode]
-"""The responses to one prompt are neighbours."""
+"""The responses to one prompt are adjacent."""
 
 
 def save_batch(batch: Batch, path: Path) -> None:
@@ -56,3 +63,19 @@ def load_batch(path: Path) -> Batch:
         arrays["weights_steps"].tolist(),
     )
     return [Episode(*row) for row in zip(*columns, strict=True)]
+
+
+def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> str:
+    return str(tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
+
+
+def conversation_tokens(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, response: str) -> Tokens:
+    """Tokenize a prompt and its response for a reward model that has its own tokenizer."""
+    messages = as_messages(prompt.content)
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template(
+            [*messages, {"role": "assistant", "content": response}], tokenize=False
+        )
+    else:
+        text = "".join(message["content"] for message in messages) + response
+    return np.array(tokenizer.encode(str(text), add_special_tokens=not tokenizer.chat_template), np.int32)

@@ -1,4 +1,4 @@
-"""What the ranks of one stage exchange in a pass, with the gradients of it. No group means one rank."""
+"""Differentiable collectives for tensor and sequence parallelism. A group of None means one rank."""
 
 from typing import Any
 
@@ -11,31 +11,31 @@ Group = dist.ProcessGroup | None
 _CHUNK_VALUES = 2**24  # logits are widened to fp32 this many at a time
 
 
-def shared(tensor: Tensor, group: Group) -> Tensor:
-    """An input that each rank uses for its own slice, so its gradient is a sum."""
+def copy_to_tp_region(tensor: Tensor, group: Group) -> Tensor:
+    """Identity in the forward pass, and all-reduce in the backward pass."""
     result: Tensor = _Sum.apply(tensor, group, False) if group and tensor.requires_grad else tensor
     return result
 
 
-def summed(tensor: Tensor, group: Group) -> Tensor:
+def reduce_from_tp_region(tensor: Tensor, group: Group) -> Tensor:
     result: Tensor = _Sum.apply(tensor, group, True) if group else tensor
     return result
 
 
-def transposed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Rank i's row j becomes rank j's row i."""
+def all_to_all(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Send row j of rank i to row i of rank j."""
     result: Tensor = _AllToAll.apply(tensor, group)
     return result
 
 
-def gathered(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+def all_gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(group.size())]
     dist.all_gather(parts, tensor.contiguous(), group)
     return parts
 
 
 def log_probabilities(logits: Tensor, targets: Tensor, temperature: float, group: Group) -> Tensor:
-    """Each rank has a slice of the vocabulary, and counts `targets` from the start of its own."""
+    """Vocabulary-parallel log-probabilities. `targets` are relative to this rank's vocabulary shard."""
     result: Tensor = _LogProbabilities.apply(logits, targets, temperature, group)
     return result
 
@@ -66,7 +66,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return transposed(gradient, ctx.group), None
+        return all_to_all(gradient, ctx.group), None
 
 
 class _LogProbabilities(torch.autograd.Function):
@@ -76,22 +76,22 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float, group: Group) -> Tensor:
         ctx.rows, ctx.temperature = max(1, _CHUNK_VALUES // logits.shape[1]), temperature
         totals = torch.cat([(chunk.float() / temperature).logsumexp(1) for chunk in logits.split(ctx.rows)])
-        places = targets.clamp(0, logits.shape[1] - 1)[:, None]
-        here = places == targets[:, None]
-        picked = (logits.gather(1, places).float() / temperature * here)[:, 0]
+        indexes = targets.clamp(0, logits.shape[1] - 1)[:, None]
+        in_shard = indexes == targets[:, None]
+        picked = (logits.gather(1, indexes).float() / temperature * in_shard)[:, 0]
         if group:
-            everyone = torch.stack(gathered(torch.stack([totals, picked]), group))
-            totals, picked = everyone[:, 0].logsumexp(0), everyone[:, 1].sum(0)
-        ctx.save_for_backward(logits, totals[:, None], places, here)
+            all_ranks = torch.stack(all_gather(torch.stack([totals, picked]), group))
+            totals, picked = all_ranks[:, 0].logsumexp(0), all_ranks[:, 1].sum(0)
+        ctx.save_for_backward(logits, totals[:, None], indexes, in_shard)
         return picked - totals
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         result = torch.empty_like(ctx.saved_tensors[0])
         columns = (result, gradient[:, None] / ctx.temperature, *ctx.saved_tensors)
-        for out, scale, logits, totals, places, here in zip(
+        for out, scale, logits, totals, indexes, in_shard in zip(
             *(c.split(ctx.rows) for c in columns), strict=True
         ):
-            slopes = (logits.float() / ctx.temperature).sub_(totals).exp_().mul_(-scale)
-            out.copy_(slopes.scatter_add_(1, places, scale * here))
+            gradients = (logits.float() / ctx.temperature).sub_(totals).exp_().mul_(-scale)
+            out.copy_(gradients.scatter_add_(1, indexes, scale * in_shard))
         return result, None, None, None

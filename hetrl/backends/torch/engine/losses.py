@@ -1,4 +1,4 @@
-"""What the trainers minimise. Each term has a value for every response token, and an update takes means."""
+"""Advantages and losses for GRPO and PPO. Each loss term has a value per response token."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -8,15 +8,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrl.backends.torch.engine.advantages import generalised_advantages, group_advantages, whitened
 from hetrl.backends.torch.engine.batch import Batch, Floats
 from hetrl.spec.training import Training
 from hetrl.spec.workload import Task
 
+_EPSILON = 1e-6
+
 _LARGEST_LOG_RATIO = 20.0
 
 
-class Objective(NamedTuple):
+def group_advantages(rewards: Sequence[float], group: int) -> Floats:
+    """GRPO advantages: rewards standardised within each prompt's group. A group of one is left as it is."""
+    table = np.array(rewards, dtype=np.float64).reshape(-1, group)
+    if group > 1:
+        std = table.std(axis=1, ddof=1, keepdims=True)
+        table = (table - table.mean(axis=1, keepdims=True)) / (std + _EPSILON)
+    return table.ravel().astype(np.float32)
+
+
+def generalised_advantages(
+    rewards: Sequence[float], values: Sequence[Floats], discount: float, decay: float
+) -> list[Floats]:
+    """GAE, with each reward given at its response's last token."""
+    lengths = np.array([len(each) for each in values])
+    last, flat = lengths.cumsum() - 1, np.concatenate(values).astype(np.float64)
+    errors = discount * np.roll(flat, -1) - flat
+    errors[last] = np.array(rewards) - flat[last]
+    for back in range(1, lengths.max()):
+        indexes = last[lengths > back] - back
+        errors[indexes] += discount * decay * errors[indexes + 1]
+    return np.split(errors.astype(np.float32), last[:-1] + 1)
+
+
+def whitened(advantages: Sequence[Floats]) -> list[Floats]:
+    flat = np.concatenate(advantages).astype(np.float64)
+    mean, std = float(flat.mean()), float(flat.std())
+    return [(each - np.float32(mean)) / np.float32(std + _EPSILON) for each in advantages]
+
+
+class LossFunction(NamedTuple):
     terms: Callable[..., Mapping[str, Tensor]]  # of the model's outputs, and of the columns by name
     weights: Mapping[str, float]  # of each term
     columns: Mapping[str, Sequence[Floats]]  # by sequence
@@ -45,10 +75,10 @@ def rewards_of(batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> list[f
     return [episode.reward for episode in batch]
 
 
-def actor_objective(
+def actor_loss(
     batch: Batch, outputs: Mapping[Task, Sequence[Floats]], group: int, training: Training
-) -> Objective:
-    """`outputs` are those of the forward tasks that the workload has."""
+) -> LossFunction:
+    """Build the actor's loss. `outputs` are those of the workload's forward tasks."""
     if "critic_value" in outputs:
         advantages = whitened(_gae(batch, outputs, training))
     else:
@@ -58,14 +88,14 @@ def actor_objective(
     columns, weights = {"old": old, "advantages": advantages}, {"policy_loss": 1.0}
     if "reference" in outputs:
         columns["reference"], weights["kl"] = outputs["reference"], training.kl_coefficient
-    return Objective(partial(policy_terms, clip=training.clip), weights, columns)
+    return LossFunction(partial(policy_terms, clip=training.clip), weights, columns)
 
 
-def critic_objective(batch: Batch, outputs: Mapping[Task, Sequence[Floats]], training: Training) -> Objective:
+def critic_loss(batch: Batch, outputs: Mapping[Task, Sequence[Floats]], training: Training) -> LossFunction:
     values = outputs["critic_value"]
     returns = list(map(np.add, values, _gae(batch, outputs, training)))
     columns = {"old": values, "returns": returns}
-    return Objective(partial(value_terms, clip=training.value_clip), {"value_loss": 1.0}, columns)
+    return LossFunction(partial(value_terms, clip=training.value_clip), {"value_loss": 1.0}, columns)
 
 
 def _gae(batch: Batch, outputs: Mapping[Task, Sequence[Floats]], training: Training) -> list[Floats]:

@@ -1,4 +1,4 @@
-"""A micro-batch as one row of tokens with no padding, and attention within each of its sequences."""
+"""Sequence packing: a micro-batch as one unpadded row, with attention confined to each sequence."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from hetrl.backends.torch.engine.batch import Tokens
-from hetrl.backends.torch.engine.collectives import transposed
+from hetrl.backends.torch.engine.collectives import all_to_all
 
 ATTENTION = "hetrl_packed"
 # Attention pads the sequences of a band to its longest. It takes those of this share of that, or near it.
@@ -19,7 +19,7 @@ _BAND_SHARE, _BAND_SLACK = 0.75, 32
 
 
 class Packing:
-    """With sequence parallelism, each rank of `group` has an equal run of the row."""
+    """A packed micro-batch. With sequence parallelism, each rank of `group` has an equal slice of it."""
 
     def __init__(
         self,
@@ -28,15 +28,15 @@ class Packing:
         group: dist.ProcessGroup | None,
         device: torch.device,
     ) -> None:
-        """Longest first. Of each, the last `scored` tokens are predicted, from those before them."""
-        parts, part = (group.size(), group.rank()) if group else (1, 0)
+        """`sequences` come longest first. The last `scored` tokens of each are predicted."""
+        sp_size, sp_rank = (group.size(), group.rank()) if group else (1, 0)
         lengths = [len(tokens) - 1 for tokens in sequences]
-        if filler := -sum(lengths) % parts if lengths else parts:
+        if filler := -sum(lengths) % sp_size if lengths else sp_size:
             sequences, lengths = [*sequences, np.zeros(filler + 1, np.int32)], [*lengths, filler]
             scored = [*scored, 0]
         positions = np.concatenate([np.arange(length) for length in lengths])
         chosen = positions >= np.repeat(np.subtract(lengths, scored), lengths)
-        own = slice(len(positions) * part // parts, len(positions) * (part + 1) // parts)
+        own = slice(len(positions) * sp_rank // sp_size, len(positions) * (sp_rank + 1) // sp_size)
 
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, dtype=torch.long, device=device)
@@ -52,7 +52,7 @@ class Packing:
 
 
 def _bands(lengths: Sequence[int]) -> Iterator[tuple[Any, Any]]:
-    """Each as a table of places in the row, and the entries of that table that are not padding."""
+    """Group sequences of similar length. Yield each group's gather indexes, and which are not padding."""
     starts, first = np.cumsum([0, *lengths]), 0
     for end in range(1, len(lengths) + 1):
         if end == len(lengths) or lengths[end] < _BAND_SHARE * lengths[first] - _BAND_SLACK:
@@ -89,15 +89,15 @@ def _attend(
         outputs.append(output.transpose(1, 2).flatten(0, 1).index_select(0, real))
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     if packing.group:
-        output = transposed(output.unflatten(0, (packing.group.size(), -1)), packing.group)
+        output = all_to_all(output.unflatten(0, (packing.group.size(), -1)), packing.group)
         output = output.transpose(0, 1).flatten(1, 2)
     return output[None], None
 
 
 def _all_tokens(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """From every head for some of the tokens, to some heads for all of them."""
+    """Ulysses all-to-all: from sharding by tokens to sharding by heads."""
     by_rank = _with_heads(tensor, group.size()).unflatten(1, (group.size(), -1)).transpose(0, 1)
-    return transposed(by_rank, group).flatten(0, 1)
+    return all_to_all(by_rank, group).flatten(0, 1)
 
 
 def _with_heads(tensor: Tensor, least: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""A training task: for each update, pipelined passes, the sum of all replicas' gradients, and one step."""
+"""A training task. Each update is a 1F1B schedule, a gradient all-reduce and an optimizer step."""
 
 import math
 from collections import Counter, deque
@@ -10,122 +10,123 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hetrl.backends.torch.engine.batch import Floats, Tokens
-from hetrl.backends.torch.engine.buckets import holding
-from hetrl.backends.torch.engine.dealing import updates
-from hetrl.backends.torch.engine.exchange import Exchange, Slices, view
-from hetrl.backends.torch.engine.losses import Objective
-from hetrl.backends.torch.engine.optimizer import Optimizer
+from hetrl.backends.torch.engine.batch_partitioning import mini_batches
+from hetrl.backends.torch.engine.losses import LossFunction
+from hetrl.backends.torch.engine.model_runner import ModelRunner
+from hetrl.backends.torch.engine.optimizer import DistributedOptimizer
 from hetrl.backends.torch.engine.packing import Packing
-from hetrl.backends.torch.engine.part import Part
-from hetrl.backends.torch.engine.pipe import BACKWARDS
-from hetrl.backends.torch.engine.reading import Reader
-from hetrl.backends.torch.engine.slices import Split, Weight
+from hetrl.backends.torch.engine.pipeline_p2p import BACKWARDS
+from hetrl.backends.torch.engine.resharding import Resharder, Shards, shard_map, view
+from hetrl.backends.torch.engine.weight_loader import WeightReader
+from hetrl.backends.torch.engine.weight_shards import Split, Weight
 from hetrl.errors import RunError
 
 _FP16_LOSS_SCALE = 2.0**16
 
 
 class Trainer:
-    def __init__(self, part: Part, read: Mapping[str, Reader], steps_done: int) -> None:
-        self.part, self._updates = part, part.job.plan.workload.updates_per_step
-        self.optimizer = Optimizer(part, read, steps_done * self._updates)
-        roles, weights = part.job.roles[part.task].values(), part.origin.weights
-        held, owned = holding(roles, Weight.held), holding(roles, Weight.owned)
-        self._summing = Exchange(part.world, weights, held, owned, summing=True)
-        self._counted = self._summing.counted
-        sharded = any(role.replica.sharding == "optimizer" for role in roles)
-        self._gathering = Exchange(part.world, weights, owned, held) if sharded else None
-        self._copied = [weight.name for weight in weights if weight.split is Split.COPIES]
-        self._loss_scale = _FP16_LOSS_SCALE if part.dtype == torch.float16 else 1.0
+    def __init__(self, runner: ModelRunner, read: Mapping[str, WeightReader], steps_done: int) -> None:
+        self.runner, self._updates = runner, runner.job.plan.workload.updates_per_step
+        self.optimizer = DistributedOptimizer(runner, read, steps_done * self._updates)
+        ranks, weights = runner.job.task_ranks[runner.task].values(), runner.definition.weights
+        held, owned = shard_map(ranks, Weight.held), shard_map(ranks, Weight.owned)
+        self._reduce_gradients = Resharder(runner.world, weights, held, owned, reduce=True)
+        self._norm_chunks = self._reduce_gradients.unique_chunks
+        sharded = any(parallel.replica.sharding == "optimizer" for parallel in ranks)
+        self._gather_weights = Resharder(runner.world, weights, owned, held) if sharded else None
+        self._replicated = [weight.name for weight in weights if weight.split is Split.COPIES]
+        self._loss_scale = _FP16_LOSS_SCALE if runner.dtype == torch.float16 else 1.0
 
     def train(
-        self, sequences: Sequence[Tokens], scored: Sequence[int], objective: Objective
+        self, sequences: Sequence[Tokens], scored: Sequence[int], loss: LossFunction
     ) -> dict[str, float]:
-        """The means over the updates of each term of the loss, and of `gradient_norm` before clipping."""
-        part, means = self.part, Counter[str]()
-        for chosen in updates(len(sequences), self._updates):
-            micro_batches = part.micro_batches(sequences, chosen)
-            packed = [(indexes, part.pack(sequences, scored, indexes)) for indexes in micro_batches]
-            figures = self._update(packed, objective, sum(scored[chosen.start : chosen.stop]))
+        """Run a step's updates. Return the mean of each loss term, and of the unclipped `gradient_norm`."""
+        runner, means = self.runner, Counter[str]()
+        for chosen in mini_batches(len(sequences), self._updates):
+            micro_batches = runner.micro_batches(sequences, chosen)
+            packed = [(indexes, runner.pack(sequences, scored, indexes)) for indexes in micro_batches]
+            figures = self._update(packed, loss, sum(scored[chosen.start : chosen.stop]))
             means.update({name: value / self._updates for name, value in figures.items()})
         return dict(means)
 
     def _update(
-        self, packed: Sequence[tuple[list[int], Packing]], objective: Objective, tokens: int
+        self, packed: Sequence[tuple[list[int], Packing]], loss: LossFunction, tokens: int
     ) -> dict[str, float]:
-        part = self.part
+        runner = self.runner
         while True:
-            terms = self._passes(packed, objective, tokens)
+            terms = self._run_1f1b(packed, loss, tokens)
             gradients = self._summed_gradients()
             *totals, square = self._totals(terms, gradients)
             if math.isfinite(square):
                 break
             if self._loss_scale <= 1:
-                raise RunError(f"the gradients of {part.task} are not finite; lower its learning rate")
+                raise RunError(f"the gradients of {runner.task} are not finite; lower its learning rate")
             self._loss_scale /= 2  # and try again, since to skip an update would lose it
-            part.drop_gradients()
+            runner.drop_gradients()
         norm = math.sqrt(square) / self._loss_scale
-        clipping = min(1.0, part.job.problem.training.max_gradient_norm / (norm + 1e-6))
+        clipping = min(1.0, runner.job.setup.training.max_gradient_norm / (norm + 1e-6))
         self.optimizer.step(gradients, clipping / self._loss_scale)
         del gradients
-        part.drop_gradients()
-        if self._gathering:
-            weights = part.weights()
-            self._gathering.run(weights, [weights], part.dtype)
-        return dict(zip(objective.weights, totals, strict=True)) | {"gradient_norm": norm}
+        runner.drop_gradients()
+        if self._gather_weights:
+            weights = runner.weights()
+            self._gather_weights.run(weights, [weights], runner.dtype)
+        return dict(zip(loss.weights, totals, strict=True)) | {"gradient_norm": norm}
 
-    def _passes(
-        self, packed: Sequence[tuple[list[int], Packing]], objective: Objective, tokens: int
+    def _run_1f1b(
+        self, packed: Sequence[tuple[list[int], Packing]], loss: LossFunction, tokens: int
     ) -> Tensor:
-        """One forward and one backward in turn, once the pipeline is full. Gives its part of each term."""
-        part, role, device = self.part, self.part.role, self.part.world.device
-        sums = torch.zeros(len(objective.weights), device=device)
-        weights = self._loss_scale * torch.tensor(list(objective.weights.values()), device=device)
-        inputs = part.inputs([packing.tokens for _, packing in packed])
-        slopes = part.pipe.incoming([packing.tokens.shape for _, packing in packed], BACKWARDS)
+        """Run the 1F1B schedule. Return this rank's contribution to each loss term."""
+        runner, parallel, device = self.runner, self.runner.parallel, self.runner.world.device
+        sums = torch.zeros(len(loss.weights), device=device)
+        weights = self._loss_scale * torch.tensor(list(loss.weights.values()), device=device)
+        inputs = runner.inputs([packing.tokens for _, packing in packed])
+        output_gradients = runner.p2p.incoming([packing.tokens.shape for _, packing in packed], BACKWARDS)
         in_flight: deque[tuple[Tensor, Tensor]] = deque()
 
         def backward() -> None:
             given, output = in_flight.popleft()
-            torch.autograd.backward(output, None if role.last else next(slopes))
-            if not role.first:
+            torch.autograd.backward(output, None if parallel.is_last_stage else next(output_gradients))
+            if not parallel.is_first_stage:
                 assert given.grad is not None
-                part.pipe.send(given.grad, BACKWARDS)
+                runner.p2p.send(given.grad, BACKWARDS)
 
         for (indexes, packing), given in zip(packed, inputs, strict=True):
-            output = part.forward(given.requires_grad_(not role.first), packing)
-            if role.last:
+            output = runner.forward(given.requires_grad_(not parallel.is_first_stage), packing)
+            if parallel.is_last_stage:
                 columns = {
-                    name: torch.from_numpy(_joined([column[i] for i in indexes])[packing.outputs]).to(device)
-                    for name, column in objective.columns.items()
+                    name: torch.from_numpy(_concatenated([column[i] for i in indexes])[packing.outputs]).to(
+                        device
+                    )
+                    for name, column in loss.columns.items()
                 }
-                terms = objective.terms(output, **columns)
-                own = torch.stack([terms[name].sum() for name in objective.weights]) / tokens
+                terms = loss.terms(output, **columns)
+                own = torch.stack([terms[name].sum() for name in loss.weights]) / tokens
                 sums, output = sums + own.detach(), own @ weights
             in_flight.append((given, output))
-            if len(in_flight) == len(role.pipeline) - role.stage:
+            if len(in_flight) == len(parallel.pp_ranks) - parallel.stage:
                 backward()
         while in_flight:
             backward()
-        part.pipe.flush()
-        return sums * role.leads
+        runner.p2p.flush()
+        return sums * parallel.is_tp_leader
 
-    def _summed_gradients(self) -> Slices:
-        gradients, width = self.part.gradients(), len(self.part.role.tensor_group)
-        for name in self._copied if width > 1 else ():
+    def _summed_gradients(self) -> Shards:
+        gradients, tp_size = self.runner.gradients(), len(self.runner.parallel.tp_ranks)
+        for name in self._replicated if tp_size > 1 else ():
             if name in gradients:
-                gradients[name][1].div_(width)
-        self._summing.run(gradients, [gradients], self.part.dtype)
+                gradients[name][1].div_(tp_size)
+        self._reduce_gradients.run(gradients, [gradients], self.runner.dtype)
         return gradients
 
-    def _totals(self, terms: Tensor, gradients: Slices) -> list[float]:
-        """Over all ranks: each term, then the square of the gradient's norm."""
-        norms = [torch.linalg.vector_norm(view(gradients, c), dtype=torch.float32) for c in self._counted]
+    def _totals(self, terms: Tensor, gradients: Shards) -> list[float]:
+        """All-reduce the loss terms and the squared gradient norm."""
+        norms = [torch.linalg.vector_norm(view(gradients, c), dtype=torch.float32) for c in self._norm_chunks]
         square = torch.stack(norms).double().square().sum().item() if norms else 0.0
         totals = torch.tensor([*terms.tolist(), square], dtype=torch.float64)
-        dist.all_reduce(totals, group=self.part.world.task_hosts[self.part.task])
+        dist.all_reduce(totals, group=self.runner.world.task_cpu_groups[self.runner.task])
         return totals.tolist()
 
 
-def _joined(arrays: Sequence[Floats]) -> Floats:
+def _concatenated(arrays: Sequence[Floats]) -> Floats:
     return np.concatenate([np.empty(0, np.float32), *arrays])

@@ -6,7 +6,7 @@ from hetrl.backends.verl import keys
 from hetrl.backends.verl.changes import on_engine
 from hetrl.backends.verl.launch import Launch, ModelRole
 from hetrl.backends.verl.reading import Reading
-from hetrl.backends.verl.text.servers import is_vllm
+from hetrl.backends.verl.text.server_config import is_vllm
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.errors import InputError
 from hetrl.spec.workload import Engine

@@ -1,1 +1,1 @@
-"""From the text of a launch to its settings. Nothing here runs any of it."""
+"""Parses a verl launch, a list of overrides or a shell script, without running any of it."""

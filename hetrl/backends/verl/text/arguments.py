@@ -11,16 +11,18 @@ from itertools import pairwise, takewhile, zip_longest
 from typing import NamedTuple
 
 from hetrl.backends.verl.text.notes import Notes
+from hetrl.backends.verl.text.placeholders import as_typed, readable
 from hetrl.backends.verl.text.shell.script import Command, Script, is_activation
 from hetrl.backends.verl.text.shell.slurm import slurm_variables
 from hetrl.backends.verl.text.shell.syntax import ASSIGNMENT
-from hetrl.backends.verl.text.shell.variables import doubted
-from hetrl.backends.verl.text.unknown import as_typed, readable
+from hetrl.backends.verl.text.shell.variables import mark_uncertain
 from hetrl.backends.verl.text.values import split_outside
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
 
-OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w./@-]*)(?:=(.*))?", re.S | re.ASCII)
+OVERRIDE = re.compile(
+    r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)\s*(?:=(?P<value>.*))?", re.S | re.ASCII
+)
 _START = re.compile(r"""['"]?(?:[+~]*(?:\w+(?:\.[\w@-]+)+|model_engine)=|--config-|~\w+\.)""", re.ASCII)
 _ENTRY = re.compile(r"[\w./-]*\b(?:main_ppo\w*|main_dapo|fully_async_main)(?:\.py)?")
 _PYTHON_LIST = re.compile(r"(?:\A\s*|overrides: *)(\[\s*'.*?['\"],?\s*\])\s*$", re.S | re.M)
@@ -45,7 +47,7 @@ class Arguments(NamedTuple):
 def read_arguments(
     text: str, notes: Notes, environment: Mapping[str, str] | None = None, *, path: str = ""
 ) -> Arguments:
-    """With an `environment`, a script is read as if it were started here and now. `path` is its `$0`."""
+    """Extract verl's arguments. With an `environment`, a script is read as if started here, as `path`."""
     if re.match(r'\s*(\{\s*["}]|\[\s*["\]\d{[])', text):
         return _from_json(text)
     if found := _PYTHON_LIST.search(text):  # as Hydra prints them when a job fails
@@ -78,7 +80,7 @@ def _from_data(data: object) -> Arguments:
 
 
 def _from_list(lines: list[str]) -> Arguments:
-    """Quotes around a value are Hydra's, and those around a whole override a shell's."""
+    """Parse a list of overrides. Quotes around a value are Hydra's; around a whole override, a shell's."""
     words: list[str] = []
     for number, line in enumerate(lines, 1):
         for typed in filter(None, split_outside(line, re.compile(r"\s"))):
@@ -99,16 +101,16 @@ def _unwrapped(word: str) -> str:
 
 
 def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None, path: str) -> Arguments:
-    script = followed(text, environment, path)
+    script = interpret_script(text, environment, path)
     commands, launches = script.commands, launches_of(script)
-    loose = [command for command in commands if _is_loose(command)]
-    if not launches and not loose:
+    orphaned = [command for command in commands if _is_orphaned(command)]
+    if not launches and not orphaned:
         raise InputError(f"has no command that starts verl; {_WANTED}")
     if environment is None:
         _note_script(script, notes)
     if not launches:
-        return Arguments([word for command in loose for word in command.words], loose[0].env)
-    first, rivals = launches[0], launches[: count_chosen(launches)]
+        return Arguments([word for command in orphaned for word in command.words], orphaned[0].env)
+    first, alternatives = launches[0], launches[: count_chosen(launches)]
     exits = [
         each.line
         for each in commands[: commands.index(first)]
@@ -119,7 +121,7 @@ def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None,
         raise InputError(
             f"started here with no arguments, the script exits before verl; {remedy}", f"line {exits[0]}"
         )
-    if len(rivals) == 1 < len(launches):
+    if len(alternatives) == 1 < len(launches):
         notes.warnings.append(
             f"verl is started {len(launches)} times; this is the first, at line {first.line}"
         )
@@ -128,16 +130,16 @@ def _from_script(text: str, notes: Notes, environment: Mapping[str, str] | None,
             notes.refused.append(cut)
         else:
             notes.warnings.append(f"{cut[0].upper()}{cut[1:]}.")
-    words = doubted([rival.words for rival in rivals], first.doubt)
-    skipped = {command.line for command in commands if command not in rivals and _matters(command)}
+    words = mark_uncertain([alternative.words for alternative in alternatives], first.uncertainty)
+    skipped = {command.line for command in commands if command not in alternatives and _matters(command)}
     arguments = after_entry(first.wrapper + words, first.env)
     return arguments._replace(script=True, skipped=sorted(skipped), folder=first.folder, cut=cut)
 
 
-def followed(text: str, environment: Mapping[str, str] | None = None, path: str = "") -> Script:
+def interpret_script(text: str, environment: Mapping[str, str] | None = None, path: str = "") -> Script:
     script = Script(slurm_variables(text), environment, path)
     # Markdown's fences and prompts become blanks, so that every word stays where it was typed.
-    script.follow(re.sub(r"(?m)^```.*$|^\$ ", lambda found: " " * len(found[0]), text))
+    script.interpret(re.sub(r"(?m)^```.*$|^\$ ", lambda found: " " * len(found[0]), text))
     return script
 
 
@@ -145,43 +147,45 @@ def launches_of(script: Script) -> list[Command]:
     """The commands that start verl, in order."""
     launches = []
     for command, after in zip_longest(script.commands, script.commands[1:]):
-        cut_off = after.words if after and _is_loose(after) and after_entry(command.words, {}).entry else []
-        if not _is_loose(command) and _is_launch(command.words + cut_off):
+        cut_off = (
+            after.words if after and _is_orphaned(after) and after_entry(command.words, {}).entry else []
+        )
+        if not _is_orphaned(command) and _is_launch(command.words + cut_off):
             launches.append(command)
     return launches
 
 
 def count_chosen(launches: Sequence[Command]) -> int:
-    """How many may be the first to run, as they are in branches that only a run would decide."""
-    return len(list(takewhile(lambda launch: launch.doubt, launches))) or 1
+    """How many launches could run first, since they are in branches that only a run would decide."""
+    return len(list(takewhile(lambda launch: launch.uncertainty, launches))) or 1
 
 
-def _is_loose(command: Command) -> bool:
-    """Whether it is overrides that have lost their command."""
+def _is_orphaned(command: Command) -> bool:
+    """Whether a command is really overrides that a missing backslash cut off from their launch."""
     return bool(_START.match(command.words[0]))
 
 
 def _matters(command: Command) -> bool:
     harmless = _HARMLESS.fullmatch(command.words[0]) and (command.words[0] != "env" or not command.words[1:])
-    return not (harmless or command.captured or _is_loose(command))
+    return not (harmless or command.captured or _is_orphaned(command))
 
 
 def _cut(text: str, launch: Command, later: list[Command]) -> str:
     """Names the line that ends the launch's command too soon, and says why it does."""
     lines = ["", *text.split("\n")]
     blank = "a blank argument, which Hydra refuses"
-    own = takewhile(lambda command: _is_loose(command) or not _is_launch(command.words), later)
-    loose = next(filter(_is_loose, own), None)
-    if not loose:
+    own = takewhile(lambda command: _is_orphaned(command) or not _is_launch(command.words), later)
+    orphaned = next(filter(_is_orphaned, own), None)
+    if not orphaned:
         strays = [word.line for word in launch.callers[0] if re.fullmatch(r"\\[ \t]", word.text)]
         return (
             f"line {strays[0]}: the blank after its backslash gives verl {blank}; remove both"
             if strays
             else ""
         )
-    start = min(loose.line, len(lines) - 1)
-    if loose.callers[1:]:  # the lines of a quoted script are joined before they are counted
-        key = loose.words[0].partition("=")[0]
+    start = min(orphaned.line, len(lines) - 1)
+    if orphaned.callers[1:]:  # the lines of a quoted script are joined before they are counted
+        key = orphaned.words[0].partition("=")[0]
         start = next((at for at in range(start, len(lines)) if key in lines[at]), start)
     end = next((at for at in range(start - 1, 0, -1) if lines[at].strip()[:1] not in ("", "#")), start)
     has_comment = re.search(r"\s#[^'\"]*$|\\\s+#", lines[end])
@@ -218,7 +222,7 @@ def _note_script(script: Script, notes: Notes) -> None:
 
 
 def after_entry(words: list[str], env: dict[str, str]) -> Arguments:
-    """Parts the wrappers from the arguments, and keeps the variables that they set."""
+    """Split a command at verl's entry point into wrapper, variables and arguments."""
     start = next((at for at, word in enumerate(words) if _START.match(word)), len(words))
     entries = [at for at in range(start) if words[at].endswith(".py") or words[at - 1 : at] == ["-m"]]
     if not entries:

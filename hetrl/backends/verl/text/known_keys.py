@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from hetrl.backends.verl import keys
-from hetrl.backends.verl.text.settings import Settings, Typed
-from hetrl.backends.verl.text.spellings import mistyped, respelt
+from hetrl.backends.verl.text.renamed_keys import closest_key, current_key
+from hetrl.backends.verl.text.settings import Override, Settings
 from hetrl.verl import VERSION
 
 _DATA = Path(__file__).with_name("config_keys.json")
@@ -29,13 +29,13 @@ def config_keys(megatron: bool, trainer: str) -> Mapping[str, bool]:
 
 @cache
 def _fields(megatron: bool) -> Mapping[str, list[str]]:
-    """Of the sections that verl makes into dataclasses, which take no other key."""
+    """The fields of the sections that verl turns into dataclasses, which accept no other key."""
     sections = json.loads(_DATA.read_bytes())[f"{_ENGINES[megatron]} fields"]
     return {section: names.split() for section, names in sections.items()}
 
 
 def check_keys(settings: Settings, megatron: bool, trainer: str) -> None:
-    """In their order, since an override may add a key that a later one sets."""
+    """Check the overrides in order, since one may add a key that a later one sets."""
     if settings.unread_config or settings.text("model_engine", "dp") not in _ENGINES:
         return
     known, notes = dict(config_keys(megatron, trainer)), settings.notes
@@ -45,20 +45,20 @@ def check_keys(settings: Settings, megatron: bool, trainer: str) -> None:
         elif typed.sign == "~":
             del known[typed.key]
         else:
-            notes.warnings += _in_vain(typed.key, megatron, trainer)
+            notes.warnings += _ignored_key_warnings(typed.key, megatron, trainer)
             for key, value in typed.leaves:
                 known |= dict.fromkeys(_sections(key), True) | {key: value is not None}
 
 
-def _sets_a_key(typed: Typed) -> bool:
-    """Others choose a config group, or are for Hydra itself."""
+def _sets_a_key(typed: Override) -> bool:
+    """Whether an override sets a key, rather than choosing a config group or configuring Hydra."""
     return not ({"@", "/"} & set(typed.key) or typed.key == "model_engine" or typed.key.startswith("hydra."))
 
 
 def _refusal(
-    typed: Typed, known: Mapping[str, bool], other: Mapping[str, bool], megatron: bool
+    typed: Override, known: Mapping[str, bool], other: Mapping[str, bool], megatron: bool
 ) -> str | None:
-    """`other` are the keys of the engine that is not chosen."""
+    """Why Hydra or verl would refuse an override, or None. `other` are the other engine's keys."""
     sign, key, value = typed
     if sign == "~":
         return None if known.get(key) else f"{key} has no value for ~ to delete; remove that override"
@@ -71,31 +71,31 @@ def _refusal(
         return f"{lacks} {key} without model_engine=megatron; add that, or remove Megatron's keys"
     section, _, name = key.rpartition(".")
     if sign and key not in known and name not in _fields(megatron).get(section, [name]):
-        meant = mistyped(key, known)
+        meant = closest_key(key, known)
         remedy = f"did you mean {meant}?" if meant else "remove it"
         return f"{lacks} {key}, and that section takes no other; {remedy}"
     absent = next((name for name in (key, *dict(typed.leaves)) if name not in known), None)
     if sign or not absent or known.get(key) is False:  # a key with no value takes any table
         return None
-    if (new := respelt(absent)) != absent:
-        return f"{lacks} {absent}; {_respelling(new)}"
-    if meant := mistyped(absent, known):
+    if (new := current_key(absent)) != absent:
+        return f"{lacks} {absent}; {_rename_hint(new)}"
+    if meant := closest_key(absent, known):
         return f"{lacks} {absent}; did you mean {meant}?"
     return f"{lacks} {absent}; remove it, or if your own code reads it, put a + before it"
 
 
 @cache
-def _in_vain(key: str, megatron: bool, trainer: str) -> tuple[str, ...]:
+def _ignored_key_warnings(key: str, megatron: bool, trainer: str) -> tuple[str, ...]:
     """A warning for a key that Hydra takes and verl does not read."""
     known = config_keys(megatron, trainer)
-    if (new := respelt(key)) != key and trainer != "fully_async":  # the one trainer that still moves them
-        return (f"verl {VERSION} ignores {key}; {_respelling(new)}",)
-    if key not in known and key != keys.CRITIC_TOKENS and (meant := mistyped(key, known)):
+    if (new := current_key(key)) != key and trainer != "fully_async":  # the one trainer that still moves them
+        return (f"verl {VERSION} ignores {key}; {_rename_hint(new)}",)
+    if key not in known and key != keys.CRITIC_TOKENS and (meant := closest_key(key, known)):
         return (f"verl has no key {key}, so it sets nothing; did you mean {meant}?",)
     return ()
 
 
-def _respelling(new: str | None) -> str:
+def _rename_hint(new: str | None) -> str:
     return f"write it as {new}" if new else "remove it"
 
 

@@ -1,4 +1,4 @@
-"""What reading a launch has to say about it."""
+"""The errors, warnings and assumptions that come from parsing a launch."""
 
 from dataclasses import dataclass, field
 

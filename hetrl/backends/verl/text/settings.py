@@ -1,14 +1,15 @@
 """A launch's overrides by key, read with a type and a default."""
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
 
+from hetrl.backends.verl import keys
 from hetrl.backends.verl.text.arguments import OVERRIDE, Arguments
 from hetrl.backends.verl.text.notes import Notes
-from hetrl.backends.verl.text.spellings import respelt
-from hetrl.backends.verl.text.unknown import is_known, readable, reason_of
-from hetrl.backends.verl.text.values import Alias, Unknown, read_value, stray_character
+from hetrl.backends.verl.text.placeholders import is_known, readable, reason_of
+from hetrl.backends.verl.text.renamed_keys import current_key
+from hetrl.backends.verl.text.values import Alias, Unknown, plain, read_value, stray_character
 from hetrl.errors import InputError
 from hetrl.spec.fields import read_flag, read_number, read_whole
 from hetrl.spec.limits import MAX_GPUS, MAX_TOKENS
@@ -16,11 +17,23 @@ from hetrl.spec.wording import show, within
 
 _OPTIONS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
 _OPTIONS |= {"--config-dir": "path", "-cd": "path"}
+_MEGATRON_KEY = re.compile(r"(actor_rollout_ref\.(actor|ref)|critic)\.megatron\.")
 _OWN_CONFIGS = re.compile(r"(one_step_off_|fully_async_)?ppo(_megatron)?_trainer(\.yaml)?")
 _OWN_ENTRIES = re.compile(r"\bverl[./](trainer|experimental[./]\w+)[./](main_ppo|fully_async_main)(\.py)?\Z")
 
 
-class Typed(NamedTuple):
+def match_override(word: str) -> re.Match[str] | None:
+    """The sign, key and value of an override. None for any other word, such as one of Hydra's options."""
+    found = OVERRIDE.fullmatch(word.lstrip())
+    return found if found and (found["value"] is not None or found["sign"] == "~") else None
+
+
+def key_of(word: str) -> str:
+    """The key of an override, or an empty string for any other word."""
+    return found["key"] if (found := match_override(word)) else ""
+
+
+class Override(NamedTuple):
     """One override, with its key as it is spelt."""
 
     sign: str
@@ -33,17 +46,17 @@ class Typed(NamedTuple):
             yield self.key, self.value
             return
         for name, entry in self.value.items():
-            yield from Typed(self.sign, f"{self.key}.{name}", entry).leaves
+            yield from Override(self.sign, f"{self.key}.{name}", entry).leaves
 
 
 class Settings:
-    """A value that cannot be known is an error only once it is asked for."""
+    """A launch's parsed overrides. A value that cannot be known is an error only once it is read."""
 
     def __init__(self, arguments: Arguments, notes: Notes) -> None:
         self.notes = notes
         self.entry = readable(arguments.entry)
         self.env = arguments.env
-        self.typed: list[Typed] = []
+        self.typed: list[Override] = []
         self.given: dict[str, object] = {}  # by the key's spelling now
         self.defaulted: set[str] = set()  # the keys that were asked for, and are not given
         self.options: dict[str, str] = {}  # the name and path of Hydra's config
@@ -55,28 +68,44 @@ class Settings:
             elif not word.startswith("-"):
                 self._override(word.strip())
 
+    @classmethod
+    def of(cls, words: Iterable[str]) -> Self:
+        """Parse the overrides among `words`, and skip the rest."""
+        return cls(Arguments(list(filter(key_of, words)), {}), Notes())
+
     def _override(self, word: str) -> None:
-        found = OVERRIDE.fullmatch(word)
-        if not found or (found[3] is None and found[1] != "~"):
+        if not (found := match_override(word)):
             if is_known(word):
                 raise InputError(f"{show(word)} is not an override; write key=value")
             self.notes.assumptions.append(f"No sizes are in an argument that depends on {reason_of(word)}.")
             return
-        if stray := stray_character(found[3] or ""):
+        if stray := stray_character(found["value"] or ""):
             self.notes.refused.append(
-                f"Hydra takes no bare {stray} in {found[2]}; give it the value in quotes"
+                f"Hydra takes no bare {stray} in {found['key']}; give it the value in quotes"
             )
-        self.typed.append(typed := Typed(found[1], found[2], read_value(found[3] or "")))
+        self.typed.append(typed := Override(found["sign"], found["key"], read_value(found["value"] or "")))
         for spelt, value in typed.leaves:
             if typed.sign == "~":
-                self.given.pop(respelt(spelt) or spelt, None)
-            elif key := respelt(spelt):
+                self.given.pop(current_key(spelt) or spelt, None)
+            elif key := current_key(spelt):
                 self.given[key] = value
 
     @property
     def as_spelt(self) -> dict[str, object]:
         """Each key's last value, by the spelling that the launch has."""
         return {key: value for each in self.typed for key, value in each.leaves}
+
+    @property
+    def final_values(self) -> dict[str, object]:
+        """Each key's last value as JSON can hold it, including the keys that verl has removed."""
+        values: dict[str, object] = {}
+        for override in self.typed:
+            for key, value in override.leaves:
+                if override.sign == "~":
+                    values.pop(key, None)
+                else:
+                    values[current_key(key) or key] = plain(value)
+        return values
 
     @property
     def dated(self) -> bool:
@@ -91,7 +120,7 @@ class Settings:
         return f"config of {show(self.entry)}" if self.entry and not _OWN_ENTRIES.search(self.entry) else ""
 
     def require(self, problem: str, into: list[str]) -> None:
-        """For a key that verl needs and the launch lacks, unless its config may have it."""
+        """Report a missing key that verl needs, unless a config that was not read may set it."""
         if not self.unread_config:
             into.append(problem)
 
@@ -142,3 +171,19 @@ class Settings:
         value = self.get(key)
         with within(key):
             return default if value is None else float(read_number(value, 0.01, 1))
+
+
+def is_megatron(settings: Settings) -> bool:
+    """Whether the launch trains with Megatron. Its keys are taken as a sign only if the config is unseen."""
+    engine, strategy = settings.text("model_engine"), settings.text(f"{keys.ACTOR}.strategy")
+    chosen = "megatron" in (engine or settings.options.get("name", ""))
+    if engine or (settings.entry and not settings.unread_config):
+        return chosen
+    if chosen or "megatron" in strategy:
+        return True
+    if strategy or not any(map(_MEGATRON_KEY.match, settings.given)):
+        return False
+    settings.notes.assumptions.append(
+        "The engine is Megatron, as its keys are set; verl needs model_engine=megatron."
+    )
+    return True

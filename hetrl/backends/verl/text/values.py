@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hetrl.backends.verl.text.unknown import as_typed, is_known, reason_of
+from hetrl.backends.verl.text.placeholders import as_typed, is_known, reason_of
 from hetrl.spec.fields import NUMBER
 from hetrl.spec.wording import show
 
@@ -25,6 +25,12 @@ class Alias(NamedTuple):
     """`${key}`: the value of another key."""
 
     key: str
+
+
+class Unresolved(str):
+    """Text in which `${...}` has yet to be filled in."""
+
+    __slots__ = ()
 
 
 def split_outside(text: str, separator: re.Pattern[str]) -> Iterator[str]:
@@ -57,7 +63,7 @@ def read_value(text: str) -> object:
 
 
 def stray_character(text: str) -> str | None:
-    """One that Hydra forbids in a plain value. Lists, calls and interpolations are not judged."""
+    """A character that Hydra forbids in an unquoted value. Lists, calls and interpolations are skipped."""
     if not is_known(text) or re.match(r"""\s*['"[{]|.*(?:\(|\$\{)""", text, re.S):
         return None
     found = re.search(r"""[!"#&'),;<=>[\]^`{}]|[^\x00-\x7f]""", re.sub(r"\\.", "", text))
@@ -68,9 +74,9 @@ def plain(value: object) -> Any:
     """As JSON can hold it, with what only a run would know as it was typed."""
     match value:
         case Unknown(text):
-            return text
+            return Unresolved(text)
         case Alias(key):
-            return f"${{{key}}}"
+            return Unresolved(f"${{{key}}}")
         case list():
             return list(map(plain, value))
     return value

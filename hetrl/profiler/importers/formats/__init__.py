@@ -1,1 +1,1 @@
-"""One parser for each tool. Each finds its own part of a printout, and passes over the rest."""
+"""One parser for each tool. Each finds its own part of a file, and skips the rest."""

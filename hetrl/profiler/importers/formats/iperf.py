@@ -8,9 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers.finding import Finding
 from hetrl.profiler.importers.formats.literals import amount_at, list_at, table_at, tables, text_at
-from hetrl.profiler.importers.printout import Printout
+from hetrl.profiler.importers.tool_output import ToolOutput, ToolResult
 from hetrl.spec.wording import counted, show
 
 COMMAND = "`iperf3 -c HOST -P 8 -J`"
@@ -30,7 +29,7 @@ _RESULT = re.compile(
 
 
 @dataclass(frozen=True)
-class Transfer(Finding):
+class IperfTest(ToolResult):
     """One direction of one test."""
 
     tool = "iperf3"
@@ -61,10 +60,10 @@ class Transfer(Finding):
         }
 
 
-def parse(printout: Printout) -> list[Transfer]:
-    reports = _reports(printout.text)
-    transfers = [transfer for report in reports for transfer in _from_json(printout.path, report)]
-    return transfers or [each for run in _runs(printout.lines) for each in _from_text(printout.path, run)]
+def parse(output: ToolOutput) -> list[IperfTest]:
+    reports = _reports(output.text)
+    transfers = [transfer for report in reports for transfer in _from_json(output.path, report)]
+    return transfers or [each for run in _runs(output.lines) for each in _from_text(output.path, run)]
 
 
 def _failure(error: str) -> InputError:
@@ -73,7 +72,7 @@ def _failure(error: str) -> InputError:
 
 
 def _reports(text: str) -> list[dict[Any, Any]]:
-    """`--json-stream` prints the parts of a report as events."""
+    """Find iperf3's JSON reports, joining the events that `--json-stream` prints."""
     reports: list[dict[Any, Any]] = []
     for table in tables(text, "test_start|intervals|sum_received|event"):
         if (event := text_at(table, "event")) == "start":
@@ -85,7 +84,7 @@ def _reports(text: str) -> list[dict[Any, Any]]:
     return reports
 
 
-def _from_json(path: str, report: dict[Any, Any]) -> Iterator[Transfer]:
+def _from_json(path: str, report: dict[Any, Any]) -> Iterator[IperfTest]:
     end, test = table_at(report, "end"), table_at(report, "start", "test_start")
     socket = table_at(next(iter(list_at(table_at(report, "start"), "connected")), None))
     ends = text_at(socket, "local_host"), text_at(socket, "remote_host")
@@ -103,7 +102,7 @@ def _from_json(path: str, report: dict[Any, Any]) -> Iterator[Transfer]:
         )  # older ones give it as sent
         if report.get("error") or rate <= 0:
             raise _failure(text_at(report, "error"))
-        yield Transfer(
+        yield IperfTest(
             path,
             host="",
             ends=ends[::-1] if way else ends,
@@ -127,7 +126,7 @@ def _runs(lines: list[str]) -> list[list[str]]:
     return [run for run in runs if any(_RESULT.search(line) or _ERROR.search(line) for line in run)]
 
 
-def _from_text(path: str, lines: list[str]) -> Iterator[Transfer]:
+def _from_text(path: str, lines: list[str]) -> Iterator[IperfTest]:
     text = "\n".join(lines)
     ways = defaultdict(list)
     for result in filter(None, map(_RESULT.search, lines)):
@@ -144,8 +143,8 @@ def _from_text(path: str, lines: list[str]) -> Iterator[Transfer]:
         yield _transfer(path, ends[::-1] if inwards else ends, results)
 
 
-def _transfer(path: str, ends: tuple[str, ...], results: list[re.Match[str]]) -> Transfer:
-    """From the closing lines of one direction, in which a SUM comes after its streams."""
+def _transfer(path: str, ends: tuple[str, ...], results: list[re.Match[str]]) -> IperfTest:
+    """Parse the closing lines of one direction, in which a SUM follows its streams."""
     received = [result for result in results if result["side"] != "sender"]
     if not received or not float(received[-1]["rate"]):
         raise _failure("")
@@ -154,7 +153,7 @@ def _transfer(path: str, ends: tuple[str, ...], results: list[re.Match[str]]) ->
     rate = float(total["rate"]) * (1000**power if total["unit"] == "bits" else 8 * 1024**power)
     lost = min(float(total["loss"]), 100) if total["loss"] else None
     retransmits = [int(result["retransmits"]) for result in results if result["retransmits"]]
-    return Transfer(
+    return IperfTest(
         path,
         host="",
         ends=ends,

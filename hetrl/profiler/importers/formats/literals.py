@@ -18,10 +18,10 @@ _LARGEST = 1e15
 
 def tables(text: str, keys: str) -> Iterator[dict[Any, Any]]:
     """The outermost tables that hold, at any depth, a key that matches `keys`."""
-    telltale, end = re.compile(rf"""["'](?:{keys})["']\s*:"""), 0
+    distinctive, end = re.compile(rf"""["'](?:{keys})["']\s*:"""), 0
     while opening := _OPENING.search(text, end):
         end = _end(text, opening.start())
-        if telltale.search(written := text[opening.start() : end]):
+        if distinctive.search(written := text[opening.start() : end]):
             if not isinstance(table := _value(written), dict):
                 line = text.count("\n", 0, opening.start()) + 1
                 raise InputError(
@@ -51,7 +51,7 @@ def _value(written: str) -> object:
 
 
 def table_at(table: object, *keys: str) -> dict[Any, Any]:
-    """Empty if there is none."""
+    """The table under these keys, or an empty one."""
     for key in keys:
         table = table.get(key) if isinstance(table, dict) else None
     return table if isinstance(table, dict) else {}

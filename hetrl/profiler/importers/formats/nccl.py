@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers.finding import Card, Finding, tally
-from hetrl.profiler.importers.printout import Printout
+from hetrl.profiler.importers.tool_output import GpuInfo, ToolOutput, ToolResult, tally
 from hetrl.spec.fields import read_name
 from hetrl.spec.limits import MIB
 from hetrl.spec.wording import counted, show
@@ -34,7 +33,7 @@ _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure.*|Out of bounds values : \d+ 
 _ROUNDING = 0.011  # of two rates that are printed with two decimals
 
 
-class Row(NamedTuple):
+class NcclRow(NamedTuple):
     size: int
     time_us: float
     algbw: float
@@ -50,31 +49,31 @@ class Rank(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Collective(Finding):
+class Collective(ToolResult):
     tool = "nccl-tests"
 
     name: str  # only newer versions print it
-    rows: tuple[Row, ...]
+    rows: tuple[NcclRow, ...]
     listed: dict[int, Rank]
     average_busbw: float | None
 
     @property
-    def largest(self) -> Row:
+    def largest(self) -> NcclRow:
         return max(self.rows, key=lambda row: (row.size, row.busbw))
 
     @property
     def ranks(self) -> int | None:
-        """None if the list of devices is missing, or lacks its end."""
+        """The number of ranks, or None if the list of devices is missing or cut off."""
         ranks = max(self.listed, default=-1) + 1
         return ranks if ranks and self.compare_ranks(ranks) <= 0 else None
 
     @property
-    def hosts(self) -> dict[str, list[Card]]:
+    def hosts(self) -> dict[str, list[GpuInfo]]:
         """The GPUs that took part, in PCI order. Empty unless every rank is listed."""
         hosts = defaultdict(list)
         if len(self.listed) == self.ranks:
             for rank in sorted(set(self.listed.values())):
-                hosts[rank.host].append(Card(rank.gpu))
+                hosts[rank.host].append(GpuInfo(rank.gpu))
         return dict(hosts)
 
     def compare_ranks(self, ranks: int) -> int:
@@ -116,9 +115,9 @@ class Collective(Finding):
         }
 
 
-def parse(printout: Printout) -> list[Collective]:
+def parse(output: ToolOutput) -> list[Collective]:
     """The all-reduces. Other collectives are refused only where there is none."""
-    tests = [_test(printout.path, lines) for lines in _runs(printout.lines)]
+    tests = [_test(output.path, lines) for lines in _runs(output.lines)]
     if tests and not any(test.is_all_reduce for test in tests):
         collective = tests[0].name or "another collective"
         raise tests[0].refusal(f"That is {collective}, not an all-reduce; give the output of {COMMAND}")
@@ -160,7 +159,7 @@ def _test(path: str, lines: list[str]) -> Collective:
     )
 
 
-def _row(cells: re.Match[str]) -> Row:
+def _row(cells: re.Match[str]) -> NcclRow:
     reduces_to_all = cells["redop"] not in (None, "none") and cells["root"] in (None, "-1")
     time_us, algbw, busbw = map(float, cells.group("time", "algbw", "busbw"))
-    return Row(int(cells["size"]), time_us, algbw, busbw, reduces_to_all)
+    return NcclRow(int(cells["size"]), time_us, algbw, busbw, reduces_to_all)

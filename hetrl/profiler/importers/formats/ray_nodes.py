@@ -9,9 +9,8 @@ import yaml
 
 from hetrl.cost.constants import GIB
 from hetrl.errors import InputError
-from hetrl.profiler.importers.finding import Card, Finding
 from hetrl.profiler.importers.formats.literals import amount_at, table_at, tables, text_at
-from hetrl.profiler.importers.printout import Printout
+from hetrl.profiler.importers.tool_output import GpuInfo, ToolOutput, ToolResult
 from hetrl.spec.limits import MAX_GPUS
 from hetrl.spec.wording import counted
 from hetrl.spec.yaml_reader import read_yaml
@@ -26,7 +25,7 @@ _ACCELERATOR = "accelerator_type:"
 
 
 @dataclass(frozen=True)
-class RayNode(Finding):
+class RayNode(ToolResult):
     tool = "Ray"
 
     id: str
@@ -39,8 +38,8 @@ class RayNode(Finding):
     memory_gib: float | None  # what Ray hands out, its object store included
 
     @property
-    def cards(self) -> list[Card]:
-        return [Card(self.accelerator)] * self.gpus
+    def cards(self) -> list[GpuInfo]:
+        return [GpuInfo(self.accelerator)] * self.gpus
 
     @property
     def summary(self) -> str:
@@ -53,14 +52,14 @@ class RayNode(Finding):
         return {"gpus": self.gpus, "cpus": self.cpus, "memory_gib": self.memory_gib}
 
 
-def parse(printout: Printout) -> Iterator[RayNode]:
-    text = printout.text
+def parse(output: ToolOutput) -> Iterator[RayNode]:
+    text = output.text
     if _TABLE_HEADER.search(text):
         raise InputError(f"Ray's table of nodes spreads its cells over lines; give the output of {COMMAND}")
     for entry in list(tables(text, NODE_KEYS)) or _yaml_entries(text):
         if not isinstance(entry, dict) or {"Resources", "resources_total"}.isdisjoint(entry):
             raise InputError(f"a Ray node comes without its resources; give the whole output of {COMMAND}")
-        yield read_node(printout.path, entry)
+        yield read_node(output.path, entry)
 
 
 def read_node(path: str, entry: dict[Any, Any]) -> RayNode:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hetrl.profiler.importers.finding import Finding, some
 from hetrl.profiler.importers.formats.literals import amount_at, tables
 from hetrl.profiler.importers.formats.ray_nodes import NODE_KEYS, RayNode, accelerators, read_node
-from hetrl.profiler.importers.printout import Printout
+from hetrl.profiler.importers.tool_output import ToolOutput, ToolResult, some
 from hetrl.spec.wording import counted
 
 _AMOUNT = r"[0-9]{1,9}(?:\.[0-9]+)?"
@@ -23,7 +22,7 @@ _PACKED = re.compile(rf"'GPU': ({_AMOUNT})[^{{}}\n]*\}} \* ([0-9]{{1,6}}) \(STRI
 
 
 @dataclass(frozen=True)
-class RayTotals(Finding):
+class RayTotals(ToolResult):
     tool = "Ray's summary"
 
     nodes: int
@@ -37,7 +36,7 @@ class RayTotals(Finding):
 
     @property
     def only_node(self) -> RayNode | None:
-        """Totals over one node are that node's own."""
+        """The node itself, if the totals cover only one."""
         entry = {"Resources": self.resources, "node_ip": next(iter(_addresses(self.resources)), "")}
         return read_node(self.path, entry) if self.nodes == 1 and self.gpus else None
 
@@ -66,14 +65,14 @@ class RayTotals(Finding):
         }
 
 
-def parse(printout: Printout) -> Iterator[RayTotals]:
-    text = printout.text
+def parse(output: ToolOutput) -> Iterator[RayTotals]:
+    text = output.text
     status = text.rpartition("Autoscaler status")[2].partition("\nNode: ")[0]  # -v goes on node by node
     if "Usage:" in status and _USAGE.search(status):
-        yield _from_status(printout.path, status)
+        yield _from_status(output.path, status)
     elif not any(tables(text, NODE_KEYS)):
         for resources in tables(text, "object_store_memory|node:[^'\"]+"):
-            yield RayTotals(printout.path, "", len(_addresses(resources)), resources)
+            yield RayTotals(output.path, "", len(_addresses(resources)), resources)
 
 
 def _from_status(path: str, text: str) -> RayTotals:
@@ -91,7 +90,7 @@ def _from_status(path: str, text: str) -> RayTotals:
 
 
 def _free(usage: re.Match[str]) -> float:
-    """What a placement group has reserved is not free, though it may be unused."""
+    """The free GPUs. Those reserved by a placement group are not free, even if unused."""
     total, used, reserved, inside = (
         float(usage[key] or 0) for key in ("total", "used", "reserved", "inside")
     )

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers.finding import Finding
-from hetrl.profiler.importers.printout import Printout
+from hetrl.profiler.importers.tool_output import ToolOutput, ToolResult
 from hetrl.spec.wording import counted
 
 _PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SOC", "SYS")  # from the fastest
@@ -18,7 +17,7 @@ _CPUS = re.compile(r"\d[\d,-]*")
 
 
 @dataclass(frozen=True)
-class Wiring(Finding):
+class GpuTopology(ToolResult):
     tool = "nvidia-smi topo"
 
     paths: tuple[tuple[str, ...], ...]  # from each GPU to each
@@ -27,7 +26,7 @@ class Wiring(Finding):
 
     @property
     def nvlinks(self) -> list[list[int]]:
-        """How many join each GPU to each."""
+        """The number of NVLinks between each pair of GPUs."""
         return [[int(path[2:]) if path.startswith("NV") else 0 for path in row] for row in self.paths]
 
     @property
@@ -67,17 +66,17 @@ class Wiring(Finding):
         }
 
 
-def parse(printout: Printout) -> Iterator[Wiring]:
-    for gpus, rows in _tables(printout.lines):
+def parse(output: ToolOutput) -> Iterator[GpuTopology]:
+    for gpus, rows in _tables(output.lines):
         paths = [[cell for cell in cells if _PATH.fullmatch(cell)] for cells in rows]
         if len(rows) != gpus or any(
             len(row) < gpus or row[gpu] != "X" or len(row) != len(paths[0]) for gpu, row in enumerate(paths)
         ):
             remedy = "give the whole output of `nvidia-smi topo -m`"
             raise InputError(f"the topology of {counted(gpus, 'GPU')} lacks rows or cells; {remedy}")
-        yield Wiring(
-            printout.path,
-            printout.host,
+        yield GpuTopology(
+            output.path,
+            output.host,
             paths=tuple(tuple(row[:gpus]) for row in paths),
             cpus=tuple(next(filter(_CPUS.fullmatch, cells), "") for cells in rows),
             nics=len(paths[0]) - gpus,

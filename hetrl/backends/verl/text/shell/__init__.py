@@ -1,1 +1,1 @@
-"""As much of bash as launch scripts use, followed on paper: no command is ever started."""
+"""An interpreter for as much of bash as launch scripts use. It never starts a command."""

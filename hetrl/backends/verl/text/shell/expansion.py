@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from itertools import groupby, pairwise
 
-from hetrl.backends.verl.text.shell.arithmetic import calculate
+from hetrl.backends.verl.text.placeholders import PLACEHOLDER, as_typed, is_known, reason_of, unknown
+from hetrl.backends.verl.text.shell.builtins import calculate
 from hetrl.backends.verl.text.shell.tokens import Token, pieces
 from hetrl.backends.verl.text.shell.variables import Variables, unset
-from hetrl.backends.verl.text.unknown import MARK, as_typed, is_known, reason_of, unknown
 from hetrl.errors import InputError
 from hetrl.spec.wording import show
 
@@ -49,14 +49,14 @@ class Expander:
         ]
 
     def text(self, word: str, line: int) -> str:
-        """As the right side of an assignment, which is not split."""
+        """Expand a word without splitting it, as on the right side of an assignment."""
         parts = self._parts(self._home(word), line, False, False)
         return "".join(" " if part is None else part for part in parts)
 
     def number(self, expression: str, line: int) -> str:
         def operand(name: re.Match[str]) -> str:
             value = self.text(f"${name[0]}", line) or "0"
-            return value if value.isdigit() or MARK.fullmatch(value) else f"({value})"
+            return value if value.isdigit() or PLACEHOLDER.fullmatch(value) else f"({value})"
 
         text = _OPERAND.sub(lambda found: found[1] or operand(found), self.text(expression, line))
         if (value := calculate(text)) is not None:
@@ -84,7 +84,7 @@ class Expander:
         yield word
 
     def _unknown(self, piece: str, line: int) -> str:
-        """Its source has the script's variables filled in, so that it means the same anywhere."""
+        """A placeholder for `piece`, with the script's variables filled into its source."""
 
         def filled(found: re.Match[str]) -> str:
             values = self.variables.get(found[2])
@@ -193,7 +193,7 @@ def _choices(word: str, cuts: list[int]) -> Iterator[str] | None:
 
 
 def _is_editable(value: str) -> bool:
-    return len(value) <= _LONGEST_EDITED and not MARK.fullmatch(value)
+    return len(value) <= _LONGEST_EDITED and not PLACEHOLDER.fullmatch(value)
 
 
 def _escaped(piece: str, quoted: bool) -> list[str]:
@@ -220,7 +220,11 @@ def _edit(value: str, operator: str, operand: str) -> str:
     if operator[0] == "/":
         old, _, new = operand.partition("/")
         return value.replace(old, new, -1 if operator == "//" else 1) if old and is_known(value) else value
-    inside = {at for mark in MARK.finditer(value) for at in range(mark.start() + 1, mark.end())}
+    inside = {
+        at
+        for placeholder in PLACEHOLDER.finditer(value)
+        for at in range(placeholder.start() + 1, placeholder.end())
+    }
     cuts = [at for at in range(len(value) + 1) if at not in inside]
     halves = [(value[:at], value[at:]) if operator[0] == "#" else (value[at:], value[:at]) for at in cuts]
     kept = [rest for removed, rest in halves if fnmatchcase(removed, operand)]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from hetrl.backends.verl.text.placeholders import is_known, unknown
+from hetrl.backends.verl.text.shell.builtins import file_test
 from hetrl.backends.verl.text.shell.expansion import Expander
 from hetrl.backends.verl.text.shell.syntax import ASSIGNMENT, Array
 from hetrl.backends.verl.text.shell.tokens import Token
-from hetrl.backends.verl.text.shell.utilities import file_test
 from hetrl.backends.verl.text.shell.variables import Variables, named
-from hetrl.backends.verl.text.unknown import is_known, unknown
 
 _COUNTING = re.compile(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", re.S)
 
@@ -79,7 +79,7 @@ class Scope:
         return value != "0" if is_known(value) else None
 
     def read(self, options: list[str], separators: str | None, text: str | None, line: int) -> bool | None:
-        """The builtin, and its status. `text` is its input, where that is known."""
+        """Run the `read` builtin, and return its status. `text` is its input, where that is known."""
         flags = "".join(option for option in options if option.startswith("-"))
         names = [option for option in options if option.isidentifier()]
         if text is None or not names:
@@ -120,7 +120,7 @@ class Scope:
 
     @contextmanager
     def call(self, arguments: list[str] | None, env: dict[str, str]) -> Iterator[None]:
-        """Of a function; or, with no `arguments`, of `eval`."""
+        """Enter the scope of a function call, or with no `arguments`, of `eval`."""
         own = {name: [value] for name, value in env.items()} | ({} if arguments is None else {"@": arguments})
         outer = self._shadowed
         self._shadowed = {name: self.expander.variables.get(name, []) for name in own}
@@ -131,7 +131,7 @@ class Scope:
         self._shadowed = outer
 
     def start_shell(self, arguments: list[str], env: dict[str, str]) -> None:
-        """Within a subshell. It sees only the variables that are exported."""
+        """Start a child shell, which sees only exported variables. Call this within `subshell`."""
         seen = self.inherited | self.env() | env
         seen |= {"PWD": self.expander.variables["PWD"][0]} if self.folder else {}
         self.expander.variables = {name: [value] for name, value in seen.items()} | {"@": arguments}

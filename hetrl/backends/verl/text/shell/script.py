@@ -9,7 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from hetrl.backends.verl.text.shell.conditions import holds
+from hetrl.backends.verl.text.placeholders import as_typed, is_known, unknown
+from hetrl.backends.verl.text.shell.builtins import command_output, evaluate_test
 from hetrl.backends.verl.text.shell.scope import Scope
 from hetrl.backends.verl.text.shell.syntax import (
     ASSIGNMENT,
@@ -24,16 +25,14 @@ from hetrl.backends.verl.text.shell.syntax import (
     parse,
 )
 from hetrl.backends.verl.text.shell.tokens import Token, UnclosedError
-from hetrl.backends.verl.text.shell.utilities import printed
 from hetrl.backends.verl.text.shell.variables import Variables, merged
-from hetrl.backends.verl.text.unknown import as_typed, is_known, unknown
 from hetrl.errors import InputError
 from hetrl.spec.wording import show, within
 
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _SHELLS = ("bash", "sh", "zsh")
 _ASCEND_PROBE = re.compile("torch_npu|npu-smi")  # verl's examples ask this to choose between NPUs and GPUs
-_MOST_STEPS, _MOST_TURNS = 50_000, 200
+_MOST_STEPS, _MOST_ITERATIONS = 50_000, 200
 _ACTIVATION = re.compile("activate|conda|bashrc")
 
 _Status = bool | None  # None if only a run would tell
@@ -43,23 +42,23 @@ class Command(NamedTuple):
     words: list[str]
     env: dict[str, str]
     line: int
-    doubt: str  # the mark of the undecided branch that it is in, if any
+    uncertainty: str  # the mark of the undecided branch that it is in, if any
     callers: list[list[Token]]  # its words as typed, then those of each function call, `eval` or `bash -c`
     wrapper: list[str]  # the words before the shells that it is in, such as `srun`
     folder: str  # that it starts in, where the script is followed here
     captured: bool = False  # whether it is in a `$( )`
 
 
-class _LeaveError(Exception):
+class _ReturnError(Exception):
     """`return`, or `exit` in a branch that may not be taken."""
 
 
-class _TurnError(Exception):
+class _LoopControlError(Exception):
     """`break` or `continue`, which is its argument."""
 
 
 class _Loop(NamedTuple):
-    doubt: str  # that it is in itself
+    uncertainty: str  # that it is in itself
     ends: list[Variables]  # where only a run would tell whether it goes on
 
 
@@ -67,7 +66,7 @@ class Script:
     def __init__(
         self, preset: Mapping[str, str], environment: Mapping[str, str] | None = None, path: str = ""
     ) -> None:
-        """With an `environment`, it is followed as if it were started here and now."""
+        """With an `environment`, the script is interpreted as if it were started on this machine."""
         self.commands: list[Command] = []
         self._scope = Scope(self._output_of, preset, environment, path)
         self.expander = self._scope.expander
@@ -75,12 +74,12 @@ class Script:
         self._callers: list[list[Token]] = []
         self._wrapper: list[str] = []
         self._output: list[str | None] = []  # None is what only a run would tell
-        self._doubt = ""
+        self._uncertainty = ""
         self._loop: _Loop | None = None
         self._steps = 0
 
-    def follow(self, text: str, line: int = 1) -> None:
-        with suppress(_LeaveError):
+    def interpret(self, text: str, line: int = 1) -> None:
+        with suppress(_ReturnError):
             self._run(parse(text, line))
 
     def _run(self, node: Node | bool) -> _Status:
@@ -117,38 +116,43 @@ class Script:
         return status
 
     def _repeat(self, loop: For | While, line: int) -> None:
-        outer, self._loop = self._loop, (own := _Loop(self._doubt, []))
+        outer, self._loop = self._loop, (own := _Loop(self._uncertainty, []))
         try:
-            for _ in self._turns(loop, own):
+            for _ in self._iterations(loop, own):
                 try:
                     self._run(loop.body)
-                except _TurnError as turn:
+                except _LoopControlError as turn:
                     if turn.args == ("break",):
                         break
         finally:
             self._loop = outer
-        doubt = unknown(f"the loop at line {line}")
-        self.expander.variables = merged([*own.ends, self.expander.variables], self._scope.arrays, doubt)
+        uncertainty = unknown(f"the loop at line {line}")
+        self.expander.variables = merged(
+            [*own.ends, self.expander.variables], self._scope.arrays, uncertainty
+        )
 
-    def _turns(self, loop: For | While, own: _Loop) -> Iterator[None]:
-        """A `while` has one turn more once its end is in doubt, so that what it changes becomes unknown."""
+    def _iterations(self, loop: For | While, own: _Loop) -> Iterator[None]:
+        """Yield once per iteration.
+
+        An undecidable `while` runs once more, so what it changes becomes unknown.
+        """
         if isinstance(loop, For):
             for value in self.expander.fields(loop.words):
                 self.expander.variables[loop.name] = [value]
                 yield
             return
-        for turn in range(1, _MOST_TURNS + 1):
+        for turn in range(1, _MOST_ITERATIONS + 1):
             answer = None if loop.condition is None else self._run(loop.condition)
             if answer is False:
                 return
-            last = answer is None or bool(own.ends) or turn == _MOST_TURNS
+            last = answer is None or bool(own.ends) or turn == _MOST_ITERATIONS
             own.ends.extend([dict(self.expander.variables)] * last)
             yield
             if last:
                 return
 
     def _arms(self, case: Case) -> list[Node | bool]:
-        """Those that may be taken."""
+        """The arms of a `case` that may be taken."""
         word = self.expander.text(case.word.text, case.word.line)
         possible: list[Node | bool] = []
         for tokens, body in case.arms:
@@ -164,30 +168,31 @@ class Script:
         """Follows every branch that may be taken. What they leave different becomes unknown."""
         if len(branches) == 1:
             return self._run(branches[0])
-        before, outer, outcomes, statuses = self.expander.variables, self._doubt, [], set()
-        self._doubt = doubt = unknown(f"the condition at line {line}")
+        before, outer, outcomes, statuses = self.expander.variables, self._uncertainty, [], set()
+        self._uncertainty = uncertainty = unknown(f"the condition at line {line}")
         for branch in branches:
             self.expander.variables = dict(before)
-            with suppress(_LeaveError):
+            with suppress(_ReturnError):
                 statuses.add(self._run(branch))
                 outcomes.append(self.expander.variables)
-        self.expander.variables, self._doubt = merged(outcomes or [before], self._scope.arrays, doubt), outer
+        self.expander.variables = merged(outcomes or [before], self._scope.arrays, uncertainty)
+        self._uncertainty = outer
         return statuses.pop() if len(statuses) == 1 else None
 
     @contextmanager
     def _subshell(self) -> Iterator[None]:
         wrapper = self._wrapper
-        with self._scope.subshell(), suppress(_LeaveError, _TurnError):
+        with self._scope.subshell(), suppress(_ReturnError, _LoopControlError):
             yield
         self._wrapper = wrapper
 
     def _output_of(self, text: str, line: int) -> str | None:
-        outer = self._output, self._doubt, self.commands
+        outer = self._output, self._uncertainty, self.commands
         lines: list[str | None] = []
-        self._output, self._doubt, self.commands = lines, "", []
+        self._output, self._uncertainty, self.commands = lines, "", []
         with self._subshell():
-            self.follow(text, line)
-        started, (self._output, self._doubt, self.commands) = self.commands, outer
+            self.interpret(text, line)
+        started, (self._output, self._uncertainty, self.commands) = self.commands, outer
         self.commands += [command._replace(captured=True) for command in started]
         return None if None in lines else "\n".join(filter(None, lines))
 
@@ -200,7 +205,7 @@ class Script:
             return True
         if words[0].text in ("[", "[[", "test"):
             operands = [self.expander.text(word.text, line) for word in words[1:]]
-            return holds(operands if words[0].text == "test" else operands[:-1], self._scope.folder)
+            return evaluate_test(operands if words[0].text == "test" else operands[:-1], self._scope.folder)
         if words[0].text.startswith("(("):
             return self._scope.count(words[0].text[2:-2], line)
         env = dict(map(self._scope.assigned, words[:count]))
@@ -220,12 +225,12 @@ class Script:
             case ["set", option, *_] if re.fullmatch(r"[-+]\w*a\w*", option):
                 self._scope.exports_all = option[0] == "-"
             case ["return", *_]:
-                raise _LeaveError
-            case ["exit", *_] if self._doubt:  # a certain one is a usage message, for want of arguments
-                raise _LeaveError
+                raise _ReturnError
+            case ["exit", *_] if self._uncertainty:  # a certain one is a usage message, for want of arguments
+                raise _ReturnError
             case ["break" | "continue" as turn, *_] if self._loop:
-                if self._doubt == self._loop.doubt:
-                    raise _TurnError(turn)
+                if self._uncertainty == self._loop.uncertainty:
+                    raise _LoopControlError(turn)
                 self._loop.ends.append(dict(variables))
             case ["source" | ".", path, *_] if self._scope.here and not is_activation(path):
                 self._source(path, line)
@@ -248,7 +253,7 @@ class Script:
         return True
 
     def _function(self, body: Node, arguments: list[str] | None, env: dict[str, str]) -> _Status:
-        with self._scope.call(arguments, env), suppress(_LeaveError):
+        with self._scope.call(arguments, env), suppress(_ReturnError):
             return self._run(body)
         return None
 
@@ -261,7 +266,7 @@ class Script:
         return None
 
     def _source(self, path: str, line: int) -> None:
-        """What it sets may be anything, such as the learning rate."""
+        """Interpret a sourced file. It must exist, since it may set anything, such as the learning rate."""
         try:
             text = Path(self._scope.folder or "", path).read_text(errors="replace")
         except (OSError, ValueError):
@@ -271,16 +276,22 @@ class Script:
             ) from None
         before = len(self.commands)
         with within(source=path):
-            self.follow(text)
+            self.interpret(text)
         self.commands[before:] = [command._replace(line=line) for command in self.commands[before:]]
 
     def _start(self, words: list[str], env: dict[str, str], command: Simple) -> _Status:
-        heard = not any(word.redirection in (">", ">>", ">&", "1>", "1>&") for word in command.redirections)
-        text = self._input(command) if words == ["cat"] and heard else printed(words, self._scope.folder)
+        to_stdout = not any(
+            word.redirection in (">", ">>", ">&", "1>", "1>&") for word in command.redirections
+        )
+        text = (
+            self._input(command)
+            if words == ["cat"] and to_stdout
+            else command_output(words, self._scope.folder)
+        )
         if text is None and _ASCEND_PROBE.search(" ".join(words[:3])):
             return False
-        if heard:
-            self._output.append(None if self._doubt else text)
+        if to_stdout:
+            self._output.append(None if self._uncertainty else text)
         if text is not None:
             return True
         for at, (shell, option) in enumerate(pairwise(words[:-1])):
@@ -298,13 +309,13 @@ class Script:
         with self._subshell():
             self._scope.start_shell(arguments, env)
             self._wrapper = self._wrapper + wrapper
-            self.follow(text, line)
+            self.interpret(text, line)
 
     def _record(self, words: list[str], env: dict[str, str], line: int) -> None:
         callers = self._callers[::-1]
         folder = "".join(self.expander.variables.get("PWD", []))
         self.commands.append(
-            Command(words, self._scope.env() | env, line, self._doubt, callers, self._wrapper, folder)
+            Command(words, self._scope.env() | env, line, self._uncertainty, callers, self._wrapper, folder)
         )
 
 

@@ -28,7 +28,7 @@ _VARIABLES = {
 
 
 def slurm_variables(script: str) -> dict[str, str]:
-    """Those that Slurm would set."""
+    """The variables that Slurm would set for this script."""
     sizes = _sizes(script)
     return {name: str(sizes[size]) for name, size in _VARIABLES.items() if size in sizes}
 

@@ -32,7 +32,7 @@ class UnclosedError(InputError):
 
 
 def tokens(script: str, line: int = 1) -> list[Token]:
-    """A here-document comes as the here-string that would give the same text."""
+    """Tokenize a script. A here-document becomes the equivalent here-string."""
     at = 0
     found: list[Token] = []
     documents: list[int] = []  # the tokens of those that start on the next line

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from hetrl.backends.verl.text.unknown import MARK, reason_of, unknown, unpacked
+from hetrl.backends.verl.text.placeholders import PLACEHOLDER, reason_of, unknown, unpacked
 
 Variables = dict[str, list[str]]
 """A plain variable is an array of one, and `@` holds the arguments."""
@@ -15,42 +15,42 @@ def unset(name: str, source: str, line: int) -> str:
 
 
 def is_unset(text: str) -> bool:
-    return bool(MARK.fullmatch(text)) and reason_of(text).endswith(_UNSET)
+    return bool(PLACEHOLDER.fullmatch(text)) and reason_of(text).endswith(_UNSET)
 
 
 def named(name: str, value: str) -> str:
-    """With the variable's name in the reasons that name none yet."""
+    """Add the variable's name to the placeholders in `value` that name no variable yet."""
 
-    def mark(reason: str, source: str) -> str:
+    def placeholder(reason: str, source: str) -> str:
         prefix = "" if reason.startswith(_VARIABLE) else f"{_VARIABLE} {name}, which comes from "
         return unknown(prefix + reason, source)
 
-    return MARK.sub(lambda found: mark(*unpacked(found)), value)
+    return PLACEHOLDER.sub(lambda found: placeholder(*unpacked(found)), value)
 
 
-def merged(outcomes: Sequence[Variables], arrays: Collection[str], doubt: str) -> Variables:
+def merged(outcomes: Sequence[Variables], arrays: Collection[str], uncertainty: str) -> Variables:
     variables = {}
     for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
         values = [outcome.get(name, []) for outcome in outcomes]
         if values.count(values[0]) == len(values):
             variables[name] = values[0]
         elif name in arrays:
-            variables[name] = doubted(values, named(name, doubt))
+            variables[name] = mark_uncertain(values, named(name, uncertainty))
         else:
-            variables[name] = [_either(name, values, named(name, doubt))]
+            variables[name] = [_either(name, values, named(name, uncertainty))]
     return variables
 
 
-def _either(name: str, values: list[list[str]], doubt: str) -> str:
-    """Where they hold overrides, the keys are kept, so that only those keys are in doubt."""
+def _either(name: str, values: list[list[str]], uncertainty: str) -> str:
+    """Merge a variable's values from several branches. Overrides keep their keys; only values are unknown."""
     texts = ["".join(value) for value in values]
     if any("=" in text for text in texts):
-        return " ".join(doubted([text.split() for text in texts], doubt))
-    return unknown(reason_of(doubt), f"${name}")
+        return " ".join(mark_uncertain([text.split() for text in texts], uncertainty))
+    return unknown(reason_of(uncertainty), f"${name}")
 
 
-def doubted(lists: Sequence[list[str]], doubt: str) -> list[str]:
-    """The words of all the lists, with a mark after each that some list lacks."""
+def mark_uncertain(lists: Sequence[list[str]], uncertainty: str) -> list[str]:
+    """The words of all the lists, with a placeholder after each word that some list lacks."""
     common = set(lists[0]).intersection(*lists)
     others = dict.fromkeys(word for words in lists[1:] for word in words if word not in common)
-    return [word if word in common else word + doubt for word in (*lists[0], *others)]
+    return [word if word in common else word + uncertainty for word in (*lists[0], *others)]

@@ -1,0 +1,205 @@
+"""The RL loop as it runs on one GPU."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from hetrl.backends.torch.engine.batch import (
+    Batch,
+    Episode,
+    Floats,
+    Prompt,
+    Tokens,
+    conversation_tokens,
+    load_batch,
+    save_batch,
+    text_of,
+)
+from hetrl.backends.torch.engine.checkpoint import CheckpointWriter, make_durable
+from hetrl.backends.torch.engine.generation import generate
+from hetrl.backends.torch.engine.losses import actor_loss, critic_loss, rewards_of
+from hetrl.backends.torch.engine.model_runner import DTYPES, ModelRunner, score
+from hetrl.backends.torch.engine.optimizer import MOMENTS, WEIGHTS
+from hetrl.backends.torch.engine.output_transfer import Output, OutputTransfer
+from hetrl.backends.torch.engine.resharding import Resharder, shard_map
+from hetrl.backends.torch.engine.step_report import WEIGHT_MOVE, StepReport
+from hetrl.backends.torch.engine.trainer import Trainer
+from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.weight_loader import WeightFiles, WeightReader, initial_weights
+from hetrl.backends.torch.engine.weight_shards import Weight
+from hetrl.backends.torch.engine.world import World
+from hetrl.cost.evaluator import WEIGHT_USERS
+from hetrl.spec.workload import KINDS, NEEDS, Task
+
+_NEXT_BATCH = "next-batch.safetensors"
+
+
+class GpuWorker:
+    """One rank. The driver makes the same calls on every rank, in the same order."""
+
+    def __init__(
+        self, job: TrainingJob, world: World, checkpoint: Path | None = None, steps_done: int = 0
+    ) -> None:
+        self.job, self.world, self.steps_done = job, world, steps_done
+        self.transfer = OutputTransfer(job, world)
+        self.runners: dict[Task, ModelRunner] = {}
+        self.trainers: dict[Task, Trainer] = {}
+        # Offloaded tasks load first, while the GPU is still empty.
+        own = [task for task, ranks in job.task_ranks.items() if world.rank in ranks]
+        for task in sorted(own, key=lambda task: not job.plan.tasks[task].offload):
+            read = self._readers(task, checkpoint)
+            self.runners[task] = runner = ModelRunner(job, world, task, read[WEIGHTS])
+            if runner.trains:
+                self.trainers[task] = Trainer(runner, read, steps_done)
+            runner.offload(self._optimizer_state(task))
+        self._writers = {task: CheckpointWriter(self.runners[task]) for task in self.trainers}
+        self._weight_syncs = {
+            trainer: self._weight_sync(trainer) for trainer in WEIGHT_USERS if trainer in job.task_ranks
+        }
+        function = job.setup.reward_function
+        self._reward = function.load() if function and "rollout" in self.runners else None
+        self._next_batch = load_batch(checkpoint / _NEXT_BATCH) if checkpoint and job.asynchronous else []
+        self._began, self._report = 0.0, StepReport({}, {}, None)
+
+    def run_ahead(self, prompts: Sequence[Prompt]) -> None:
+        """Generate the batch for the first step of an async run."""
+        self.transfer.prepare("rollout")
+        if "rollout" in self.runners:
+            with self.runners["rollout"].loaded():
+                self._rollout(prompts, 1)
+        self._next_batch = self.transfer.receive("rollout")
+
+    def step(self, prompts: Sequence[Prompt], next_prompts: Sequence[Prompt] = ()) -> StepReport:
+        """Run one RL step.
+
+        In async mode, rollout works on `next_prompts` while training uses its last batch.
+        """
+        job, world, transfer, number = self.job, self.world, self.transfer, self.steps_done + 1
+        world.barrier(world.cpu_group)
+        self._began, self._report = time.perf_counter(), StepReport({}, {}, None)
+        for task in job.task_ranks:
+            transfer.prepare(task)
+
+        for task in (task for task in job.task_ranks if task in self.runners):
+            needs: list[Task] = [need for need in NEEDS[task] if need in job.task_ranks and need != "rollout"]
+            outputs = {need: transfer.receive(need) for need in needs}
+            batch = self._next_batch if job.asynchronous or task == "rollout" else transfer.receive("rollout")
+            world.barrier(world.task_cpu_groups[task])
+            with self._timed(task), self.runners[task].loaded(self._optimizer_state(task)):
+                if task == "rollout":
+                    self._rollout(next_prompts if job.asynchronous else prompts, number + job.asynchronous)
+                elif KINDS[task] == "forward":
+                    self._send_output(task, self._score(task, batch, prompts))
+                else:
+                    self._train(task, batch, outputs)
+
+        arrived = {task: transfer.receive(task) for task in job.task_ranks}
+        self._next_batch = arrived["rollout"] if job.asynchronous else []
+        world.barrier(world.cpu_group)
+        with self._timed(WEIGHT_MOVE):
+            for trainer, sync in self._weight_syncs.items():
+                source = self.runners[trainer].weights() if trainer in self.runners else {}
+                users = [
+                    self.runners[user].weights() for user in WEIGHT_USERS[trainer] if user in self.runners
+                ]
+                sync.run(source, users, DTYPES[job.precision])
+        self.steps_done = number
+        peak = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None
+        return self._report._replace(peak_bytes=peak)
+
+    def save_checkpoint(self, folder: Path) -> None:
+        for task in (task for task in WEIGHT_USERS if task in self.trainers):
+            for kind in (WEIGHTS, *MOMENTS[self.job.setup.training.optimizer]):
+                state = self.trainers[task].optimizer.state(kind)
+                self._writers[task].save(state, folder / MODEL_OF[task] / kind, torch.float32)
+        if self.job.asynchronous and self.world.rank == min(self.job.task_ranks["actor_train"]):
+            save_batch(self._next_batch, folder / _NEXT_BATCH)
+            make_durable(folder / _NEXT_BATCH)
+
+    def save_actor(self, folder: Path) -> None:
+        if trainer := self.trainers.get("actor_train"):
+            dtype = DTYPES[self.job.plan.workload.precision]
+            self._writers["actor_train"].save(trainer.optimizer.state(WEIGHTS), folder, dtype)
+
+    def _rollout(self, prompts: Sequence[Prompt], number: int) -> None:
+        runner, group = self.runners["rollout"], self.job.plan.workload.responses_per_prompt
+        repeated, episodes = [prompt for prompt in prompts for _ in range(group)], {}
+        for index, response, scores in generate(runner, [prompt.tokens for prompt in repeated], number):
+            reward = 0.0
+            if self._reward and runner.parallel.is_output_rank:
+                reward = self._reward(repeated[index], text_of(self.job.setup.tokenizer, response))
+            episodes[index] = Episode(repeated[index].tokens, response, scores, reward, self.steps_done)
+        self._send_output("rollout", episodes)
+
+    def _score(self, task: Task, batch: Batch, prompts: Sequence[Prompt]) -> Output:
+        sequences, scored = _sequences(batch)
+        if task == "reward":
+            setup, group = self.job.setup, self.job.plan.workload.responses_per_prompt
+            if tokenizer := setup.reward_tokenizer:
+                texts = (text_of(setup.tokenizer, episode.response) for episode in batch)
+                sequences = [
+                    conversation_tokens(tokenizer, prompts[i // group], t) for i, t in enumerate(texts)
+                ]
+            # Its one number is read at the last token, where another would be predicted.
+            sequences, scored = [np.pad(tokens, (0, 1)) for tokens in sequences], [1] * len(batch)
+        return score(self.runners[task], sequences, scored)
+
+    def _train(self, task: Task, batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> None:
+        training, group = self.job.setup.training, self.job.plan.workload.responses_per_prompt
+        if task == "actor_train":
+            loss = actor_loss(batch, outputs, group, training)
+            self._report.figures.update(_batch_figures(batch, outputs))
+        else:
+            loss = critic_loss(batch, outputs, training)
+        figures = self.trainers[task].train(*_sequences(batch), loss)
+        figures[f"{MODEL_OF[task]}_gradient_norm"] = figures.pop("gradient_norm")
+        self._report.figures.update(figures)
+
+    def _send_output(self, task: Task, output: Output) -> None:
+        if self.runners[task].parallel.is_output_rank:
+            self.transfer.send(task, output)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter() - self._began
+        yield
+        self.world.synchronize()
+        self._report.spans[name] = start, time.perf_counter() - self._began
+
+    def _optimizer_state(self, task: Task) -> Sequence[torch.Tensor]:
+        return self.trainers[task].optimizer.on_device if task in self.trainers else ()
+
+    def _readers(self, task: Task, checkpoint: Path | None) -> dict[str, WeightReader]:
+        model, setup = MODEL_OF[task], self.job.setup
+        if not checkpoint or model not in ("actor", "critic"):
+            return {
+                WEIGHTS: initial_weights(setup.definitions[model], setup.training.seed, model == "critic")
+            }
+        kinds = WEIGHTS, *MOMENTS[setup.training.optimizer]
+        return {kind: WeightFiles(checkpoint / model / kind).read for kind in kinds}
+
+    def _weight_sync(self, trainer: Task) -> Resharder:
+        """Plan one weight sync to every task that uses the weights, so that no link carries them twice."""
+        ranks, weights = self.job.task_ranks, self.job.setup.definitions[MODEL_OF[trainer]].weights
+        users = [parallel for user in WEIGHT_USERS[trainer] for parallel in ranks.get(user, {}).values()]
+        source = shard_map(ranks[trainer].values(), Weight.held)
+        return Resharder(self.world, weights, source, shard_map(users, Weight.held))
+
+
+def _sequences(batch: Batch) -> tuple[list[Tokens], list[int]]:
+    """Each prompt with its response, and each response's length."""
+    whole = [np.concatenate([episode.prompt, episode.response]) for episode in batch]
+    return whole, [len(episode.response) for episode in batch]
+
+
+def _batch_figures(batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> dict[str, float]:
+    figures = {"reward": fmean(rewards_of(batch, outputs)), "rollout_weights_step": batch[0].weights_step}
+    for name in ("prompt", "response"):
+        lengths = [len(getattr(episode, name)) for episode in batch]
+        figures |= {f"{name}_tokens_mean": fmean(lengths), f"{name}_tokens_max": max(lengths)}
+    return figures

@@ -1,0 +1,100 @@
+"""A model's config, its tensors and the location of its weights.
+
+Experts are separate modules, as checkpoints name them, where transformers fuses them.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, PreTrainedConfig
+
+from hetrl.backends.torch.engine.weight_shards import Split, Weight
+
+EMBEDDING = "model.embed_tokens.weight"
+SCORE, SCORE_BIAS = "score.weight", "score.bias"
+
+
+def backbone(config: PreTrainedConfig, **options: Any) -> Any:
+    """Build a model without its head, on the meta device."""
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, **options)
+        for layer in model.layers:
+            if hasattr(layer.mlp, "experts"):
+                layer.mlp.experts = _experts(config).to(model.dtype)
+    return model
+
+
+def _experts(config: Any) -> nn.Module:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeMLP
+
+    return _Experts(Qwen3MoeMLP(config, config.moe_intermediate_size) for _ in range(config.num_experts))
+
+
+class _Experts(nn.ModuleList):
+    def forward(self, tokens: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        order = chosen.ravel().argsort(stable=True)
+        counts = torch.bincount(chosen.ravel(), minlength=len(self)).tolist()
+        inputs = tokens.index_select(0, order // chosen.shape[1]).split(counts)
+        # In training even one with no token runs, since FSDP needs the same gradients from every rank.
+        outputs = [expert(own) for expert, own in zip(self, inputs, strict=True) if len(own) or self.training]
+        by_token: Tensor = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return (by_token * shares[..., None]).sum(1)
+
+
+@dataclass(frozen=True)
+class ModelDefinition:
+    config: PreTrainedConfig
+    location: str | None  # a folder or a hub id; None for random weights
+    scores: bool  # its head gives one number a token, as a critic's or a reward model's does
+
+    @property
+    def head_dim(self) -> int:
+        config = self.config
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.config.tie_word_embeddings) and not self.scores
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return list(self._weights())
+
+    def _weights(self) -> Iterator[Weight]:
+        config = self.config
+        layers, hidden = config.num_hidden_layers, config.hidden_size
+        yield Weight(EMBEDDING, (config.vocab_size, hidden), -1, Split.ROWS, tied=self.tied)
+        for layer, module in enumerate(backbone(copy.deepcopy(config)).layers):
+            for name, parameter in module.named_parameters():
+                granularity = (
+                    self.head_dim if name.startswith(("self_attn.k_proj", "self_attn.v_proj")) else 1
+                )
+                yield Weight(
+                    f"model.layers.{layer}.{name}",
+                    tuple(parameter.shape),
+                    layer,
+                    self._split(name),
+                    granularity,
+                )
+        yield Weight("model.norm.weight", (hidden,), layers, Split.COPIES)
+        if self.scores:
+            yield Weight(SCORE, (1, hidden), layers, Split.COPIES)
+            yield Weight(SCORE_BIAS, (1,), layers, Split.COPIES)
+        elif not self.tied:
+            yield Weight("lm_head.weight", (config.vocab_size, hidden), layers, Split.ROWS)
+
+    def _split(self, name: str) -> Split:
+        """Follow the model's `base_model_tp_plan`. An expert is split like a dense MLP."""
+        module, _, kind = re.sub(r"experts\.\d+\.", "", name).rpartition(".")
+        match (self.config.base_model_tp_plan or {}).get(f"layers.*.{module}"):
+            case "colwise":
+                return Split.ROWS
+            case "rowwise":
+                return Split.COLUMNS if kind == "weight" else Split.FIRST
+        return Split.PARTIAL if module.startswith(("self_attn", "mlp")) else Split.COPIES

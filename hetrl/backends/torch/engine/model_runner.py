@@ -1,0 +1,165 @@
+"""Runs one task's pipeline stage on one rank, sharded and offloaded as the plan says."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from hetrl.backends.torch.engine.batch import Floats, Tokens
+from hetrl.backends.torch.engine.batch_partitioning import micro_batches, partition_batch
+from hetrl.backends.torch.engine.collectives import log_probabilities
+from hetrl.backends.torch.engine.offload_buffer import OffloadBuffer
+from hetrl.backends.torch.engine.packing import ATTENTION, Packing
+from hetrl.backends.torch.engine.pipeline_p2p import FORWARDS, PipelineP2P
+from hetrl.backends.torch.engine.resharding import Shards
+from hetrl.backends.torch.engine.stage_module import StageModule
+from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.weight_loader import WeightReader
+from hetrl.backends.torch.engine.world import World
+from hetrl.spec.workload import KINDS, Task
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class ModelRunner:
+    def __init__(self, job: TrainingJob, world: World, task: Task, read: WeightReader) -> None:
+        self.job, self.world, self.task, self.plan = job, world, task, job.plan.tasks[task]
+        self.definition = job.setup.definitions[MODEL_OF[task]]
+        self.parallel = job.task_ranks[task][world.rank]
+        self.dtype = DTYPES[job.precision]
+        self.trains = KINDS[task] == "train"
+        self.offload_buffer = OffloadBuffer()
+        self.p2p = PipelineP2P(world, self.parallel, self.definition.config.hidden_size, self.dtype)
+        attention = "sdpa" if task == "rollout" else ATTENTION
+        self.stage = StageModule(
+            self.definition, self.parallel, world.group(self.parallel.tp_ranks), attention, self.dtype
+        )
+        self.stage.train(self.trains).requires_grad_(self.trains)
+        if self.parallel.replica.recompute:
+            self.stage.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.stage.model.disable_input_require_grads()
+        if self.parallel.replica.sharding == "full" or self.plan.weights_on_cpu:
+            self._shard()
+        self.stage.allocate(world.device, torch.device("cpu") if self.plan.weights_on_cpu else world.device)
+        self._parameters = dict(self.stage.named_weights())
+        self._held = {w: box for w in self.definition.weights if (box := w.held(self.parallel))}
+        weights = self.weights()
+        for weight, box in self._held.items():
+            weights[weight.name][1].copy_(read(weight, box))
+
+    def weights(self) -> Shards:
+        return self._slices(lambda parameter: parameter)
+
+    def gradients(self) -> Shards:
+        """The gradient shards. They are zero if this rank had no sequence."""
+        for parameter in self._parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return self._slices(lambda parameter: parameter.grad)
+
+    def drop_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
+    def offload(self, more: Sequence[Tensor] = ()) -> None:
+        """Offload the weights and `more` to the host, if the plan says so."""
+        if self.plan.offload and not self.plan.weights_on_cpu:
+            self.offload_buffer.offload(
+                [*(tensor for _, tensor in self.weights().values()), *more], changed=self.trains
+            )
+        if self.world.device.type == "cuda":
+            torch.cuda.empty_cache()  # the next task's blocks have other sizes
+
+    @contextmanager
+    def loaded(self, more: Sequence[Tensor] = ()) -> Iterator[None]:
+        self.offload_buffer.reload()
+        with torch.set_grad_enabled(self.trains):
+            yield
+        self.p2p.flush()
+        self.offload(more)
+
+    def micro_batches(self, sequences: Sequence[Tokens], chosen: range) -> list[list[int]]:
+        """This replica's micro-batches of the `chosen` sequences."""
+        workload, replicas = self.job.plan.workload, self.plan.replicas
+        parts = partition_batch(
+            replicas, list(map(len, sequences)), chosen, workload.prompt.mean + workload.response.mean
+        )
+        return micro_batches(replicas, parts, self.parallel.replica_index)
+
+    def pack(self, sequences: Sequence[Tokens], scored: Sequence[int], indexes: Sequence[int]) -> Packing:
+        group, own = self.world.group(self.parallel.sp_ranks), [sequences[index] for index in indexes]
+        return Packing(own, [scored[index] for index in indexes], group, self.world.device)
+
+    def inputs(self, tokens: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Each micro-batch's input: tokens on the first stage, and received hidden states on the others."""
+        return (
+            iter(tokens)
+            if self.parallel.is_first_stage
+            else self.p2p.incoming([t.shape for t in tokens], FORWARDS)
+        )
+
+    def forward(self, inputs: Tensor, packing: Packing) -> Tensor:
+        """Run one micro-batch.
+
+        The last stage returns a value for each scored token; others send theirs on.
+        """
+        output: Tensor = self.stage(inputs, packing.rows, position_ids=packing.positions, packing=packing)
+        if not self.parallel.is_last_stage:
+            self.p2p.send(output, FORWARDS)
+            return output
+        if self.definition.scores:
+            return output[:, 0]
+        targets = packing.targets - self.stage.vocabulary.start
+        temperature = self.job.setup.training.temperature
+        return log_probabilities(output, targets, temperature, self.stage.group)
+
+    def _shard(self) -> None:
+        """Apply FSDP. It also implements CPU offload of weights, for which a group of one rank is enough."""
+        ranks = (
+            self.parallel.shard_group if self.parallel.replica.sharding == "full" else (self.parallel.rank,)
+        )
+        device = self.world.device.type
+        mesh = DeviceMesh.from_group(self.world.groups[ranks], device)
+        policy = (
+            CPUOffloadPolicy(pin_memory=device == "cuda") if self.plan.weights_on_cpu else OffloadPolicy()
+        )
+        for module in (*self.stage.model.layers, self.stage):
+            sharded: FSDPModule = fully_shard(
+                module, mesh=mesh, reshard_after_forward=True, offload_policy=policy
+            )
+            # Each loss is already divided by the tokens of the whole update.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    def _slices(self, of: Callable[[Tensor], Tensor | None]) -> Shards:
+        def local(tensor: Tensor | None) -> Tensor:
+            assert tensor is not None
+            return self.offload_buffer.resolve(
+                tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+            ).detach()
+
+        return {w.name: (box, local(of(self._parameters[w.name]))) for w, box in self._held.items()}
+
+
+def score(runner: ModelRunner, sequences: Sequence[Tokens], scored: Sequence[int]) -> dict[int, Floats]:
+    """Run a forward task. The last stage returns a value for the last `scored` tokens of each sequence."""
+    micro_batches = runner.micro_batches(sequences, range(len(sequences)))
+    packings = [runner.pack(sequences, scored, indexes) for indexes in micro_batches]
+    inputs = runner.inputs([packing.tokens for packing in packings])
+    found: dict[int, Floats] = {}
+    for indexes, packing, given in zip(micro_batches, packings, inputs, strict=True):
+        output = runner.forward(given, packing)
+        if runner.parallel.is_last_stage and indexes:
+            ends = np.cumsum([scored[index] for index in indexes])
+            if packing.group:
+                own, output = output, torch.zeros(ends[-1], device=output.device)
+                output[packing.outputs] = own
+                dist.all_reduce(output, group=packing.group)
+            found.update(zip(indexes, np.split(output.cpu().numpy(), ends[:-1]), strict=True))
+    return found

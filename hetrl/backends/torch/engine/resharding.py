@@ -1,0 +1,200 @@
+"""Moves tensors between parallel layouts, a layer at a time: weight syncs, gradients and checkpoints.
+
+Every rank computes the same schedule of messages, and runs its own part of it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hetrl.backends.torch.engine.parallel_state import ParallelState, Ranks
+from hetrl.backends.torch.engine.rank_topology import RankTopology
+from hetrl.backends.torch.engine.weight_shards import Box, Weight, contains, index_of
+from hetrl.backends.torch.engine.world import World
+
+Boxes = tuple[tuple[int, Box], ...]
+"""Ranks, each with its shard of one tensor."""
+ShardMap = Callable[[Weight], Boxes]
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+Shards = Mapping[str, tuple[Box, Tensor]]
+"""A rank's shard of each tensor, by name."""
+
+
+class TensorChunk(NamedTuple):
+    """A block of a tensor that each rank holds either entirely or not at all."""
+
+    name: str
+    box: Box
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.box))
+
+
+class Bucket(NamedTuple):
+    """The chunks of one layer with the same source and destination ranks, sent as one flat buffer."""
+
+    src_ranks: Ranks
+    dst_ranks: Ranks
+    chunks: list[TensorChunk]
+
+
+class Message(NamedTuple):
+    round: int  # negative while terms are summed
+    source: int
+    target: int
+    piece: int
+    pieces: int
+
+
+def shard_map(
+    states: Iterable[ParallelState], part: Callable[[Weight, ParallelState], Box | None]
+) -> ShardMap:
+    everyone = list(states)
+    return lambda weight: tuple(
+        (parallel.rank, box) for parallel in everyone if (box := part(weight, parallel))
+    )
+
+
+def buckets_by_unit(weights: Sequence[Weight], source: ShardMap, target: ShardMap) -> dict[int, list[Bucket]]:
+    """Bucket each layer's chunks. Layers are interleaved, so that all pipeline stages send at once."""
+    chunks = cache(_chunks)
+    units: dict[int, dict[tuple[Ranks, Ranks], list[TensorChunk]]] = defaultdict(lambda: defaultdict(list))
+    for weight in sorted(weights, key=lambda weight: weight.unit * _GOLDEN % 1):
+        for box, src_ranks, dst_ranks in chunks(source(weight), target(weight)):
+            units[weight.unit][src_ranks, dst_ranks].append(TensorChunk(weight.name, box))
+    return {unit: [Bucket(*ranks, own) for ranks, own in found.items()] for unit, found in units.items()}
+
+
+def _chunks(source: Boxes, target: Boxes) -> list[tuple[Box, Ranks, Ranks]]:
+    def having(boxes: Boxes, chunk: Box) -> Ranks:
+        return tuple(sorted({rank for rank, box in boxes if contains(box, chunk)}))
+
+    edges = zip(*(box for _, box in source + target), strict=True)
+    cuts = [sorted({end for edge in axis for end in (edge.start, edge.stop)}) for axis in edges]
+    grid = product(*([range(*ends) for ends in pairwise(axis)] for axis in cuts))
+    return [(chunk, having(source, chunk), having(target, chunk)) for chunk in grid]
+
+
+def broadcast_messages(topology: RankTopology, src_ranks: Ranks, dst_ranks: Ranks) -> Iterator[Message]:
+    """The messages of a broadcast from ranks that hold identical values."""
+    pieces = len(set(dst_ranks) - set(src_ranks))
+    for piece in range(pieces):
+        yield from (
+            Message(*hop, piece, pieces) for hop in topology.broadcast_tree(src_ranks, dst_ranks, piece)
+        )
+
+
+def all_reduce_messages(topology: RankTopology, src_ranks: Ranks, dst_ranks: Ranks) -> Iterator[Message]:
+    """The messages of an all-reduce: each destination reduces one piece up a tree, then broadcasts it.
+
+    All ranks get identical bits, and a link between regions carries the bucket once each way.
+    """
+    for piece, root in enumerate(dst_ranks):
+        for turn, source, target in topology.broadcast_tree([root], src_ranks, piece):
+            yield Message(-turn, target, source, piece, len(dst_ranks))
+        yield from (
+            Message(*hop, piece, len(dst_ranks)) for hop in topology.broadcast_tree([root], dst_ranks, piece)
+        )
+
+
+class Resharder:
+    def __init__(
+        self,
+        world: World,
+        weights: Sequence[Weight],
+        source: ShardMap,
+        target: ShardMap,
+        reduce: bool = False,
+    ) -> None:
+        """Source ranks hold equal values. With `reduce` they hold addends, and include every destination."""
+        self._world, self._reduce, rank = world, reduce, world.rank
+        schedule: Callable[..., Iterator[Message]] = all_reduce_messages if reduce else broadcast_messages
+
+        @cache
+        def own_messages(src_ranks: Ranks, dst_ranks: Ranks) -> list[Message]:
+            return [m for m in schedule(world.topology, src_ranks, dst_ranks) if rank in (m.source, m.target)]
+
+        self.units = {
+            unit: [
+                (bucket, own_messages(bucket.src_ranks, bucket.dst_ranks))
+                for bucket in buckets
+                if rank in bucket.src_ranks + bucket.dst_ranks
+            ]
+            for unit, buckets in buckets_by_unit(weights, source, target).items()
+        }
+
+    @property
+    def unique_chunks(self) -> list[TensorChunk]:
+        """The chunks that this rank counts in a global norm. Each is counted on exactly one rank."""
+        buckets = (bucket for unit in self.units.values() for bucket, _ in unit)
+        return [
+            chunk for bucket in buckets if bucket.dst_ranks[0] == self._world.rank for chunk in bucket.chunks
+        ]
+
+    def run(self, source: Shards, targets: Sequence[Shards], dtype: torch.dtype) -> None:
+        for unit in self.units:
+            self.run_unit(unit, source, targets, dtype)
+
+    def run_unit(self, unit: int, source: Shards, targets: Sequence[Shards], dtype: torch.dtype) -> None:
+        """Reshard one layer. Every rank must go through `units` in the same order."""
+        rank, rounds, arriving = self._world.rank, defaultdict(list), []
+        for bucket, messages in self.units[unit]:
+            holds = rank in bucket.src_ranks
+            if holds and not self._reduce:
+                _write(((chunk, view(source, chunk)) for chunk in bucket.chunks), targets)
+            if messages:
+                flat = torch.empty(sum(c.size for c in bucket.chunks), dtype=dtype, device=self._world.device)
+                for chunk, values in _unpacked(bucket, flat) if holds else ():
+                    values.copy_(view(source, chunk))
+                for message in messages:
+                    start, stop = (len(flat) * (message.piece + end) // message.pieces for end in (0, 1))
+                    if start < stop:
+                        rounds[message.round].append((message, flat[start:stop]))
+                if self._reduce or not holds:
+                    arriving.append((bucket, flat))
+        for number in sorted(rounds):
+            self._round(rounds[number])
+        for bucket, flat in arriving:
+            if rank in bucket.dst_ranks:
+                _write(_unpacked(bucket, flat), targets)
+
+    def _round(self, messages: Sequence[tuple[Message, Tensor]]) -> None:
+        operations, terms = [], []
+        for message, piece in messages:
+            if message.source == self._world.rank:
+                operations.append(dist.P2POp(dist.isend, piece, message.target))
+                continue
+            if message.round < 0:
+                terms.append((piece, piece := torch.empty_like(piece)))
+            operations.append(dist.P2POp(dist.irecv, piece, message.source))
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        for total, term in terms:
+            total += term
+
+
+def view(slices: Shards, chunk: TensorChunk) -> Tensor:
+    box, tensor = slices[chunk.name]
+    return tensor if box == chunk.box else tensor[index_of(chunk.box, box)]
+
+
+def _unpacked(bucket: Bucket, flat: Tensor) -> Iterator[tuple[TensorChunk, Tensor]]:
+    for chunk, values in zip(bucket.chunks, flat.split([chunk.size for chunk in bucket.chunks]), strict=True):
+        yield chunk, values.view([len(edge) for edge in chunk.box])
+
+
+def _write(chunks: Iterable[tuple[TensorChunk, Tensor]], targets: Sequence[Shards]) -> None:
+    for chunk, values in chunks:
+        for target in targets:
+            if chunk.name in target and contains(target[chunk.name][0], chunk.box):
+                view(target, chunk).copy_(values)

@@ -1,0 +1,1 @@
+"""Runs a plan on verl. Start at `runner.py`."""
