@@ -1,48 +1,50 @@
 """Find a plan, and evaluate one."""
 
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from hetrl.backends.verl.search.dispatch import Report, best_seconds, search
-from hetrl.cost.estimate import estimate
-from hetrl.cost.evaluator import Evaluator
-from hetrl.errors import InputError
-from hetrl.solver.budget import Progress
-from hetrl.solver.completion import complete, is_complete
-from hetrl.solver.job import (
+from hetrl.arguments import (
     check_prices,
     checked_evaluator,
     read_earlier,
     read_engine,
     read_goal,
-    read_ilp_options,
     read_job,
     read_limits,
+    read_solver,
 )
-from hetrl.solver.moved import moved
-from hetrl.solver.outcome import Limits, Searched
-from hetrl.solver.proof import renewed
-from hetrl.solver.remedy import no_plan
-from hetrl.solver.solve import SOLVERS, Solver
+from hetrl.backends.base import WORTH_MOVING, EngineTasks
+from hetrl.backends.registry import backend_of, evaluator_for
+from hetrl.completion import complete
+from hetrl.cost.constraints import broken_constraints
+from hetrl.cost.estimate import estimate
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
+from hetrl.cost.plan_tasks import evaluate_tasks
+from hetrl.errors import InputError
+from hetrl.no_fit import no_plan, too_slow
+from hetrl.proof import Proof, renewed
+from hetrl.report.differences import moved
+from hetrl.solver.budget import Budget, Progress
+from hetrl.solver.problem import Options, SearchResult
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.fields import read_choice
+from hetrl.spec.engines import Engine
 from hetrl.spec.load import Source, load_cluster, load_plan, source_name
 from hetrl.spec.plan import Plan, Search
 from hetrl.spec.wording import within
 from hetrl.spec.workload import Workload
 
 if TYPE_CHECKING:
-    from hetrl.backends.verl.reading import Reading
+    from hetrl.backends.verl.reading import ParsedLaunch
+
+_WRITING_SECONDS = 1e-4  # for each GPU, which the search leaves of a time limit
 
 
 def plan(
     cluster: Source | Cluster,
     workload: Source | Workload | None = None,
     *,
-    verl: "str | PathLike[str] | Reading | None" = None,
+    verl: "str | PathLike[str] | ParsedLaunch | None" = None,
     mean_prompt: float | None = None,
     mean_response: float | None = None,
     model: str | None = None,
@@ -65,7 +67,8 @@ def plan(
     The search stops by itself, at either limit, or on KeyboardInterrupt, and returns its best so far.
     Unless a time limit cuts it short, the same `seed` and `evaluations` give the same plan.
     `engine` overrides the workload's; for verl, only what verl can run is searched. A plan is optimal once
-    it is proven to be within `gap` of the best. The `ilp` solver stops there, or after a minute if it has no
+    it is proven to be within `gap` of the best of those that `search.bound_holds_for` names.
+    The `ilp` solver stops there, or after a minute if it has no
     time limit; it begins from the hybrid's plan if `warm_start`, and hands its programmes to `backend`.
 
     `verl` is the path of a launch of verl, in place of a workload. The plan then carries it, with changes to
@@ -78,95 +81,124 @@ def plan(
 
     Raises `InputError` for a mistake, and `NoFitError` if nothing fits or keeps to `max_step_seconds`.
     """
-    began = time.monotonic()
-    with within("solver"):
-        method: Solver = read_choice(solver, SOLVERS)
-    limits = read_ilp_options(
-        read_limits(time_limit_seconds, evaluations, seed, gap), method, warm_start, backend
+    options = read_solver(
+        read_limits(time_limit_seconds, evaluations, seed, gap), solver, warm_start, backend
     )
-    limits = read_goal(limits, method, objective, max_step_seconds)
-    earlier = None if from_plan is None else read_earlier(method, from_plan)
-    limits = limits._replace(earlier=earlier)
+    options, budget = read_goal(options, objective, max_step_seconds), Budget(options.time_limit, progress)
+    options = options._replace(earlier=None if from_plan is None else read_earlier(options.solver, from_plan))
     if (workload is None) == (verl is None):
         raise InputError("give either a workload or a launch of verl")
     hints: dict[str, Any] = {"mean_prompt": mean_prompt, "mean_response": mean_response}
     hints |= {"model": model, "reward_model": reward_model}
     if verl is not None:
-        return _for_launch(cluster, verl, hints, engine, method, limits, progress)
+        return _for_launch(cluster, verl, hints, engine, options, budget)
     for name, hint in hints.items():
         if hint is not None:
             raise InputError("is only for a launch of verl; a workload says it itself", name)
 
     assert workload is not None
-    evaluator = read_job(cluster, workload, engine)
-    if limits.goal.objective == "cost":
+    evaluator = read_job(cluster, workload, engine, options.earlier)
+    if options.goal.objective == "cost":
         check_prices(evaluator, cluster)
-    restricted = evaluator.workload.engine != "torch"
-    if restricted and limits.seconds:  # half is for the plan that it is compared with
-        limits = limits._replace(seconds=limits.seconds / 2)
-    outcome = _successful(search(evaluator, method, limits, progress))
-    return _plan_of(outcome, limits, began, _unrestricted(outcome, limits, progress) if restricted else {})
+    budget.reserve(_WRITING_SECONDS * len(evaluator.topology.names))
+    return _for_workload(evaluator, options, budget)
+
+
+def _for_workload(evaluator: Evaluator, options: Options, budget: Budget) -> Plan:
+    backend, goal = backend_of(evaluator.workload), options.goal
+    other = backend.compared_with if goal.objective == "time" else None
+    with budget.share(0.8 if other else 1.0):
+        result = backend.search(evaluator, options, budget)
+    if kept := _kept(evaluator, options, result):
+        chosen, step = kept
+    elif result.best and goal.allows(result.best.step):
+        chosen, step = EngineTasks(result.evaluator, result.best.space.write(result.best)), result.best.step
+    else:
+        raise no_plan(evaluator, result, options, budget)
+    result.stopped = result.how_it_stopped(budget)
+    alternatives = alternative(evaluator, other, options, budget) if other else {}
+    return _plan_of(chosen, step, result, options, budget.seconds_spent, alternatives)
+
+
+def _kept(
+    evaluator: Evaluator, options: Options, result: SearchResult
+) -> tuple[EngineTasks, EvaluatedPlan] | None:
+    """What is left of the earlier plan, unless the search's is better by enough to be worth a move."""
+    if not options.earlier or not (kept := backend_of(evaluator.workload).kept(evaluator, options.earlier)):
+        return None
+    step, goal = evaluate_tasks(kept.evaluator, kept.tasks), options.goal
+    leeway = min(WORTH_MOVING, options.gap) if options.solver == "hybrid" else 0.0
+    is_beaten = result.best and result.best.loss + leeway + 1e-12 < goal.loss_of(step)
+    is_allowed = goal.allows(step) and not any(broken_constraints(kept.evaluator, step))
+    return (kept, step) if is_allowed and not is_beaten else None
+
+
+def alternative(
+    evaluator: Evaluator, engine: Engine, options: Options, budget: Budget
+) -> dict[str, float | None]:
+    """The quickest step that `hybrid` finds for the same job on another engine; None if nothing fits."""
+    workload = evaluator.workload.model_copy(update={"engine": engine})
+    if budget.is_spent:
+        return {}
+    brief = Options(evaluations=options.evaluations, seed=options.seed, baselines=False)
+    best = (
+        backend_of(workload).search(evaluator_for(evaluator.topology.cluster, workload), brief, budget).best
+    )
+    if best and best.step.violation <= 1:
+        return {engine: best.step.seconds}
+    return {} if budget.cut_short else {engine: None}
 
 
 def _for_launch(
     cluster: Source | Cluster,
-    launch: "str | PathLike[str] | Reading",
+    launch: "str | PathLike[str] | ParsedLaunch",
     hints: dict[str, Any],
     engine: str | None,
-    solver: Solver,
-    limits: Limits,
-    progress: Report,
+    options: Options,
+    budget: Budget,
 ) -> Plan:
-    from hetrl.backends.verl.reading import Reading, read_launch
-    from hetrl.backends.verl.search.from_launch import LaunchOutcome
+    from hetrl.backends.verl.reading import ParsedLaunch, read_launch
+    from hetrl.backends.verl.search.from_launch import LaunchPlanner
     from hetrl.backends.verl.text.launch_workload import Hints
 
-    began, nodes = time.monotonic(), load_cluster(cluster)
-    reading = launch if isinstance(launch, Reading) else read_launch(fspath(launch), Hints(**hints))
-    if limits.goal.objective == "cost":
-        check_prices(Evaluator(nodes, reading.launch.workload), cluster)
-    outcome = LaunchOutcome(nodes, reading, read_engine(engine), solver, limits, progress)
-    found = _plan_of(_successful(outcome), limits, began, {})
-    assert found.estimate
-    estimated = found.estimate.model_copy(update=outcome.notes_beside(found.estimate))
-    return found.model_copy(update={"estimate": estimated, "launch": outcome.saved(found.tasks)})
+    nodes = load_cluster(cluster)
+    parsed = launch if isinstance(launch, ParsedLaunch) else read_launch(fspath(launch), Hints(**hints))
+    if options.goal.objective == "cost":
+        check_prices(evaluator_for(nodes, parsed.launch.workload), cluster)
+    planner = LaunchPlanner(nodes, parsed, read_engine(engine))
+    result, best = planner.best_launch(options, budget)
+    if not options.goal.allows(best.step):
+        raise too_slow(result, best.step, options)
+    result.stopped, chosen = result.how_it_stopped(budget), EngineTasks(best.evaluator, best.tasks())
+    step = evaluate_tasks(chosen.evaluator, chosen.tasks)
+    return planner.with_launch(_plan_of(chosen, step, result, options, budget.seconds_spent, {}), best)
 
 
-def _successful(outcome: Searched) -> Searched:
-    if not outcome.best or not outcome.goal.allows(outcome.best.step):
-        raise no_plan(outcome)
-    return outcome
-
-
-def _plan_of(outcome: Searched, limits: Limits, began: float, alternatives: dict[str, float | None]) -> Plan:
-    assert outcome.best
-    evaluator, step, tasks = outcome.evaluator, outcome.best.step, outcome.best.tasks()
+def _plan_of(
+    chosen: EngineTasks,
+    step: EvaluatedPlan,
+    result: SearchResult,
+    options: Options,
+    seconds: float,
+    alternatives: dict[str, float | None],
+) -> Plan:
+    evaluator, tasks, _ = chosen
+    cluster, workload = evaluator.topology.cluster, evaluator.workload
+    bound = result.bound if result.evaluator.workload.engine == workload.engine else None
     record = Search(
+        **Proof(evaluator, options.goal, bound).record(step, options.gap),
+        solver=options.solver,
+        seed=options.seed,
+        seconds=seconds,
+        evaluations=result.evaluations,
+        stopped=result.stopped,
+        baselines=result.baselines,
         alternatives=alternatives,
-        **outcome.proof.record(step, limits.ilp.gap),
-        solver=outcome.solver,
-        seed=limits.seed,
-        seconds=time.monotonic() - began,
-        evaluations=outcome.evaluations,
-        stopped=outcome.budget.stopped,
-        baselines=outcome.baselines,
-        moved=moved(limits.earlier, evaluator.topology.cluster, tasks) if limits.earlier else (),
+        moved=moved(options.earlier, cluster, tasks) if options.earlier else (),
     )
-    restricted = evaluator.workload.engine != "torch"
     return Plan(
-        cluster=evaluator.topology.cluster,
-        workload=evaluator.workload,
-        tasks=tasks,
-        estimate=estimate(evaluator, step),
-        search=renewed(record, evaluator, tasks, step) if restricted else record,  # no bound covers experts
+        cluster=cluster, workload=workload, tasks=tasks, estimate=estimate(evaluator, step), search=record
     )
-
-
-def _unrestricted(outcome: Searched, limits: Limits, progress: Report) -> dict[str, float | None]:
-    if outcome.budget.stopped != "interrupted" and limits.goal.objective == "time":
-        with suppress(KeyboardInterrupt):
-            return {"torch": best_seconds(outcome.evaluator, "torch", limits, progress)}
-    return {}
 
 
 def evaluate(plan: Source | Plan) -> Plan:
@@ -178,17 +210,12 @@ def evaluate(plan: Source | Plan) -> Plan:
     loaded = load_plan(plan)
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
-    given, warnings = loaded.tasks, []
-    if loaded.workload.engine != "torch" and not loaded.launch:
-        from hetrl.backends.verl.expressing import express
-
-        try:  # so that the open choices are made as verl needs them
-            found = express(loaded)
-            settled = is_complete(given) and given["rollout"].memory_share is not None
-            evaluator, given = found.evaluator, given if settled else found.tasks
-        except InputError as error:
-            warnings.append(f"`hetrl export` would refuse this plan: {error}.")
+    evaluator, given, refusals = backend_of(loaded.workload).typed(evaluator, loaded)
     tasks, step = complete(evaluator, given)
+    warnings = [
+        *refusals,
+        *(f"It breaks a constraint: {each}." for each in broken_constraints(evaluator, step)),
+    ]
     figures = estimate(evaluator, step)
     fresh = {
         "workload": evaluator.workload,

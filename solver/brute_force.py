@@ -1,120 +1,88 @@
-"""The best plan for a tiny case, found by enumeration. Exact solvers are checked against it.
+"""The best plan of a search space, found by enumeration. `ilp` is checked against it.
 
-It covers every plan that a plan file can hold, apart from `tokens` and `expert_parallel`. A plan is left out
-only by a rule marked Symmetry, Dominance or Bound, here or in the modules that this one imports, and only
-`Evaluator.step` can make a plan the best.
+It shares the space's columns and the evaluator with the solvers, and nothing else. It passes a plan over
+only if the tasks on one GPU, which take turns there, already take longer than the best step so far.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from itertools import combinations, pairwise
 
 import numpy as np
 
-import hetrl
-from all_tunings import Room
-from hetrl.cost.constants import SAFE_MEMORY_SHARE
-from hetrl.cost.evaluator import Evaluator
+from hetrl.arguments import read_job
+from hetrl.backends.registry import backend_of
+from hetrl.cost.evaluator import EvaluatedPlan
+from hetrl.cost.topology import Floats, indexes_of
+from hetrl.cost.weight_sync import WEIGHT_USERS
+from hetrl.solver.budget import Budget
+from hetrl.solver.cells import union
+from hetrl.solver.problem import Goal
+from hetrl.solver.space import Candidate, Placement, Space, Unit
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.load import Source, load_cluster, load_workload
-from hetrl.spec.workload import Task, Workload
-from step_bounds import Bounds, Drafts, Order
-from task_drafts import Level, root
-
-# Steps closer than this share of their time differ only by rounding.
-_TIE = 1e-12
-# These two set how soon the search ends, but not what it finds.
-_DEADLINES = (1.2, 1.4, 1.7, 2, 2.5, 3, 4, 6, math.inf)  # over the first bound, tried until one is met
-_TURNS: Order = (
-    "actor_train",
-    "rollout",
-    "actor_logprob",
-    "critic_train",
-    "critic_value",
-    "reference",
-    "reward",
-)
+from hetrl.spec.load import Source
+from hetrl.spec.workload import Workload
 
 
-def optimum(cluster: Source | Cluster, workload: Source | Workload) -> hetrl.Plan | None:
-    """The quickest plan that fits, else the quickest that is marginal, else None."""
-    evaluator = Evaluator(load_cluster(cluster), load_workload(workload))
-    for fullness in (SAFE_MEMORY_SHARE, 1.0):
-        if found := _Search(evaluator, fullness).run():
-            drafts, order = found
-            tasks = {task: drafts[task].written(order.index(task)) for task in evaluator.works}
-            plan = hetrl.Plan(cluster=evaluator.topology.cluster, workload=evaluator.workload, tasks=tasks)
-            return hetrl.evaluate(plan)
-    return None
+def optimum(cluster: Source | Cluster, workload: Source | Workload) -> EvaluatedPlan | None:
+    """The quickest plan that fits, of the first space that has one; else the quickest that barely fits."""
+    evaluator = read_job(cluster, workload)
+    spaces = list(backend_of(evaluator.workload).spaces(evaluator, Budget()))
+    searches = (*((space, 0) for space in spaces), (spaces[-1], 1))
+    return next(filter(None, (_Enumeration(*search).best() for search in searches)), None)
 
 
-class _Search:
-    """Depth first, through the plans that fill no memory beyond `fullness`."""
+class _Enumeration:
+    def __init__(self, space: Space, violation: float) -> None:
+        self._space, self._violation = space, violation
+        self._best: EvaluatedPlan | None = None
 
-    def __init__(self, evaluator: Evaluator, fullness: float) -> None:
-        self.evaluator, self.topology, self.fullness = evaluator, evaluator.topology, fullness
-        self.bounds = Bounds(evaluator)
-        self.free = fullness * self.topology.memory - self.topology.reserve
-        self.best: tuple[Drafts, Order] | None = None
-        self.deadline = math.inf  # what a step must be under to be the best
-        # Whose draft is split at each depth: all GPUs, then each outline and residence, then all tunings.
-        tasks = [task for task in _TURNS if task in evaluator.works]
-        self.agenda = tasks + [task for task in tasks for _ in range(2)] + tasks
+    def best(self) -> EvaluatedPlan | None:
+        idle = np.zeros(len(self._space.evaluator.topology.names))
+        for units in self._space.groupings:
+            self._extend([list(self._columns(unit)) for unit in units], (), idle)
+        return self._best
 
-    def run(self) -> tuple[Drafts, Order] | None:
-        drafts, room = {}, tuple(self.free.tolist())
-        for task in self.evaluator.works:
-            if not (draft := root(self.evaluator, task, room)):
-                return None
-            drafts[task] = draft
-        seconds = {task: draft.busy_seconds for task, draft in drafts.items()}
-        for factor in _DEADLINES:
-            self.deadline = factor * self.bounds.longest_chain(drafts, seconds)
-            self._visit(drafts, dict.fromkeys(drafts, room), 0)
-            if self.best:
-                break
-        return self.best
+    def _columns(self, unit: Unit) -> Iterator[tuple[Placement, Floats]]:
+        """Each once, with how long it keeps each GPU busy."""
+        space, seen = self._space, set()
+        for placement in space.placements(unit):
+            if (column := space.column(placement)) and column.violation <= self._violation:
+                layouts, busy = space.exact_layouts(placement), np.zeros(len(space.evaluator.topology.names))
+                shares = [share for layout in layouts.values() for share in layout.shares]
+                replicas = [(group.config, group.gpus.tolist(), sequences) for group, sequences in shares]
+                if (key := repr((placement.footprint, column.offload, replicas))) not in seen:
+                    seen.add(key)
+                    for layout in layouts.values():
+                        busy[indexes_of(layout.mask)] += layout.seconds
+                    yield placement, busy
 
-    def _visit(self, drafts: Drafts, rooms: Mapping[Task, Room], depth: int) -> None:
-        seconds = {task: draft.least_seconds(rooms[task]) for task, draft in drafts.items()}
-        if not self.bounds.may_end_by(drafts, seconds, self.deadline):
-            return
-        if depth == len(self.agenda):
-            self._try_orders(drafts)
-            return
-        task = self.agenda[depth]
-        for part in drafts[task].split(rooms[task]):
-            least = max(seconds[task], part.busy_seconds + drafts[task].added_seconds)
-            if not self.bounds.may_end_by(drafts, {**seconds, task: least}, self.deadline):
-                break  # the parts that follow are no quicker
-            chosen = {**drafts, task: part}
-            if part.level != Level.RESIDENCE:
-                self._visit(chosen, rooms, depth + 1)
-            elif self._hosts_hold(chosen):
-                self._visit(chosen, self._rooms(chosen), depth + 1)
+    def _extend(
+        self, menus: list[list[tuple[Placement, Floats]]], chosen: tuple[Placement, ...], busy: Floats
+    ) -> None:
+        if menus:
+            for placement, own in sorted(menus[-1], key=lambda entry: (busy + entry[1]).max()):
+                if (busy + own).max() < (self._best.seconds if self._best else math.inf):
+                    self._extend(menus[:-1], (placement, *chosen), busy + own)
+        elif self._is_in_space(chosen):
+            for order in self._space.orders:
+                found = self._space.evaluate(Candidate(chosen, order), Goal(), exact=True)
+                if not found or found.step.violation > self._violation:
+                    return  # in any order
+                self._best = min(filter(None, (self._best, found.step)), key=lambda step: step.seconds)
 
-    def _rooms(self, drafts: Drafts) -> dict[Task, Room]:
-        """Bound: a task runs in what the others leave, and those still to choose can only take more."""
-        resident = {
-            task: draft.layout.holdings.state
-            for task, draft in drafts.items()
-            if draft.level >= Level.RESIDENCE and not draft.offload
+    def _is_in_space(self, chosen: Sequence[Placement]) -> bool:
+        space, footprints = self._space, {task: own.footprint for own in chosen for task in own.unit}
+        ranks = {
+            cell: sum(space.twin_rank(own.unit) for own in chosen if own.footprint & cell)
+            for cell in space.cells()
         }
-        taken = {task: sum(held for other, held in resident.items() if other != task) for task in drafts}
-        return {task: tuple((self.free - taken[task]).tolist()) for task in drafts}
-
-    def _hosts_hold(self, drafts: Drafts) -> bool:
-        """Bound: tasks that are still to choose can only add to what the hosts hold."""
-        held = np.zeros(len(self.free))
-        for draft in drafts.values():
-            if draft.level >= Level.RESIDENCE:
-                held += draft.layout.holdings.on_host + draft.offload * draft.layout.holdings.state
-        by_node = np.bincount(self.topology.node_of, held)
-        return bool((by_node <= self.fullness * self.topology.host_memory).all())
-
-    def _try_orders(self, drafts: Drafts) -> None:
-        layouts = {task: draft.layout for task, draft in drafts.items()}
-        offload = {task: draft.offload for task, draft in drafts.items()}
-        for order in self.bounds.orders(drafts):
-            step = self.evaluator.step(layouts, order, self.bounds.asynchronous, offload)
-            if step.fullness <= self.fullness and step.seconds < self.deadline:
-                self.best, self.deadline = (drafts, order), step.seconds * (1 - _TIE)
+        trainers = {user: trainer for trainer, users in WEIGHT_USERS.items() for user in users}
+        used = [union(layout.mask for layout in space.layouts(own).values()) for own in chosen]
+        return (
+            all(ranks[a] >= ranks[b] for cells in space.twins for a, b in pairwise(cells))
+            and all(
+                own.footprint == footprints[trainers[own.unit[0]]] for own in chosen if space.is_aligned(own)
+            )
+            and not (space.exclusive and any(a & b for a, b in combinations(used, 2)))
+        )

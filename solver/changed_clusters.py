@@ -1,9 +1,5 @@
-"""Change one thing in a cluster. More must not make a slower plan, and `--from` must be quick and good.
+"""Change one thing in a cluster. More must not make a slower plan, and `--from` must be quick and good."""
 
-python solver/changed_clusters.py [--every N] [--only TEXT]
-"""
-
-import argparse
 import copy
 import math
 import sys
@@ -14,7 +10,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from runs import Run, hetrl
-from search_cases import IRREGULAR, PAPER_GRID, Case, cases
+from search_cases import IRREGULAR, PAPER_GRID, Case, case_parser, cases
 
 TOLERANCES = {PAPER_GRID: 0.03, IRREGULAR: 0.05}
 REPLANNED_EXCESS, REPLANNING_TIME = 0.02, 1 / 3
@@ -51,7 +47,7 @@ def with_a_faster_link(cluster: dict[str, Any], rng: Random) -> dict[str, Any]:
 
 def run_case(case: Case, folder: Path) -> Changes:
     def plan(cluster: dict[str, Any], *options: object) -> Run:
-        return hetrl("plan", *case._replace(cluster=cluster).files(folder), *options)
+        return hetrl("plan", *case._replace(cluster=cluster).arguments(folder), *options)
 
     def excess(run: Run, other: Run) -> float:
         return (run.step_seconds or math.inf) / (other.step_seconds or sys.float_info.max) - 1
@@ -65,18 +61,13 @@ def run_case(case: Case, folder: Path) -> Changes:
         excess(replanned, fresh),
         replanned.search_seconds / (fresh.search_seconds or math.inf),
     )
-    print(f"{case.name:44}", *(f"{figure:15.1%}" for figure in changes), flush=True)
+    print(f"{case.name:60}", *(f"{figure:15.1%}" for figure in changes), flush=True)
     return changes
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--every", type=int, default=3, help="run one case in this many")
-    parser.add_argument("--only", default="", help="run the cases whose group or name has this text")
-    options = parser.parse_args()
-    if not (chosen := [case for case in cases(options.only) if case.group in TOLERANCES][:: options.every]):
-        parser.error(f"no case has {options.only!r} in its name")
-    print(f"{'case':44}", *(f"{name:>15}" for name in Changes._fields))
+    chosen = [case for case in cases(case_parser(__doc__, every=5).parse_args()) if case.group in TOLERANCES]
+    print(f"{'case':60}", *(f"{name:>15}" for name in Changes._fields))
     with tempfile.TemporaryDirectory() as scratch:
         found = [run_case(case, Path(scratch)) for case in chosen]
     for name, figures in zip(Changes._fields, zip(*found, strict=True), strict=True):

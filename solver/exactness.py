@@ -1,66 +1,70 @@
-"""Check `ilp`, with no gap and no warm start, against a brute-force enumeration on tiny seeded cases.
-
-python solver/exactness.py [--cases N] [--jobs N]
-"""
+"""Check `ilp`, with no gap and no warm start, against a brute force over the space on tiny seeded cases."""
 
 import argparse
-import statistics
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import hetrl
 from brute_force import optimum
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.spec.plan import Estimate
 from runs import BASELINES
 from tiny_cases import tiny_case
 
 MOST_SECONDS = 900
-TOLERANCE = 0.001
-ROUNDING = 1e-9
+TOLERANCE = 1e-5
+ENGINES = ("torch", "torch", "torch", "torch", "torch", "verl-fsdp", "verl-megatron")
 
 
 class Checked(NamedTuple):
     seconds: float  # that `ilp` took
     difference: float  # of its step from the enumeration's
+    hybrid_excess: float | None
     faults: list[str]
 
 
 def check(seed: int) -> Checked:
-    specs = tiny_case(seed)
+    specs = tiny_case(seed, ENGINES[seed % len(ENGINES)])
     best, began = optimum(*specs), time.perf_counter()
     try:
         plan = hetrl.plan(*specs, solver="ilp", gap=0, warm_start=False, time_limit_seconds=MOST_SECONDS)
     except hetrl.NoFitError as error:
         faults = [] if error.proven and not best else ["ilp has no plan, and no true proof that none fits"]
-        return Checked(time.perf_counter() - began, 0.0, faults)
+        return Checked(time.perf_counter() - began, 0.0, None, faults)
     seconds = time.perf_counter() - began
     if not best:
-        return Checked(seconds, 0.0, ["ilp has a plan, and the enumeration has none"])
-    difference = _estimate(plan).step_seconds / _estimate(best).step_seconds - 1
-    return Checked(seconds, difference, list(_faults(specs, plan, best)))
+        return Checked(seconds, 0.0, None, ["ilp has a plan, and the enumeration has none"])
+    others = dict(_other_solvers(specs, best))
+    excess = others["hybrid"] / best.seconds - 1 if "hybrid" in others else None
+    faults = [
+        f"{name} is under the optimum" for name in others if others[name] < best.seconds * (1 - TOLERANCE)
+    ]
+    return Checked(
+        seconds, _estimate(plan).step_seconds / best.seconds - 1, excess, [*faults, *_faults(plan, best)]
+    )
 
 
-def _faults(specs: tuple[Any, Any], plan: hetrl.Plan, best: hetrl.Plan) -> Iterator[str]:
-    found, true, again = _estimate(plan), _estimate(best), _estimate(hetrl.evaluate(plan.to_dict()))
-    if found.fits != true.fits or abs(found.step_seconds / true.step_seconds - 1) > TOLERANCE:
-        yield f"ilp has {found.step_seconds} s ({found.fits}), not {true.step_seconds} s ({true.fits})"
-    if abs(again.step_seconds / found.step_seconds - 1) > ROUNDING:
+def _other_solvers(specs: tuple[Any, Any], best: EvaluatedPlan) -> Iterator[tuple[str, float]]:
+    """The steps of their plans that fit as well."""
+    for solver in ("hybrid", *BASELINES):
+        with suppress(hetrl.NoFitError):
+            if (found := _estimate(hetrl.plan(*specs, solver=solver))).fits in ("yes", best.fits):
+                yield solver, found.step_seconds
+
+
+def _faults(plan: hetrl.Plan, best: EvaluatedPlan) -> Iterator[str]:
+    found, again = _estimate(plan), _estimate(hetrl.evaluate(plan.to_dict()))
+    if found.fits != best.fits or abs(found.step_seconds / best.seconds - 1) > TOLERANCE:
+        yield f"ilp has {found.step_seconds} s ({found.fits}), not {best.seconds} s ({best.fits})"
+    if abs(again.step_seconds / found.step_seconds - 1) > 1e-9:
         yield "evaluate gives another step time"
     if not plan.search or plan.search.status != "optimal":
         yield "ilp has no proof"
-    plans = [plan, best]
-    for solver in ("hybrid", *BASELINES):
-        with suppress(hetrl.NoFitError):
-            plans.append(hetrl.plan(*specs, solver=solver))
-    for search in filter(None, (bounded.search for bounded in plans)):
-        safe_only = (search.bound_holds_for or "").endswith("is yes")
-        steps = (e.step_seconds for e in map(_estimate, plans) if e.fits == "yes" or not safe_only)
-        if min(steps) < (search.lower_bound_seconds or 0) * (1 - ROUNDING):
-            yield f"a plan is under the bound of {search.solver}"
 
 
 def _estimate(plan: hetrl.Plan) -> Estimate:
@@ -72,14 +76,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=120)
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to run at once")
-    options = parser.parse_args()
-    done = []
+    options, done = parser.parse_args(), []
     with ProcessPoolExecutor(options.jobs) as pool:
         for seed, checked in enumerate(pool.map(check, range(options.cases))):
-            print(f"{seed:4}{checked.seconds:7.1f} s{checked.difference:+12.1e}", *checked.faults, flush=True)
+            figures = f"{checked.seconds:7.1f} s{checked.difference:+12.1e}{checked.hybrid_excess or 0:+8.1%}"
+            print(f"{seed:4}{figures}", *checked.faults, flush=True)
             done.append(checked)
     seconds, failed = [checked.seconds for checked in done], sum(bool(checked.faults) for checked in done)
-    print(f"ilp took a median of {statistics.median(seconds):.1f} s, and at most {max(seconds):.1f} s")
+    excesses = [checked.hybrid_excess for checked in done if checked.hybrid_excess is not None]
+    print(f"ilp took a median of {median(seconds):.1f} s, and at most {max(seconds):.1f} s")
+    print(f"hybrid is over the optimum by {fmean(excesses):.2%} in the mean, and at most {max(excesses):.1%}")
     print(f"largest difference {max(abs(checked.difference) for checked in done):.1e}; {failed} cases failed")
     return 1 if failed else 0
 

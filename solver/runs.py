@@ -2,17 +2,14 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from threading import Event, Thread
 
 PROFILES = Path(__file__).resolve().parent.parent / "profiles"
 CLUSTERS = ("single-region", "multi-region-hybrid", "multi-country", "multi-continent")
@@ -20,7 +17,6 @@ JOBS = [f"qwen3-{size}-{algorithm}" for size, algorithm in product(("4b", "8b", 
 BASELINES = ("uniform", "split", "grouped")
 MODES = ("sync", "async")
 GRID = [(cluster, f"{job}-{mode}") for cluster, job, mode in product(CLUSTERS, JOBS, MODES)]
-_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -33,44 +29,31 @@ class Run:
     mib: float
     baselines: Mapping[str, float] = field(default_factory=dict)  # the steps of those that have a plan
     search_seconds: float = 0.0
-    evaluations: int = 0
+
+    @property
+    def gap(self) -> float:
+        return 1 - self.bound_seconds / self.step_seconds if self.step_seconds else 1.0
 
 
 def specs(cluster: str, workload: str) -> tuple[Path, Path]:
     return PROFILES / "clusters" / f"{cluster}.yaml", PROFILES / "workloads" / f"{workload}.yaml"
 
 
-def hetrl(*arguments: object) -> Run:
+def hetrl(*arguments: object, source: Path = PROFILES.parent) -> Run:
+    """With the package that is in `source`."""
     began = time.perf_counter()
     command = [sys.executable, "-m", "hetrl", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile() as output:
-        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
-        peaks: dict[str, float] = {}
-        ended = Event()
-        Thread(target=_watch, args=(process.pid, peaks, ended), daemon=True).start()
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL, cwd=source)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-        ended.set()
         if process.returncode not in (0, 3):
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         plan = None if process.returncode else json.load(output)
-    largest = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    # The peaks of two processes may not meet, so their sum is at most too high.
-    mib = largest + sum(sorted(peaks.values())[:-1])
+    mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     if not plan:
         return Run(None, 0.0, seconds, mib)
     step, search = plan["estimate"]["step_seconds"], plan["search"]
     baselines = {name: seconds for name, seconds in search["baselines"].items() if seconds}
-    return Run(
-        step, search["lower_bound_seconds"], seconds, mib, baselines, search["seconds"], search["evaluations"]
-    )
-
-
-def _watch(pid: int, peaks: dict[str, float], ended: Event) -> None:
-    """Notes the peak MiB of a process and of its children. Only Linux tells."""
-    while not ended.wait(_POLL_SECONDS):
-        with suppress(OSError):
-            for member in (str(pid), *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
-                if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member}/status").read_text()):
-                    peaks[member] = int(found[1]) / 2**10
+    return Run(step, search["lower_bound_seconds"], seconds, mib, baselines, search["seconds"])

@@ -11,8 +11,8 @@ _VOCAB = 8000
 # By the number of GPUs. Plans multiply with each of these, so larger clusters get less of them. Tight memory
 # weakens the bounds that end an enumeration, so it goes with fewer tasks too.
 _TASKS = {
-    "roomy": {2: (5, 6, 7, 7), 3: (3, 4, 4, 5), 4: (3, 4, 4), 5: (2, 3, 3), 6: (2, 2, 3)},
-    "tight": {2: (3, 4, 5, 5), 3: (2, 3, 4, 4), 4: (2, 3, 3), 5: (2, 2, 3), 6: (2,)},
+    "roomy": {2: (4, 4, 4, 5), 3: (3, 3, 3, 4), 4: (2, 3, 3), 5: (2, 3, 3), 6: (2, 2, 2)},
+    "tight": {2: (3, 4, 4, 4), 3: (2, 3, 3, 3), 4: (2, 3, 3), 5: (2, 2, 3), 6: (2,)},
     "starved": {2: (2, 3, 4), 3: (2, 3), 4: (2,)},
 }
 _LAYERS = {2: (2, 3, 4), 3: (2, 3, 4), 4: (2, 3), 5: (2, 2, 3), 6: (2,)}
@@ -20,12 +20,14 @@ _SEQUENCES = {2: (4, 6, 8), 3: (4, 6, 8), 4: (4, 6, 8), 5: (4, 6), 6: (4, 6)}
 _HEADS = {2: (2, 4), 3: (2, 6), 4: (2, 4, 12), 5: (2, 3, 4), 6: (2, 2, 3)}
 
 
-def tiny_case(seed: int) -> tuple[Table, Table]:
+def tiny_case(seed: int, engine: str = "torch") -> tuple[Table, Table]:
     """A cluster of `2 + seed % 5` GPUs, and a workload for it."""
     rng, gpus = Random(seed), 2 + seed % 5
     memory = rng.choice(["roomy", "roomy", "tight", "tight", "starved" if gpus < 5 else "tight"])
     tasks = rng.choice(_TASKS[memory][gpus])
-    workload = _workload(rng, gpus, tasks)
+    workload = _workload(rng, gpus, tasks) | {"engine": engine}
+    if engine != "torch":  # verl updates on whole prompts
+        workload["updates_per_step"] = 1
     gpu_share, host_share = _memory_shares(rng, memory, gpus, tasks)
     need = _training_gib(workload)
     return _cluster(rng, gpus, gpu_share * need, host_share * need), workload

@@ -15,7 +15,7 @@ import hetrl
 from hetrl.backends.verl.changes import is_listed
 from hetrl.backends.verl.checking import check
 from hetrl.backends.verl.export import export
-from hetrl.backends.verl.reading import Reading, read_launch
+from hetrl.backends.verl.reading import ParsedLaunch, read_launch
 from hetrl.backends.verl.text.launch_workload import Hints
 from hetrl.backends.verl.text.placeholders import readable
 from hetrl.errors import HetRLError, InputError, NoFitError
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     overrides: list[str] | None = None  # where verl's own config can judge them
 
 
-def cluster_for(script: Path, reading: Reading) -> Cluster:
+def cluster_for(script: Path, reading: ParsedLaunch) -> Cluster:
     words = re.split(r"[^a-z0-9]+", script.stem.lower())
     gpu = next((gpu for word, gpu in HARDWARE.items() if word in words), "H100-SXM")
     like = {"gpu": gpu, "nic_gbps": 1600, "host_memory_gib": 2048}
@@ -69,7 +69,7 @@ def measure(script: Path, hints: Hints, seconds: float) -> Row:
     return Row(*row[:2], *planned(cluster, reading, seconds), words)
 
 
-def planned(cluster: Cluster, reading: Reading, seconds: float) -> tuple[str, float | None]:
+def planned(cluster: Cluster, reading: ParsedLaunch, seconds: float) -> tuple[str, float | None]:
     try:
         plan = hetrl.plan(cluster, verl=reading, time_limit_seconds=seconds)
     except HetRLError as error:

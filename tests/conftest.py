@@ -35,3 +35,9 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
     items.sort(key=lambda item: [not item.nodeid.startswith(f"tests/{start}") for start in SLOW])
+
+
+@pytest.fixture
+def no_comparison(monkeypatch):
+    """The search that a result is compared with takes most of the time."""
+    monkeypatch.setattr("hetrl.planner.alternative", lambda *_: {})

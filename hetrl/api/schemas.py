@@ -6,8 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from hetrl.api import limits
 from hetrl.errors import InputError
-from hetrl.solver.goal import Objective
-from hetrl.solver.solve import Solver
+from hetrl.solver.problem import Objective, SolverName
 from hetrl.spec.base import Spec
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.comparison import Comparison
@@ -44,7 +43,7 @@ class SearchRequest(Spec):
 
     cluster: Annotated[Cluster, BeforeValidator(_check_inline)]
     workload: Annotated[Workload, BeforeValidator(_check_inline)]
-    solver: Annotated[Solver, one_of(Solver)] = "hybrid"
+    solver: Annotated[SolverName, one_of(SolverName)] = "hybrid"
     time_limit_seconds: Annotated[float, *_number(0.001, limits.SEARCH_SECONDS)] | None = None
     seed: Annotated[int, whole(-(2**63), 2**64)] = 0
     evaluations: Annotated[int, *_integer(1, 10**12)] | None = None

@@ -14,13 +14,12 @@ from hetrl.api import limits
 from hetrl.api.logs import timestamp
 from hetrl.api.schemas import ComparisonRequest, JobKind, PlanRequest, PlanSummary, SearchRequest
 from hetrl.api.spec_lines import line_of
+from hetrl.arguments import check_prices, read_goal, read_job, read_limits, read_solver
 from hetrl.errors import InputError
 from hetrl.report.html.document import comparison_view, plan_view, report
 from hetrl.report.text import printable
 from hetrl.solver.budget import Progress
-from hetrl.solver.ilp.settings import DEFAULT_SECONDS
-from hetrl.solver.job import check_prices, read_goal, read_job, read_limits
-from hetrl.solver.solve import SOLVERS
+from hetrl.solver.problem import ILP_SECONDS, SOLVERS
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.document import parse_document
 from hetrl.spec.fields import read_table
@@ -54,7 +53,7 @@ def validate_search(kind: JobKind, body: bytes) -> ValidatedSearch:
     evaluator = read_job(request.cluster, request.workload)
     if isinstance(request, PlanRequest):
         bounds = read_limits(seconds, request.evaluations, request.seed, request.gap)
-        read_goal(bounds, request.solver, request.objective, request.max_step_seconds)
+        read_goal(read_solver(bounds, request.solver), request.objective, request.max_step_seconds)
         if request.objective == "cost":
             check_prices(evaluator, request.cluster)
     given = {key: value for key, value in keys.items() if value is not None}
@@ -96,7 +95,7 @@ def _parse_object(body: bytes, limit: Size) -> dict[str, Any]:
 
 def _time_limit(request: SearchRequest) -> float:
     runs_ilp = isinstance(request, ComparisonRequest) or request.solver == "ilp"
-    default = min(DEFAULT_SECONDS, limits.SEARCH_SECONDS) if runs_ilp else limits.SEARCH_SECONDS
+    default = min(ILP_SECONDS, limits.SEARCH_SECONDS) if runs_ilp else limits.SEARCH_SECONDS
     return request.time_limit_seconds or default
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from hetrl.cost.caching import forget_all
+from hetrl.cost.caching import clear_caches
 
 _MAX_CALLS = 1000
 _MAX_GROWTH = 256 * (2**20 if sys.platform == "darwin" else 2**10)  # 256 MiB, in ru_maxrss's unit
@@ -32,5 +32,5 @@ def clean_up() -> None:
     """Empty the caches, or exit if the process is old or has grown. The next call then starts a new one."""
     if next(_calls) >= _MAX_CALLS or _peak_memory() > _initial_memory + _MAX_GROWTH:
         os._exit(0)
-    forget_all()
+    clear_caches()
     gc.collect(1)

@@ -58,13 +58,14 @@ def apply(
     with within("--wait"):
         seconds = read_number(wait, 0, 1e9)
 
+    from hetrl.backends.registry import backend_of
     from hetrl.cli.run_monitor import RunMonitor, placement_rows
     from hetrl.launcher import entrypoint
     from hetrl.report.run import placement_view
 
     loaded, target = entrypoint.runnable(plan), entrypoint.RayTarget(address, seconds)
     folder = Path(output or Path("runs", Path(plan).stem))
-    if loaded.workload.engine != "torch":
+    if backend_of(loaded.workload).runs_on_verl:
         from hetrl.cli.apply_verl import apply_verl
         from hetrl.launcher.verl.runner import VerlRun
 
@@ -74,7 +75,9 @@ def apply(
         return
     if overrides or python is not None:
         given = show(overrides[0]) if overrides else "--python"
-        raise InputError(f"{given} is only for a verl plan, and this plan's engine is torch")
+        raise InputError(
+            f"{given} is only for a verl plan, and this plan's engine is {loaded.workload.engine}"
+        )
     assert loaded.estimate
     for warning in loaded.estimate.warnings:
         console.tell(f"Warning: {warning}")

@@ -13,7 +13,6 @@ from hetrl.launcher.claims import Claim
 from hetrl.launcher.manifest import MODEL
 from hetrl.report.run import placement_view, reward_line, step_line, times, times_view
 from hetrl.report.text import paragraph
-from hetrl.solver.earlier import gpu_names
 from hetrl.spec.metrics import STEP_MARK, StepRecord, read_metrics
 from hetrl.spec.plan import Plan
 
@@ -87,7 +86,7 @@ class RunMonitor:
 def placement_rows(plan: Plan, claims: Sequence[Claim]) -> list[dict[str, Any]]:
     tasks: dict[str, list[str]] = {}
     for name, task in sorted(plan.tasks.items(), key=lambda entry: entry[1].order or 0):
-        for gpu in (gpu for replica in task.replicas for gpu in gpu_names(replica)):
+        for gpu in (gpu for replica in task.replicas for gpu in replica.gpus):
             tasks.setdefault(gpu, []).append(name)
     gpus = [(f"{claim.name}:{index}", claim.node) for claim in claims for index in claim.indexes]
     return [

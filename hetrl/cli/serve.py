@@ -7,7 +7,7 @@ import typer
 
 from hetrl.cli.shared_options import named_as_typed
 from hetrl.errors import InputError
-from hetrl.solver.cores import usable_cores
+from hetrl.nodes.cores import usable_cores
 
 _USUAL_WORKERS = 4
 

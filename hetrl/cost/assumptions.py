@@ -3,23 +3,24 @@
 from collections.abc import Iterable, Iterator
 
 from hetrl.cost import constants
+from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import Topology, can_run, gpu_link_gbyte_s
-from hetrl.spec.abilities import foreign_models
+from hetrl.spec.plan_checks import foreign_models
 from hetrl.spec.workload import Workload
 
 _SHOWN = 3
 
 
-def assumptions(topology: Topology, workload: Workload) -> Iterator[str]:
+def assumptions(evaluator: Evaluator) -> Iterator[str]:
+    topology, workload = evaluator.topology, evaluator.workload
     corrections = topology.cluster.corrections
     if corrections and corrections.model_dump(exclude_defaults=True):
         yield "Times are scaled by the cluster's corrections."
     else:
         yield "Times are fitted to published runs with vLLM and FSDP or Megatron, not to this cluster."
-        if workload.engine == "torch":
-            yield "The torch engine has not been measured on a GPU; `hetrl calibrate` reads a run of it."
-    if workload.engine == "torch":
-        yield from (f"`hetrl apply` cannot run this: {problem}." for problem in foreign_models(workload))
+        if engine := evaluator.software.unmeasured:
+            yield f"The {engine} engine has not been measured on a GPU; `hetrl calibrate` reads a run of it."
+    yield from (f"`hetrl apply` cannot run this: {problem}." for problem in foreign_models(workload))
     yield from _about_gpus(topology, workload)
     yield from _about_nodes(topology)
     if any(link.latency_ms is None for link in topology.cluster.links):

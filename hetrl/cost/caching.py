@@ -9,8 +9,8 @@ _Result = TypeVar("_Result")
 _CLEARERS: list[Callable[[], None]] = []
 
 
-def remembered(most: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
-    """As `lru_cache`, until `forget_all`."""
+def cached(most: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+    """As `lru_cache`, until `clear_caches`."""
 
     def decorate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         cached = lru_cache(most)(function)
@@ -20,7 +20,7 @@ def remembered(most: int) -> Callable[[Callable[_Arguments, _Result]], Callable[
     return decorate
 
 
-def forget_all() -> None:
+def clear_caches() -> None:
     """For a process that plans again and again: full, they hold 100 MiB of no use to the next workload."""
     for clear in _CLEARERS:
         clear()

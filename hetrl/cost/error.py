@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hetrl.cost.constants import UNCHECKED_ERROR
-from hetrl.cost.evaluator import Evaluator, Step
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.fitted import ERRORS
 from hetrl.spec.corrections import is_suspect
 
@@ -32,7 +32,7 @@ class LikelyError(NamedTuple):
         return f"Likely error {self.total:.0%}: {self.base:.0%} on published {known}{widened}."
 
 
-def likely_error(evaluator: Evaluator, step: Step) -> LikelyError:
+def likely_error(evaluator: Evaluator, step: EvaluatedPlan) -> LikelyError:
     measured = evaluator.topology.cluster.task_factors
     calibrated = all(
         set(layout.gpu_types) <= set(measured.get(task, ())) for task, layout in step.layouts.items()
@@ -45,25 +45,25 @@ def likely_error(evaluator: Evaluator, step: Step) -> LikelyError:
     return LikelyError(ERRORS["calibrated" if calibrated else "whole_steps"], calibrated, widenings)
 
 
-def _unlike_placements(step: Step) -> Iterator[tuple[str, float]]:
+def _unlike_placements(step: EvaluatedPlan) -> Iterator[tuple[str, float]]:
     layouts = step.layouts.values()
     if len({name for layout in layouts for name in layout.gpu_types}) > 1:
         yield "mixed GPUs", ERRORS["mixed"]
     if len({region for layout in layouts for region in layout.regions}) > 1:
         yield "several regions", UNCHECKED_ERROR
-    if any(b.shape.uses_host for layout in layouts for b in layout.blocks):
+    if any(b.config.uses_host for layout in layouts for b in layout.groups):
         yield "work on the host", UNCHECKED_ERROR
     if max(layout.mask.bit_count() for layout in layouts) > _MOST_GPUS:
         yield "scale", UNCHECKED_ERROR
 
 
-def _unlike_jobs(evaluator: Evaluator, step: Step) -> Iterator[str]:
+def _unlike_jobs(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
     """What a calibration would have measured."""
     used = {name for layout in step.layouts.values() for name in layout.gpu_types}
     gpus = {gpu for machine in evaluator.topology.machines for gpu in machine.gpus}
     if any(gpu.name in used and gpu.architecture not in _ARCHITECTURES for gpu in gpus):
         yield "unmeasured GPUs"
-    if not _PARAMETERS[0] <= evaluator.works["rollout"].model.parameters <= _PARAMETERS[1]:
+    if not _PARAMETERS[0] <= evaluator.costs["rollout"].model.parameters <= _PARAMETERS[1]:
         yield "the model's size"
-    if evaluator.workload.engine == "torch":
-        yield "the torch engine"
+    if evaluator.software.unmeasured:
+        yield f"the {evaluator.software.unmeasured} engine"

@@ -7,28 +7,31 @@ import numpy as np
 from hetrl.cost.assumptions import assumptions
 from hetrl.cost.constants import GIB
 from hetrl.cost.error import likely_error
-from hetrl.cost.evaluator import Evaluator, Step
-from hetrl.cost.fullest import fullest
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
+from hetrl.cost.peak_memory import highest_peak
 from hetrl.cost.price import price_per_step
 from hetrl.cost.residency import peaks
+from hetrl.cost.routes import payload_rate
 from hetrl.cost.topology import Topology
+from hetrl.cost.traffic import region_link_seconds
 from hetrl.spec.plan import OTHER, Estimate, TaskEstimate, Transfer
 from hetrl.spec.workload import Task
 
 # The network is named as the bottleneck once it takes this share of the longest task.
 _NETWORK_BOUND = 0.25
+_NOTABLE_LINK = 0.02  # of the step
 
 
-def estimate(evaluator: Evaluator, step: Step) -> Estimate:
-    topology, work = evaluator.topology, evaluator.works["rollout"]
-    gpus, hosts, _ = peaks(topology, step.layouts, step.offloaded)
+def estimate(evaluator: Evaluator, step: EvaluatedPlan) -> Estimate:
+    topology, cost = evaluator.topology, evaluator.costs["rollout"]
+    gpus, hosts, *_ = peaks(topology, step.layouts, step.offloaded)
     used = np.flatnonzero(gpus).tolist()
     nodes = sorted(set(topology.node_of[used].tolist()))
     error = likely_error(evaluator, step)
     return Estimate(
         step_seconds=step.seconds,
         likely_error=round(error.total, 3),
-        tokens_per_second=work.sequences * work.tokens / step.seconds,
+        tokens_per_second=cost.sequences * cost.tokens / step.seconds,
         price_per_step=price_per_step(step),
         fits=step.fits,
         tasks={
@@ -37,14 +40,14 @@ def estimate(evaluator: Evaluator, step: Step) -> Estimate:
         transfers=tuple(_transfers(evaluator, step)),
         peak_memory_gib={topology.names[gpu]: _rounded(gpus[gpu]) for gpu in used},
         host_memory_gib={topology.machines[node].name: _rounded(hosts[node]) for node in nodes},
-        bottleneck=_bottleneck(topology, step),
+        bottleneck=" ".join([_bottleneck(topology, step), *_busiest_link(topology, step)]),
         warnings=tuple(_warnings(topology, step)),
-        assumptions=(str(error), *assumptions(topology, evaluator.workload)),
+        assumptions=(str(error), *assumptions(evaluator)),
     )
 
 
-def _transfers(evaluator: Evaluator, step: Step) -> Iterator[Transfer]:
-    for trainer, span in step.weight_moves.items():
+def _transfers(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[Transfer]:
+    for trainer, span in step.weight_syncs.items():
         if span.seconds:
             yield Transfer(name=f"{_role(trainer)} weights", start_seconds=span.start, seconds=span.seconds)
     if other := evaluator.other_seconds:
@@ -59,16 +62,16 @@ def _role(trainer: Task) -> str:
     return trainer.removesuffix("_train")
 
 
-def _warnings(topology: Topology, step: Step) -> Iterator[str]:
+def _warnings(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
     if step.fits == "no":
-        yield f"This plan does not fit: {fullest(topology, step)}."
+        yield f"This plan does not fit: {highest_peak(topology, step)}."
     elif step.fits == "marginal":
-        yield f"This plan may run out of memory: {fullest(topology, step)}."
+        yield f"This plan may run out of memory: {highest_peak(topology, step)}."
 
 
-def _bottleneck(topology: Topology, step: Step) -> str:
+def _bottleneck(topology: Topology, step: EvaluatedPlan) -> str:
     task = max(step.spans, key=lambda task: step.spans[task].seconds)
-    trainer, move = max(step.weight_moves.items(), key=lambda item: item[1].seconds)
+    trainer, move = max(step.weight_syncs.items(), key=lambda item: item[1].seconds)
     if move.seconds > step.spans[task].seconds:
         share = move.seconds / step.seconds
         return f"Moving the {_role(trainer)}'s new weights takes {share:.0%} of the step."
@@ -76,7 +79,21 @@ def _bottleneck(topology: Topology, step: Step) -> str:
     return f"{task} takes {share:.0%} of the step, {_cause(topology, step, task)}."
 
 
-def _cause(topology: Topology, step: Step, task: Task) -> str:
+def _busiest_link(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
+    """Of those between regions, if it is busy for long enough to notice."""
+    seconds = region_link_seconds(step).reshape(-1, 2)
+    if seconds.max(initial=0) > _NOTABLE_LINK * step.seconds:
+        place = int(seconds.argmax()) // 2
+        link, share = topology.cluster.links[place], seconds[place].max() / step.seconds
+        gigabytes = seconds[place].sum() * payload_rate(link.nominal_gbps) / 1e9
+        size = f"{gigabytes:,.0f}" if gigabytes >= 10 else f"{gigabytes:.2g}"
+        yield (
+            f"The link between {' and '.join(link.between)} carries {size} GB a step, "
+            f"and is busy for {share:.0%} of it."
+        )
+
+
+def _cause(topology: Topology, step: EvaluatedPlan, task: Task) -> str:
     layout, seconds = step.layouts[task], step.spans[task].seconds
     streams, sync = layout.streams, layout.sync.loads
     if streams is not None and streams.max() >= layout.compute_seconds:
@@ -86,8 +103,8 @@ def _cause(topology: Topology, step: Step, task: Task) -> str:
         return f"{sync.max() / seconds:.0%} of it syncing gradients over {link}"
     if task in step.offloaded and layout.host_copy_seconds > _NETWORK_BOUND * seconds:
         return "much of it copying its state to and from the host"
-    block, _ = max(layout.shares, key=lambda share: share.block.seconds(share.largest))
-    if task == "rollout" and block.seconds(1) > 0.6 * layout.compute_seconds:
+    group, _ = max(layout.shares, key=lambda share: share.group.seconds(share.largest))
+    if task == "rollout" and group.seconds(1) > 0.6 * layout.compute_seconds:
         return "waiting for the longest response, which more GPUs would not shorten"
     gpus, kinds = layout.mask.bit_count(), layout.gpu_types
     where = f"{gpus:,} {kinds[0] if len(kinds) == 1 else 'mixed'} GPU{'s' * (gpus > 1)}"

@@ -1,123 +1,157 @@
-"""A whole step: the tasks in their order, then the new weights."""
+"""A whole step: the tasks in their order, then the weight syncs."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property, lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from hetrl.cost.constants import ON_CPU, SAFE_MEMORY_SHARE
 from hetrl.cost.correction import correction
 from hetrl.cost.fitted import FITTED, Constants
 from hetrl.cost.layout import Layout
-from hetrl.cost.residency import choose_offload, peaks
-from hetrl.cost.schedule import Span, schedule
-from hetrl.cost.software import Software, software_on
+from hetrl.cost.passes import ForwardCost, TrainingCost
+from hetrl.cost.residency import Peaks, choose_offload, peaks
+from hetrl.cost.rollout import RolloutCost
+from hetrl.cost.schedule import Predecessors, Span, predecessors, schedule
+from hetrl.cost.software import Software
+from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
-from hetrl.cost.transfers import weight_seconds
-from hetrl.cost.work import Work
-from hetrl.spec.cluster import Cluster, Machine
+from hetrl.cost.weight_sync import WEIGHT_USERS, weight_sync_seconds
+from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import Fits
-from hetrl.spec.workload import Task, Workload
+from hetrl.spec.workload import KINDS, Constraints, Kind, Task, Workload
 
-WEIGHT_USERS: dict[Task, tuple[Task, ...]] = {
-    "actor_train": ("rollout", "actor_logprob"),
-    "critic_train": ("critic_value",),
+_TASK_COSTS: dict[Kind, type[TaskCost]] = {
+    "rollout": RolloutCost,
+    "forward": ForwardCost,
+    "train": TrainingCost,
 }
-LINKED = frozenset(task for trainer, users in WEIGHT_USERS.items() for task in (trainer, *users))
-"""The tasks that send or get new weights."""
 
 Score = tuple[float, float]
-"""Lower is better: first how badly it fits, then its seconds."""
+"""Lower is better: first the violation of memory, then the seconds."""
 
 
-def misfit(fullness: float) -> float:
-    """0 if it fits, 1 if it is marginal, and past that the share of the memory that it needs."""
-    return 0.0 if fullness <= SAFE_MEMORY_SHARE else max(1.0, fullness)
-
-
-class Step(NamedTuple):
-    """A plan with every choice made, and what it costs."""
+class EvaluatedPlan(NamedTuple):
+    """A plan with every choice made, and what one step of it costs."""
 
     layouts: Mapping[Task, Layout]
     order: Sequence[Task]
     asynchronous: bool
     offloaded: frozenset[Task]
     spans: Mapping[Task, Span]
-    weight_moves: Mapping[Task, Span]  # by trainer
-    fullness: float
+    weight_syncs: Mapping[Task, Span]  # by trainer
+    utilization: float  # of the fullest memory, on a GPU or a host
+    violation: float  # see `Evaluator.violation`
     seconds: float
 
     @property
     def scheduled_seconds(self) -> float:
-        """When its last task and weight move have ended."""
-        return max(move.end for move in self.weight_moves.values())
+        """When its last task and weight sync have ended."""
+        return max(sync.end for sync in self.weight_syncs.values())
 
     @property
     def score(self) -> Score:
-        return misfit(self.fullness), self.seconds
+        return self.violation, self.seconds
 
     @property
     def fits(self) -> Fits:
-        return "no" if self.fullness > 1 else "marginal" if misfit(self.fullness) else "yes"
+        return "no" if self.utilization > 1 else "marginal" if self.utilization > SAFE_MEMORY_SHARE else "yes"
 
 
 class Evaluator:
-    """Costs steps of one workload on one cluster. Every solver and `evaluate` go through it."""
+    """Costs plans of one workload on one cluster. Every solver and `evaluate` go through it."""
 
     def __init__(
-        self,
-        cluster: Cluster,
-        workload: Workload,
-        machines: Sequence[Machine] = (),
-        software: Software | None = None,
-        constants: Constants = FITTED,
+        self, cluster: Cluster, workload: Workload, software: Software, constants: Constants = FITTED
     ) -> None:
-        """`machines` stand in for the cluster's own, and `software` for that of the workload's engine."""
-        self.workload, self.software = workload, software or software_on(cluster, workload.engine)
-        constants = {**constants, **ON_CPU} if self.software.on_cpu else constants
-        self.topology = Topology(cluster, workload.precision, self.software.trainer.tf32, constants, machines)
+        self.workload, self.software, self.asynchronous = workload, software, workload.mode == "async"
+        constants = {**constants, **ON_CPU} if software.on_cpu else constants
+        self.topology = Topology(cluster, workload.precision, software.trainer.tf32, constants)
+        self.constraints = workload.constraints or Constraints()
+        margin = self.constraints.memory_margin
+        # The share of a GPU that a plan should keep to, and the share that it must.
+        self.memory_limit, self.hard_memory_limit = (
+            (SAFE_MEMORY_SHARE, 1.0) if margin is None else (1 - margin,) * 2
+        )
+
         # Tasks that do the same work share one object, and so all that is cached for it.
-        works = {
-            task: Work.of(workload, task, self.software, constants, correction(cluster, task))
+        costs = {
+            task: _TASK_COSTS[KINDS[task]].of(workload, task, software, constants, correction(cluster, task))
             for task in workload.models
         }
-        self.works = {
-            task: next(other for other in works.values() if vars(other) == vars(work))
-            for task, work in works.items()
+        self.costs = {
+            task: next(
+                other for other in costs.values() if (other.kind, vars(other)) == (cost.kind, vars(cost))
+            )
+            for task, cost in costs.items()
         }
-        self._weight_seconds = lru_cache(maxsize=min(256, self.topology.cache_size))(weight_seconds)
+        self.weight_users = {
+            trainer: [user for user in users if user in costs]
+            for trainer, users in WEIGHT_USERS.items()
+            if trainer in costs
+        }
+        self.weight_sync_seconds = lru_cache(self.topology.cache_size)(weight_sync_seconds)
+
+    @cached_property
+    def in_sync(self) -> "Evaluator":
+        """For the same job in sync mode. It shares all that is cached."""
+        twin = copy(self)
+        twin.workload, twin.asynchronous = self.workload.model_copy(update={"mode": "sync"}), False
+        return twin
 
     @cached_property
     def other_seconds(self) -> float:
         """What a step takes outside its tasks and transfers."""
-        corrections, work = self.topology.cluster.corrections, self.works["rollout"]
+        corrections, cost = self.topology.cluster.corrections, self.costs["rollout"]
         if corrections and corrections.other_seconds is not None:
             return corrections.other_seconds
-        padded = work.sequences * work.longest
-        return padded * work.constants["driver_token_seconds"] if self.software.driver else 0.0
+        padded = cost.sequences * cost.longest
+        return padded * cost.constants["driver_token_seconds"] if self.software.driver else 0.0
 
-    def step(
+    def evaluate(
         self,
         layouts: Mapping[Task, Layout],
         order: Sequence[Task],
-        asynchronous: bool,
         offload: Mapping[Task, bool] | None = None,
-    ) -> Step:
+    ) -> EvaluatedPlan:
         """Tasks that `offload` leaves out stay resident where they fit."""
-        offloaded = choose_offload(self.topology, layouts, offload or {})
-        fullness = peaks(self.topology, layouts, offloaded).fullness
-        if fullness > 1:  # a marginal fit on the GPUs may spare the hosts
-            squeezed = choose_offload(self.topology, layouts, offload or {}, limit=1.0)
-            fullness, offloaded = min(
-                (fullness, offloaded),
-                (peaks(self.topology, layouts, squeezed).fullness, squeezed),
-                key=lambda x: x[0],
+        offloaded, peak = self._residency(layouts, offload or {}, self.memory_limit)
+        if peak.utilization > 1 and self.hard_memory_limit > self.memory_limit:
+            # A marginal fit on the GPUs may spare the hosts.
+            squeezed = self._residency(layouts, offload or {}, self.hard_memory_limit)
+            offloaded, peak = min((offloaded, peak), squeezed, key=lambda found: found[1].utilization)
+        spans, end = schedule(layouts, order, offloaded, self.asynchronous)
+        syncs = {}
+        for trainer, users in self.weight_users.items():
+            syncs[trainer] = Span(
+                end, self.weight_sync_seconds(layouts[trainer], tuple(map(layouts.__getitem__, users)))
             )
+            end = syncs[trainer].end
+        violation = self.violation(peak.gpu_utilization, peak.host_utilization)
+        seconds = end + self.other_seconds
+        return EvaluatedPlan(
+            layouts, order, self.asynchronous, offloaded, spans, syncs, peak.utilization, violation, seconds
+        )
 
-        spans, end = schedule(layouts, order, offloaded, asynchronous)
-        moves = {}
-        for trainer, users in WEIGHT_USERS.items():
-            if trainer in layouts:
-                followers = tuple(layouts[user] for user in users if user in layouts)
-                moves[trainer] = Span(end, self._weight_seconds(layouts[trainer], followers))
-                end = moves[trainer].end
-        return Step(layouts, order, asynchronous, offloaded, spans, moves, fullness, end + self.other_seconds)
+    def violation(self, gpu_utilization: float, host_utilization: float = 0.0) -> float:
+        """0 within the memory limits, 1 if it barely fits, and past that how many times too much it needs."""
+        if gpu_utilization <= self.memory_limit and host_utilization <= SAFE_MEMORY_SHARE:
+            return 0.0
+        return max(1.0, gpu_utilization / self.hard_memory_limit, host_utilization)
+
+    def host_overflow(self, layouts: Mapping[Task, Layout], offload: Mapping[Task, bool]) -> float:
+        """By how much the hosts are over their limit, in hosts. Unlike a violation, it counts every one."""
+        hosts = self._residency(layouts, offload, self.memory_limit)[1].hosts
+        return float(np.maximum(0, hosts / self.topology.host_memory - SAFE_MEMORY_SHARE).sum())
+
+    def predecessors(self, order: Sequence[Task], masks: Mapping[Task, int]) -> Predecessors:
+        """Of tasks on the GPUs of `masks`."""
+        return predecessors(order, masks, self.asynchronous, self.software.in_turn)
+
+    def _residency(
+        self, layouts: Mapping[Task, Layout], given: Mapping[Task, bool], limit: float
+    ) -> tuple[frozenset[Task], Peaks]:
+        offloaded = choose_offload(self.topology, layouts, given, limit)
+        return offloaded, peaks(self.topology, layouts, offloaded)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from hetrl.cost.caching import remembered
-from hetrl.cost.shape import Seat
-from hetrl.cost.work import Work
+from hetrl.cost.caching import cached
+from hetrl.cost.hardware import StageHardware
+from hetrl.cost.task_cost import TaskCost
 
 
 class LayerTimes(NamedTuple):
@@ -22,36 +22,36 @@ class LayerTimes(NamedTuple):
     head_read: float  # per pass
 
 
-@remembered(16384)
+@cached(16384)
 def layer_times(
-    work: Work, seat: Seat, width: int, sequence_parallel: int, expert_parallel: int
+    cost: TaskCost, stage: StageHardware, size: int, sequence_parallel: int, expert_parallel: int
 ) -> LayerTimes:
-    model, constants, tensor_parallel = work.model, work.constants, width // sequence_parallel
-    slowdown = work.correction.on_stage(seat.devices)
-    flop, byte = slowdown / width / seat.pace.flops, slowdown / seat.pace.memory_rate
-    passes = constants[f"activation_passes.{work.trainer.kernels}"]
-    efficiency = 1.0 if work.trainer.stores_scores else constants["attention_efficiency"]
+    model, constants, tp_size = cost.model, cost.constants, size // sequence_parallel
+    slowdown = cost.correction.on_stage(stage.devices)
+    flop, byte = slowdown / size / stage.slowest.flops, slowdown / stage.slowest.memory_rate
+    passes = constants[f"activation_passes.{cost.stack.kernels}"]
+    efficiency = 1.0 if cost.stack.stores_scores else constants["attention_efficiency"]
     # Two all-reduces a layer for tensor parallelism, and four all-to-alls for sequence parallelism,
     # each counted in passes round the ring.
-    reduces = 4 * (tensor_parallel - 1) / tensor_parallel
+    reduces = 4 * (tp_size - 1) / tp_size
     swaps = 4 * (sequence_parallel - 1) / sequence_parallel
-    waited = constants["overlapped_exchange"] if work.trainer.overlaps_exchange else 1.0
-    exchanged = work.value_bytes * model.hidden * (waited * reduces / sequence_parallel + swaps / width)
-    routed = work.routed_bytes(expert_parallel) / width
-    logits = work.value_bytes * work.head_parameters / model.hidden / width
+    waited = constants["overlapped_exchange"] if cost.stack.overlaps_exchange else 1.0
+    exchanged = cost.value_bytes * model.hidden * (waited * reduces / sequence_parallel + swaps / size)
+    routed = cost.routed_bytes(expert_parallel) / size
+    logits = cost.value_bytes * cost.head_parameters / model.hidden / size
     launch = constants["launch_seconds"]
-    launch += constants["collective_seconds"] if width > 1 else 0.0
+    launch += constants["collective_seconds"] if size > 1 else 0.0
     launch += constants["expert_seconds"] if model.experts else 0.0
     return LayerTimes(
         slowdown=slowdown,
         flop=flop,
         byte=byte,
-        attention=work.attention_flops(work.context) * flop / efficiency,
-        elementwise=passes * work.activation_bytes(tensor_parallel) / sequence_parallel * byte,
-        exchange=exchanged / seat.tensor.rate + routed / seat.shard.rate,
-        exchange_latency=(reduces + swaps) * seat.tensor.latency
-        + (2 * seat.shard.latency if routed else 0.0),
-        launch=slowdown * launch / seat.pace.host_speed,
-        head=2 * work.head_parameters * flop + 2 * passes * logits * byte,
-        head_read=work.value_bytes * work.head_parameters / tensor_parallel * byte,
+        attention=cost.attention_flops(cost.context) * flop / efficiency,
+        elementwise=passes * cost.activation_bytes(tp_size) / sequence_parallel * byte,
+        exchange=exchanged / stage.tensor.rate + routed / stage.shard.rate,
+        exchange_latency=(reduces + swaps) * stage.tensor.latency
+        + (2 * stage.shard.latency if routed else 0.0),
+        launch=slowdown * launch / stage.slowest.host_speed,
+        head=2 * cost.head_parameters * flop + 2 * passes * logits * byte,
+        head_read=cost.value_bytes * cost.head_parameters / tp_size * byte,
     )

@@ -8,86 +8,95 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetrl.cost.block import Block, Holdings
-from hetrl.cost.gradients import GradientSync, gradient_sync
-from hetrl.cost.shape import Shape, find_seats
-from hetrl.cost.spread import node_copies
+from hetrl.cost.gradient_sync import GradientSync, gradient_sync
+from hetrl.cost.hardware import find_hardware
+from hetrl.cost.layer_copies import node_copies
+from hetrl.cost.parallel import ParallelConfig
+from hetrl.cost.replica_group import GpuBytes, ReplicaGroup
+from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, Ints, Topology, total
-from hetrl.cost.work import Work
 
 
 class Share(NamedTuple):
-    """A block's part of the batch, divided evenly among its replicas."""
+    """A replica group's part of the batch, divided evenly among its replicas."""
 
-    block: Block
+    group: ReplicaGroup
     sequences: int
 
     @property
     def largest(self) -> int:
-        return math.ceil(self.sequences / self.block.count)
+        return math.ceil(self.sequences / self.group.count)
 
     @property
     def each(self) -> Ints:
-        smallest, more = divmod(self.sequences, self.block.count)
-        return smallest + (np.arange(self.block.count) < more)
+        smallest, more = divmod(self.sequences, self.group.count)
+        return smallest + (np.arange(self.group.count) < more)
 
 
 class Layout:
     """A task's replicas with their shares. Nothing in it depends on another task."""
 
-    def __init__(self, topology: Topology, work: Work, shares: Sequence[Share]) -> None:
-        self.topology, self.work, self.shares = topology, work, shares
-        self.blocks = [share.block for share in shares]
-        self.compute_seconds = max(share.block.seconds(share.largest) for share in shares)
+    def __init__(self, topology: Topology, cost: TaskCost, shares: Sequence[Share]) -> None:
+        self.topology, self.cost, self.shares = topology, cost, shares
+        self.groups = [share.group for share in shares]
+        self.compute_seconds = max(share.group.seconds(share.largest) for share in shares)
 
     @cached_property
     def mask(self) -> int:
-        return reduce(or_, (block.mask for block in self.blocks))
+        return reduce(or_, (group.mask for group in self.groups))
 
     @cached_property
     def node_mask(self) -> int:
-        return reduce(or_, (block.node_mask for block in self.blocks))
+        return reduce(or_, (group.node_mask for group in self.groups))
 
     @cached_property
     def slowest_nic(self) -> float:
-        return min(block.slowest_nic for block in self.blocks)
+        return min(group.slowest_nic for group in self.groups)
 
     @cached_property
     def regions(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(region for block in self.blocks for region in block.regions))
+        return tuple(dict.fromkeys(region for group in self.groups for region in group.regions))
 
     @cached_property
     def gpu_types(self) -> list[str]:
-        devices = (device for block in self.blocks for seat in block.seats for device in seat.devices)
+        devices = (device for group in self.groups for stage in group.hardware for device in stage.devices)
         return list(dict.fromkeys(device.gpu_type for device in devices))
 
     @cached_property
-    def holdings(self) -> Holdings:
-        table = np.zeros((len(Holdings._fields), len(self.topology.names)))
-        gpus = np.concatenate([block.gpus.ravel() for block in self.blocks])
-        table[:, gpus] = np.concatenate([block.holdings for block in self.blocks], axis=1)
-        return Holdings(*table)
+    def gpu_bytes(self) -> GpuBytes:
+        table = np.zeros((len(GpuBytes._fields), len(self.topology.names)))
+        gpus = np.concatenate([group.gpus.ravel() for group in self.groups])
+        table[:, gpus] = np.concatenate([group.gpu_bytes for group in self.groups], axis=1)
+        return GpuBytes(*table)
 
-    @property
-    def fullness(self) -> float:
+    @cached_property
+    def utilization(self) -> float:
         """The most of any GPU that it fills, with no other task there."""
-        held, topology = self.holdings, self.topology
+        held, topology = self.gpu_bytes, self.topology
         return float(((held.state + held.working + topology.reserve) / topology.memory).max())
 
     @cached_property
+    def host_bytes(self) -> Floats:
+        """On each node, if its state waits there."""
+        held, topology = self.gpu_bytes, self.topology
+        return np.bincount(topology.node_of, held.state + held.on_host, len(topology.machines)).astype(
+            np.float64
+        )
+
+    @cached_property
     def copies(self) -> Floats:
-        return node_copies(self.topology, self.work, self.blocks)
+        return node_copies(self.topology, self.cost, self.groups)
 
     @cached_property
     def streams(self) -> Floats | None:
         """The load of the activations and shards that travel while the replicas compute."""
-        return total([share.block.loads(share.largest) for share in self.shares])
+        return total([share.group.loads(share.largest) for share in self.shares])
 
     @cached_property
     def sync(self) -> GradientSync:
-        if self.work.kind != "train":
+        if self.cost.kind != "train":
             return GradientSync(0.0, None)
-        return gradient_sync(self.topology, self.work, self.copies, self.holdings.weights, self.regions)
+        return gradient_sync(self.topology, self.cost, self.copies, self.gpu_bytes.weights, self.regions)
 
     @cached_property
     def loads(self) -> Floats | None:
@@ -96,42 +105,67 @@ class Layout:
     @cached_property
     def host_copy_seconds(self) -> float:
         """To copy its state to or from the host."""
-        return max(block.host_copy_seconds for block in self.blocks)
+        return max(group.host_copy_seconds for group in self.groups)
+
+    @cached_property
+    def exact(self) -> "Layout":
+        """As it costs when it is read back from a plan file, where no replica is charged as another."""
+        shares = [
+            own
+            for share in self.shares
+            for own in exact_shares(
+                self.topology, self.cost, share.group.config, share.group.gpus, share.each
+            )
+        ]
+        return Layout(self.topology, self.cost, shares)
+
+    @property
+    def crosses_regions(self) -> bool:
+        """Whether any one replica does."""
+        return any(self.topology.crosses_regions(group.gpus) for group in self.groups)
+
+    @cached_property
+    def pp_size(self) -> int:
+        """Of its longest pipeline."""
+        return max(group.config.pp_size for group in self.groups)
 
     @cached_property
     def seconds(self) -> float:
         """With the links to itself."""
         return self.seconds_beside([])
 
-    def seconds_beside(self, rivals: Sequence[Floats]) -> float:
-        """While other tasks put the loads `rivals` on the links."""
-        sending = _busiest(self.streams, rivals)
-        if self.work.trainer.blocking_sends:
-            working = sending + max(share.block.busy_seconds(share.largest) for share in self.shares)
+    def seconds_beside(self, concurrent: Sequence[Floats]) -> float:
+        """While other tasks put the `concurrent` loads on the links."""
+        sending = _busiest(self.streams, concurrent)
+        if self.cost.stack.blocking_sends:
+            working = sending + max(share.group.busy_seconds(share.largest) for share in self.shares)
         else:
             working = max(self.compute_seconds, sending)
-        return working + self.sync.fixed_seconds + _busiest(self.sync.loads, rivals)
+        return working + self.sync.fixed_seconds + _busiest(self.sync.loads, concurrent)
 
 
-def exact_shares(topology: Topology, work: Work, shape: Shape, gpus: Ints, sequences: Ints) -> list[Share]:
-    """Sort replicas into blocks whose members cost the same, so that none is charged as a slower one."""
-    units = gpus.reshape(-1, shape.lockstep * gpus.shape[1])
+def exact_shares(
+    topology: Topology, cost: TaskCost, config: ParallelConfig, gpus: Ints, sequences: Ints
+) -> list[Share]:
+    """Sort replicas into groups whose members cost the same, so that none is charged as a slower one."""
+    units = gpus.reshape(-1, config.lockstep * gpus.shape[1])
     nodes = topology.node_of[units]
     largest = sequences.reshape(len(units), -1).max(axis=1)
     alike: dict[bytes, list[int]] = {}
-    for unit, traits in enumerate(np.column_stack([largest, topology.site_of[units], nodes - nodes[:, :1]])):
+    for unit, traits in enumerate(np.column_stack([largest, topology.class_of[units], nodes - nodes[:, :1]])):
         alike.setdefault(traits.tobytes(), []).append(unit)
     shares = []
     for members in alike.values():
         rows = units[members].reshape(-1, gpus.shape[1])
-        seats, share = find_seats(topology, rows, shape.widths, shape.lockstep), int(largest[members[0]])
-        block = Block(topology, work, shape.trimmed(share, work.updates), rows, seats)
-        shares.append(Share(block, block.count * share))
+        hardware = find_hardware(topology, rows, config.stage_sizes, config.lockstep)
+        share, given = int(largest[members[0]]), int(sequences.reshape(len(units), -1)[members].sum())
+        group = ReplicaGroup(topology, cost, config.trimmed(share, cost.updates), rows, hardware)
+        shares.append(Share(group, max(given, group.count * (share - 1) + 1)))  # however uneven they are
     return shares
 
 
-def _busiest(loads: Floats | None, rivals: Sequence[Floats]) -> float:
-    """Links are divided fairly, so a rival holds a flow up by no more than the shorter of the two takes."""
+def _busiest(loads: Floats | None, concurrent: Sequence[Floats]) -> float:
+    """Links are divided fairly, so of two flows, each is held up by no more than the shorter takes."""
     if loads is None:
         return 0.0
-    return float(sum((np.minimum(loads, rival) for rival in rivals), loads).max())
+    return float(sum((np.minimum(loads, other) for other in concurrent), loads).max())

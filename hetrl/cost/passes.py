@@ -1,82 +1,165 @@
-"""The time of a replica that scores or trains on finished sequences."""
+"""The cost of scoring finished sequences, and of training on them."""
 
 import math
+from typing import ClassVar
 
 from hetrl.cost import constants
+from hetrl.cost.caching import cached
+from hetrl.cost.hardware import Channel, Hardware, StageHardware
 from hetrl.cost.layer import layer_times
-from hetrl.cost.memory import stage_parameters
-from hetrl.cost.shape import Channel, Seat, Seats, Shape
-from hetrl.cost.work import Work
+from hetrl.cost.parallel import ParallelConfig, StateSplit
+from hetrl.cost.task_cost import Memory, Parameters, Passes, Stage, TaskCost, stages
+from hetrl.spec.workload import Kind
 
+# Two fp32 moments, and in mixed precision an fp32 copy of the weights, by bytes a weight.
+_ADAM_BYTES = {2: 12, 4: 8}
 # Adam reads and writes the weights, their fp32 copy and both moments, and reads the gradient.
 _ADAM_TRAFFIC_BYTES = 28
 
 
-def pass_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
-    """For `sequences` in all, without the gradient sync. The pipeline fills and drains at every update."""
-    per_update = math.ceil(sequences / work.updates)
-    tokens = min(shape.micro_batch, per_update) * work.tokens
-    stages = stage_seconds(work, shape, seats, tokens)
-    trains = work.kind == "train"
-    handed_on = tokens * work.model.hidden * work.value_bytes
-    through, period = sum(stages), max(stages)
-    for seat in seats[:-1]:
-        sending = handed_on / seat.hop.rate
-        through += (1 + trains) * (sending + seat.hop.latency)
-        period = max(period, sending)
-    if trains:
+class ForwardCost(TaskCost):
+    kind: ClassVar[Kind] = "forward"
+
+    @cached(32768)
+    def replica_seconds(self, config: ParallelConfig, hardware: Hardware, sequences: int) -> float:
+        """The pipeline fills and drains at every update."""
+        tokens = min(config.micro_batch, math.ceil(sequences / self.updates)) * self.tokens
+        first, period = self._pipeline_seconds(config, hardware, tokens)
+        return self.updates * (first + (self.micro_batches(config, sequences) - 1) * period)
+
+    def stage_seconds(self, config: ParallelConfig, hardware: Hardware) -> list[float]:
+        return self._stage_seconds(config, hardware, self.tokens)
+
+    def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
+        """Logits are held with their log-softmax."""
+        activations, logits = self._micro_batch_bytes(config, stage)
+        return self.weight_memory(config, stage)._replace(activations=activations, logits=2 * logits)
+
+    def _micro_batch_tokens(self, config: ParallelConfig) -> float:
+        """On one GPU. Micro-batches are packed to like sizes, so one has at most one longest sequence."""
+        packed = self.longest + (config.micro_batch - 1) * self.tokens
+        packed = min(packed, self.max_tokens or packed)
+        return self.constants["allocator_slack"] * packed / config.sequence_parallel
+
+    def _micro_batch_bytes(self, config: ParallelConfig, stage: Stage) -> tuple[float, float]:
+        """One layer's activations, and one copy of the logits."""
+        tokens, tp_size = self._micro_batch_tokens(config), stage.size // config.sequence_parallel
+        has_logits = self.has_logits and stage.to_go == 1 and not self.fused_logits
+        logits = self.value_bytes * tokens * self.model.vocab / tp_size * has_logits
+        return tokens * self.activation_bytes(tp_size), logits
+
+    @cached(32768)
+    def _pipeline_seconds(
+        self, config: ParallelConfig, hardware: Hardware, tokens: float
+    ) -> tuple[float, float]:
+        """What the first micro-batch takes, and each one after it."""
+        computing, sending = (
+            self._stage_seconds(config, hardware, tokens),
+            self._hop_seconds(hardware, tokens),
+        )
+        latency = sum([stage.hop.latency for stage in hardware[:-1]])
+        return sum(computing) + sum(sending) + latency, max(computing + sending)
+
+    def _hop_seconds(self, hardware: Hardware, tokens: float) -> list[float]:
+        return [tokens * self.model.hidden * self.value_bytes / stage.hop.rate for stage in hardware[:-1]]
+
+    def _stage_seconds(self, config: ParallelConfig, hardware: Hardware, tokens: float) -> list[float]:
+        """What one micro-batch of `tokens` takes in each stage."""
+        arithmetic, exchanges, gathers = self.passes(config)
+        sequence_parallel, shards = config.sequence_parallel, config.weight_shards
+        flops, read = self.matmul(tokens / sequence_parallel, config.expert_parallel)
+        seconds = []
+        for stage, size, layers in zip(hardware, config.stage_sizes, config.layers, strict=True):
+            times = layer_times(self, stage, size, sequence_parallel, config.expert_parallel)
+            part = sequence_parallel / size
+            forward = sequence_parallel * flops * times.flop + read * part * times.byte
+            forward += tokens * (times.attention + times.elementwise)
+            layer = arithmetic * (forward + times.launch)
+            layer += exchanges * (tokens * times.exchange + times.exchange_latency)
+            if shards > 1 or config.weights_on_cpu:
+                # The next layer is fetched while this one runs, which hides all but the first.
+                fetch = gathers * self._gather_seconds(config, stage, part)
+                seconds.append(layers * max(layer, fetch) + min(layer, fetch))
+            else:
+                seconds.append(layers * layer)
+            seconds[-1] += self.software.stage_launches * times.launch
+        seconds[-1] += min(arithmetic, 3) * (tokens * times.head + times.head_read)
+        return seconds
+
+    def _gather_seconds(self, config: ParallelConfig, stage: StageHardware, part: float) -> float:
+        """To bring in a GPU's `part` of one layer, from other shards and from the host."""
+        size, ring = self.value_bytes * self.layer_parameters * part, stage.shard
+        if config.sequence_parallel > 1:  # the stage's own GPUs hold shards too
+            ring = Channel(min(ring.rate, stage.tensor.rate), max(ring.latency, stage.tensor.latency))
+        from_host = config.weights_on_cpu * size / config.weight_shards / stage.slowest.host_rate
+        return ring.gather_seconds(size, config.weight_shards) + from_host
+
+
+class TrainingCost(ForwardCost):
+    kind = "train"
+
+    def passes(self, config: ParallelConfig) -> Passes:
+        return Passes(3 + config.recompute, 2 + config.recompute, 3)
+
+    def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
+        base, (layer, logits) = self.weight_memory(config, stage), self._micro_batch_bytes(config, stage)
+        inputs = self._micro_batch_tokens(config) * self.residual_bytes(
+            stage.size // config.sequence_parallel
+        )
+        optimized = 0.0 if config.uses_host or self.lora else self.parameters(config.split, stage).optimized
+        return Memory(
+            weights=base.weights,
+            optimizer_state=_ADAM_BYTES[self.value_bytes] * optimized,
+            gradients=0.0 if self.lora else base.weights * self.gradient_bytes / self.value_bytes,
+            # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
+            activations=stage.to_go * stage.layers * (inputs if config.recompute else layer) + layer,
+            logits=logits * (self.logit_copies or 3),  # the logits, their log-softmax and their gradient
+            buffers=2 * base.buffers,
+        )
+
+    def host_bytes(self, config: ParallelConfig, parameters: Parameters) -> float:
+        streamed = (self.value_bytes + self.gradient_bytes) * parameters.held * config.weights_on_cpu
+        return streamed + _ADAM_BYTES[self.value_bytes] * parameters.optimized * config.uses_host
+
+    @property
+    def state_bytes(self) -> int:
+        return self.value_bytes + _ADAM_BYTES[self.value_bytes]
+
+    @cached(32768)
+    def _pipeline_seconds(
+        self, config: ParallelConfig, hardware: Hardware, tokens: float
+    ) -> tuple[float, float]:
+        """Gradients come back over every hop, and the update ends with the optimizer."""
+        computing, sending = (
+            self._stage_seconds(config, hardware, tokens),
+            self._hop_seconds(hardware, tokens),
+        )
+        round_trip = sum(computing) + 2 * (sum(sending) + sum([stage.hop.latency for stage in hardware[:-1]]))
         # Only one micro-batch a stage is in flight, so slow hops cap the rate as well.
-        period = max(period, through / len(stages))
-        through += _optimizer_seconds(work, shape, seats)
-    return work.updates * (through + (micro_batches(work, shape, sequences) - 1) * period)
+        period = max(*computing, *sending, round_trip / len(hardware))
+        return round_trip + self._optimizer_seconds(
+            config.split, config.uses_host, config.stage_sizes, config.layers, hardware
+        ), period
 
-
-def micro_batches(work: Work, shape: Shape, sequences: int) -> float:
-    """In one update. The last may be part full."""
-    return max(1.0, math.ceil(sequences / work.updates) / shape.micro_batch)
-
-
-def pass_counts(work: Work, shape: Shape) -> tuple[int, int, int]:
-    """A micro-batch's arithmetic, tensor traffic and weight traffic, counted in forward passes."""
-    return (3 + shape.recompute, 2 + shape.recompute, 3) if work.kind == "train" else (1, 1, 1)
-
-
-def stage_seconds(work: Work, shape: Shape, seats: Seats, tokens: float) -> list[float]:
-    """What one micro-batch of `tokens` takes in each stage."""
-    arithmetic, exchanges, fetches = pass_counts(work, shape)
-    sequence_parallel, shards = shape.sequence_parallel, shape.weight_shards
-    flops, read = work.products(tokens / sequence_parallel, shape.expert_parallel)
-    seconds = []
-    for seat, width, layers in zip(seats, shape.widths, shape.layers, strict=True):
-        times = layer_times(work, seat, width, sequence_parallel, shape.expert_parallel)
-        part = sequence_parallel / width
-        forward = sequence_parallel * flops * times.flop + read * part * times.byte
-        forward += tokens * (times.attention + times.elementwise)
-        layer = arithmetic * (forward + times.launch)
-        layer += exchanges * (tokens * times.exchange + times.exchange_latency)
-        if shards > 1 or shape.weights_on_cpu:
-            size = work.value_bytes * work.layer_parameters * part
-            ring = seat.shard
-            if sequence_parallel > 1:  # the stage's own GPUs hold shards too
-                ring = Channel(min(ring.rate, seat.tensor.rate), max(ring.latency, seat.tensor.latency))
-            fetch = ring.gather_seconds(size, shards)
-            fetch += shape.weights_on_cpu * size / shards / seat.pace.host_rate
-            # The next layer is fetched while this one runs, which hides all but the first.
-            seconds.append(layers * max(layer, fetches * fetch) + min(layer, fetches * fetch))
-        else:
-            seconds.append(layers * layer)
-        seconds[-1] += work.software.stage_launches * times.launch
-    seconds[-1] += min(arithmetic, 3) * (tokens * times.head + times.head_read)
-    return seconds
-
-
-def update_seconds(work: Work, shape: Shape, seat: Seat) -> float:
-    """The optimizer's time for one parameter."""
-    if shape.uses_host:
-        return 2 * work.value_bytes / seat.pace.host_rate + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
-    return work.correction.on_stage(seat.devices) * _ADAM_TRAFFIC_BYTES / seat.pace.memory_rate
-
-
-def _optimizer_seconds(work: Work, shape: Shape, seats: Seats) -> float:
-    stages = zip(stage_parameters(work, shape), seats, strict=True)
-    return max([parameters.optimized * update_seconds(work, shape, seat) for parameters, seat in stages])
+    @cached(32768)
+    def _optimizer_seconds(
+        self,
+        split: StateSplit,
+        on_host: bool,
+        stage_sizes: tuple[int, ...],
+        layers: tuple[int, ...],
+        hardware: Hardware,
+    ) -> float:
+        slowest = 0.0
+        for place, stage in zip(stages(stage_sizes, layers), hardware, strict=True):
+            if on_host:
+                each = (
+                    2 * self.value_bytes / stage.slowest.host_rate
+                    + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
+                )
+            else:
+                each = (
+                    self.correction.on_stage(stage.devices) * _ADAM_TRAFFIC_BYTES / stage.slowest.memory_rate
+                )
+            slowest = max(slowest, each * self.parameters(split, place).optimized)
+        return slowest

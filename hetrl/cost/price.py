@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.spec.cluster import Machine
 
 
@@ -15,13 +15,13 @@ def price_per_second(machines: Iterable[Machine]) -> float | None:
     return None if None in prices else math.fsum(price or 0.0 for price in prices) / 3600
 
 
-def used_nodes(step: Step) -> list[Machine]:
+def used_nodes(step: EvaluatedPlan) -> list[Machine]:
     used = reduce(or_, (layout.node_mask for layout in step.layouts.values()))
     return [
         machine for node, machine in enumerate(step.layouts["rollout"].topology.machines) if used >> node & 1
     ]
 
 
-def price_per_step(step: Step) -> float | None:
+def price_per_step(step: EvaluatedPlan) -> float | None:
     rate = price_per_second(used_nodes(step))
     return None if rate is None else rate * step.seconds

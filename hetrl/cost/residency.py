@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.layout import Layout
+from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, Topology
-from hetrl.cost.work import Work
 from hetrl.spec.workload import Task
 
 TRAINER_OF: dict[Task, Task] = {"actor_logprob": "actor_train", "critic_value": "critic_train"}
 
 
-class Footprint(NamedTuple):
+class MemoryUse(NamedTuple):
     """One task's bytes, by GPU."""
 
     always: Floats | None
@@ -27,7 +26,12 @@ class Peaks(NamedTuple):
 
     gpus: Floats
     hosts: Floats
-    fullness: float  # the highest share of any one memory
+    gpu_utilization: float  # the highest share of any one GPU
+    host_utilization: float
+
+    @property
+    def utilization(self) -> float:
+        return max(self.gpu_utilization, self.host_utilization)
 
 
 def offload_seconds(task: Task, layout: Layout) -> float:
@@ -35,51 +39,51 @@ def offload_seconds(task: Task, layout: Layout) -> float:
     return layout.host_copy_seconds * (1 if task in ("reward", "reference") else 2)
 
 
-def footprint(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Footprint:
-    held, work = layouts[task].holdings, layouts[task].work
-    if work.software.shares_weights and (shared := _with_one_copy(task, layouts, offloaded)):
+def memory_use(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> MemoryUse:
+    held, cost = layouts[task].gpu_bytes, layouts[task].cost
+    if cost.software.shares_weights and (shared := _with_one_copy(task, layouts, offloaded)):
         return shared
     if task in offloaded:
-        return Footprint(None, held.state + held.working, held.on_host + held.state)
-    if work.memory_share:  # an engine that never sleeps keeps its cache too
-        return Footprint(held.state + held.working, np.sign(held.state), held.on_host)
-    return Footprint(held.state, held.working, held.on_host)
+        return MemoryUse(None, held.state + held.working, held.on_host + held.state)
+    if cost.memory_share:  # an engine that never sleeps keeps its cache too
+        return MemoryUse(held.state + held.working, np.sign(held.state), held.on_host)
+    return MemoryUse(held.state, held.working, held.on_host)
 
 
 def _with_one_copy(
     task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]
-) -> Footprint | None:
+) -> MemoryUse | None:
     """The trainer's `offload` then moves its optimizer, and that of the task which scores its weights."""
     trainer = TRAINER_OF.get(task, task)
-    if layouts[trainer].work.kind != "train":
+    if layouts[trainer].cost.kind != "train":
         return None
     scorer = next((other for other in layouts if TRAINER_OF.get(other) == trainer), trainer)
-    held, own = layouts[trainer].holdings, layouts[task].holdings
-    if not np.array_equal(layouts[scorer].holdings.slice_key, held.slice_key):
+    held, own = layouts[trainer].gpu_bytes, layouts[task].gpu_bytes
+    if not np.array_equal(layouts[scorer].gpu_bytes.slice_key, held.slice_key):
         return None
-    weights, optimizer = verl_state(layouts[trainer].work, np.minimum(held.weights, held.state), held.state)
+    weights, optimizer = verl_state(layouts[trainer].cost, np.minimum(held.weights, held.state), held.state)
     if task != trainer:
-        return Footprint(None, own.working + weights * (scorer in offloaded), np.zeros_like(weights))
+        return MemoryUse(None, own.working + weights * (scorer in offloaded), np.zeros_like(weights))
     always = weights * (scorer not in offloaded) + optimizer * (trainer not in offloaded)
     on_host = held.on_host + np.minimum(held.state, weights + optimizer - always)
-    return Footprint(always, held.state + held.working - always, on_host)
+    return MemoryUse(always, held.state + held.working - always, on_host)
 
 
-def verl_state(work: Work, weights: Floats, state: Floats) -> tuple[Floats, Floats]:
+def verl_state(cost: TaskCost, weights: Floats, state: Floats) -> tuple[Floats, Floats]:
     """What `param_offload` and `optimizer_offload` each move, of a trainer with these weights and `state`.
 
     Megatron's fp32 gradients stay with its weights. FSDP keeps its weights in fp32 alone.
     """
-    fp32 = weights * 4 / work.value_bytes
-    if work.trainer.fp32_gradients and not work.lora:
+    fp32 = weights * 4 / cost.value_bytes
+    if cost.stack.fp32_gradients and not cost.lora:
         return weights + fp32, state - weights
-    return np.minimum(fp32, state), np.maximum(0.0, state - weights - fp32 * (work.value_bytes < 4))
+    return np.minimum(fp32, state), np.maximum(0.0, state - weights - fp32 * (cost.value_bytes < 4))
 
 
 def peaks(topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Peaks:
     resident, running, on_host = np.zeros((3, len(topology.names)))
     for task in layouts:
-        always, while_running, host = footprint(task, layouts, offloaded)
+        always, while_running, host = memory_use(task, layouts, offloaded)
         on_host += host
         if always is not None:
             resident += always
@@ -87,21 +91,18 @@ def peaks(topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collect
     gpus = resident + running + topology.reserve * (running > 0)
     hosts = np.bincount(topology.node_of, on_host, len(topology.machines)).astype(np.float64)
     return Peaks(
-        gpus, hosts, max(float((gpus / topology.memory).max()), float((hosts / topology.host_memory).max()))
+        gpus, hosts, float((gpus / topology.memory).max()), float((hosts / topology.host_memory).max())
     )
 
 
 def choose_offload(
-    topology: Topology,
-    layouts: Mapping[Task, Layout],
-    given: Mapping[Task, bool],
-    limit: float = SAFE_MEMORY_SHARE,
+    topology: Topology, layouts: Mapping[Task, Layout], given: Mapping[Task, bool], limit: float
 ) -> frozenset[Task]:
     """Keep resident every model that leaves room for the others, the dearest to offload first."""
     offloaded = {task for task in layouts if given.get(task, True)}
     tasks = list(layouts)
-    states = np.array([layout.holdings.state for layout in layouts.values()])
-    working = np.array([layout.holdings.working for layout in layouts.values()])
+    states = np.array([layout.gpu_bytes.state for layout in layouts.values()])
+    working = np.array([layout.gpu_bytes.working for layout in layouts.values()])
     resident = [task not in offloaded for task in tasks]
     # What is free on each GPU while each task runs.
     free = limit * topology.memory - topology.reserve - states[resident].sum(axis=0) - working

@@ -1,78 +1,124 @@
-"""The time of a replica that generates responses."""
+"""The cost of generating responses."""
 
 from collections.abc import Callable
+from functools import cached_property
 from operator import add
 
+from hetrl.cost.caching import cached
+from hetrl.cost.constants import VERL_BUCKET_BYTES
+from hetrl.cost.hardware import Hardware
 from hetrl.cost.layer import layer_times
-from hetrl.cost.shape import Seats, Shape
-from hetrl.cost.work import Work
+from hetrl.cost.parallel import ParallelConfig
+from hetrl.cost.software import COMPILED, TrainingStack
+from hetrl.cost.task_cost import Memory, Stage, TaskCost, variance
+
+# Stages are balanced for a batch in which both weights and caches matter.
+_TYPICAL_BATCH = 32
 
 
-def rollout_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
-    """Prefill, then decoding with a full batch while sequences queue, then the last batch's tail.
+class RolloutCost(TaskCost):
+    kind = "rollout"
 
-    Lengths are not known beforehand, so any replica may draw the longest response.
-    """
-    live = min(shape.micro_batch, sequences)
-    mean, longest = work.response.mean, work.response.max
-    seconds = _prefill_seconds(work, shape, seats, sequences)
-    seconds += longest * _step_seconds(work, shape, seats, max(1.0, live * mean / longest))
-    if sequences > live:
-        seconds += (sequences - live) * mean / live * _step_seconds(work, shape, seats, live)
-    return seconds
+    @cached(32768)
+    def replica_seconds(self, config: ParallelConfig, hardware: Hardware, sequences: int) -> float:
+        """Prefill, then decoding with a full batch while sequences queue, then the last batch's tail.
 
+        Lengths are not known beforehand, so any replica may draw the longest response.
+        """
+        live = min(config.micro_batch, sequences)
+        mean, longest = self.response.mean, self.response.max
+        seconds = self._prefill_seconds(config, hardware, sequences)
+        seconds += longest * self._decode_step_seconds(config, hardware, max(1.0, live * mean / longest))
+        if sequences > live:
+            seconds += (sequences - live) * mean / live * self._decode_step_seconds(config, hardware, live)
+        return seconds
 
-def decode_stage_seconds(work: Work, shape: Shape, seats: Seats, batch: float) -> list[float]:
-    """What one token for each of `batch` sequences takes in each stage."""
-    software, constants = work.software, work.constants
-    flops, read = work.products(batch)
-    attending, cached = (
-        batch * work.attention_flops(work.decode_context),
-        batch * work.visible(work.decode_context),
-    )
-    # A GPU computes while its operands stream in and its host launches more, so only the longer counts.
-    both: Callable[[float, float], float] = add if software.on_cpu else max
-    seconds = []
-    for seat, width, layers in zip(seats, shape.widths, shape.layers, strict=True):
-        times = layer_times(work, seat, width, 1, 1)
-        layer = both(flops * times.flop, read / width * times.byte)
-        cache_seconds = times.slowdown * cached * work.kv_bytes(width) / seat.pace.cache_rate
-        layer += both(attending * times.flop, cache_seconds) + batch * (times.elementwise + times.exchange)
-        on_host = times.slowdown / seat.pace.host_speed
-        layer += on_host * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
-        if not software.cuda_graphs:
-            layer = both(layer, times.launch)
-        if shape.weights_on_cpu:
-            layer += read / width / seat.pace.host_rate
-        seconds.append(layers * layer + software.stage_launches * times.launch)
-    seconds[-1] += both(batch * times.head, times.head_read)
-    seconds[-1] += on_host * batch * constants[f"sampling_seconds.{software.generator}"]
-    return seconds
+    def stage_seconds(self, config: ParallelConfig, hardware: Hardware) -> list[float]:
+        return self.decode_stage_seconds(config, hardware, _TYPICAL_BATCH)
 
+    def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
+        base, layer = self.weight_memory(config, stage), self.value_bytes * self.layer_parameters / stage.size
+        # Long responses stay live for longer, so the mean live one may be longer than the mean one ends.
+        each = self.visible(max(self.tokens, self.decode_context))
+        cached_tokens = max(config.micro_batch * each, self.visible(self.longest))
+        # The embeddings and the head are not quantised.
+        saved = layer * (1 - self.weight_bits / (8 * self.value_bytes)) if self.weight_bits else 0.0
+        return Memory(
+            weights=base.weights - stage.layers * saved,
+            activations=(self.prompt.max + config.micro_batch) * self.activation_bytes(stage.size),
+            # Sampling holds fp32 logits and probabilities.
+            logits=8 * config.micro_batch * self.model.vocab / stage.size * (stage.to_go == 1),
+            kv_cache=cached_tokens * stage.layers * self.kv_bytes(stage.size),
+            # New weights arrive, a layer at a time, as the engine wakes and takes back its cache.
+            buffers=base.buffers + layer,
+        )
 
-def _step_seconds(work: Work, shape: Shape, seats: Seats, live: float) -> float:
-    """One token for every live sequence. A pipeline carries them round in one group a stage."""
-    if len(seats) == 1:
-        return decode_stage_seconds(work, shape, seats, live)[0]
-    groups = min(len(seats), live)
-    stages = decode_stage_seconds(work, shape, seats, live / groups)
-    handed_on = live / groups * work.model.hidden * work.value_bytes
-    sending = [handed_on / seat.hop.rate for seat in seats[:-1]]
-    round_trip = sum(stages) + sum(sending) + sum(seat.hop.latency for seat in seats)
-    return max(round_trip, groups * max(*stages, *sending))
+    @property
+    def sync_bucket(self) -> float:
+        return min(VERL_BUCKET_BYTES, self.value_bytes * self.model.parameters)
 
+    @cached_property
+    def stack(self) -> TrainingStack:
+        """Inference engines fuse their kernels."""
+        return COMPILED._replace(splits_residuals=False)
 
-def prefill_stage_seconds(work: Work, shape: Shape, seats: Seats) -> list[float]:
-    """What one token of a prompt takes in each stage."""
-    flops = 2 * work.model.active_layer_parameters
-    per_token = []
-    for seat, width, layers in zip(seats, shape.widths, shape.layers, strict=True):
-        times = layer_times(work, seat, width, 1, 1)
-        per_token.append(layers * (flops * times.flop + times.attention + times.elementwise + times.exchange))
-    return per_token
+    @cached_property
+    def context(self) -> float:
+        """Of the mean token in prefill."""
+        return self.prompt.mean / 2
 
+    @cached_property
+    def decode_context(self) -> float:
+        """Tokens before the mean generated token."""
+        return self.prompt.mean + (self.response.mean + variance(self.response) / self.response.mean) / 2
 
-def _prefill_seconds(work: Work, shape: Shape, seats: Seats, sequences: int) -> float:
-    per_token = prefill_stage_seconds(work, shape, seats)
-    per_token += [work.model.hidden * work.value_bytes / seat.hop.rate for seat in seats[:-1]]
-    return work.prompt.mean * (sum(per_token) + (sequences - 1) * max(per_token))
+    def decode_stage_seconds(self, config: ParallelConfig, hardware: Hardware, batch: float) -> list[float]:
+        """What one token for each of `batch` sequences takes in each stage."""
+        software, constants = self.software, self.constants
+        flops, read = self.matmul(batch)
+        attending = batch * self.attention_flops(self.decode_context)
+        cached_tokens = batch * self.visible(self.decode_context)
+        # A GPU computes while its operands stream in and its host launches more, so only the longer counts.
+        both: Callable[[float, float], float] = add if software.on_cpu else max
+        seconds = []
+        for stage, size, layers in zip(hardware, config.stage_sizes, config.layers, strict=True):
+            times = layer_times(self, stage, size, 1, 1)
+            layer = both(flops * times.flop, read / size * times.byte)
+            cache_seconds = times.slowdown * cached_tokens * self.kv_bytes(size) / stage.slowest.cache_rate
+            layer += both(attending * times.flop, cache_seconds) + batch * (
+                times.elementwise + times.exchange
+            )
+            on_host = times.slowdown / stage.slowest.host_speed
+            layer += (
+                on_host * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
+            )
+            if not software.cuda_graphs:
+                layer = both(layer, times.launch)
+            if config.weights_on_cpu:
+                layer += read / size / stage.slowest.host_rate
+            seconds.append(layers * layer + software.stage_launches * times.launch)
+        seconds[-1] += both(batch * times.head, times.head_read)
+        seconds[-1] += on_host * batch * constants[f"sampling_seconds.{software.generator}"]
+        return seconds
+
+    @cached(16384)
+    def _decode_step_seconds(self, config: ParallelConfig, hardware: Hardware, live: float) -> float:
+        """One token for every live sequence. A pipeline carries them round in one group a stage."""
+        if len(hardware) == 1:
+            return self.decode_stage_seconds(config, hardware, live)[0]
+        groups = min(len(hardware), live)
+        stages = self.decode_stage_seconds(config, hardware, live / groups)
+        handed_on = live / groups * self.model.hidden * self.value_bytes
+        sending = [handed_on / stage.hop.rate for stage in hardware[:-1]]
+        round_trip = sum(stages) + sum(sending) + sum(stage.hop.latency for stage in hardware)
+        return max(round_trip, groups * max(*stages, *sending))
+
+    def _prefill_seconds(self, config: ParallelConfig, hardware: Hardware, sequences: int) -> float:
+        flops, per_token = 2 * self.model.active_layer_parameters, []
+        for stage, size, layers in zip(hardware, config.stage_sizes, config.layers, strict=True):
+            times = layer_times(self, stage, size, 1, 1)
+            per_token.append(
+                layers * (flops * times.flop + times.attention + times.elementwise + times.exchange)
+            )
+        per_token += [self.model.hidden * self.value_bytes / stage.hop.rate for stage in hardware[:-1]]
+        return self.prompt.mean * (sum(per_token) + (sequences - 1) * max(per_token))

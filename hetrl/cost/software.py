@@ -2,12 +2,8 @@
 
 from typing import NamedTuple
 
-from hetrl.cost.constants import STAGE_LAUNCHES, STAGE_LAUNCHES_ON_CPU
-from hetrl.spec.cluster import Cluster
-from hetrl.spec.workload import Engine
 
-
-class Trainer(NamedTuple):
+class TrainingStack(NamedTuple):
     """An engine for forward passes and training."""
 
     kernels: str  # which `activation_passes` it has
@@ -15,20 +11,20 @@ class Trainer(NamedTuple):
     fp32_gradients: bool = False
     stores_scores: bool = False  # attention is not fused, so it writes every score, masked or not
     blocking_sends: bool = False  # a stage waits while its activations travel
-    overlaps_exchange: bool = False  # tensor parallel traffic runs behind the products, in pieces
-    tf32: bool = False  # fp32 products run on tensor cores, where there are any
+    overlaps_exchange: bool = False  # tensor parallel traffic runs behind the matmuls, in pieces
+    tf32: bool = False  # fp32 matmuls run on tensor cores, where there are any
 
 
-TRANSFORMERS = Trainer("transformers")
-COMPILED = Trainer("fused", splits_residuals=True)
-MEGATRON = Trainer("fused", splits_residuals=True, fp32_gradients=True)
-MEGATRON_2021 = Trainer(
+TRANSFORMERS = TrainingStack("transformers")
+COMPILED = TrainingStack("fused", splits_residuals=True)
+MEGATRON = TrainingStack("fused", splits_residuals=True, fp32_gradients=True)
+MEGATRON_2021 = TrainingStack(
     "megatron_2021", fp32_gradients=True, stores_scores=True, blocking_sends=True, tf32=True
 )
 
 
 class Software(NamedTuple):
-    trainer: Trainer = TRANSFORMERS
+    trainer: TrainingStack = TRANSFORMERS
     generator: str = "vllm_in_rl"  # which `decode_layer_seconds` and `sampling_seconds` it has
     cuda_graphs: bool = True  # in decoding
     stage_launches: float = 0.0  # what a call to a stage takes on the host, counted in layers
@@ -38,21 +34,5 @@ class Software(NamedTuple):
     in_turn: bool = False  # tasks never run side by side, apart from an async rollout
     shares_weights: bool = False  # a model is scored with its trainer's own weights, not with a copy
 
-
-_VERL = Software(driver=True, in_turn=True, shares_weights=True)
-ENGINES: dict[Engine, Software] = {
-    "torch": Software(),
-    "verl": _VERL,
-    "verl-fsdp": _VERL,
-    "verl-megatron": _VERL._replace(trainer=MEGATRON),
-}
-
-
-def software_on(cluster: Cluster, engine: Engine) -> Software:
-    """The torch engine decodes with no CUDA graphs. What that costs is known only where it was profiled."""
-    if engine != "torch" or not any(kind.layer_ms or kind.cpu for kind in cluster.gpu_types.values()):
-        return ENGINES[engine]
-    gpus = {gpu for machine in cluster.machines for gpu in machine.gpus}
-    timed, on_cpu = any(gpu.layer_ms for gpu in gpus), all(gpu.cpu for gpu in gpus)
-    launches = STAGE_LAUNCHES_ON_CPU if on_cpu else STAGE_LAUNCHES
-    return ENGINES[engine]._replace(cuda_graphs=not timed, stage_launches=timed * launches, on_cpu=on_cpu)
+    # The engine's name in the notes of an estimate, while no measurement on a GPU bears on its times.
+    unmeasured: str = ""

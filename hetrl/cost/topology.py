@@ -20,8 +20,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
 
-class Site(NamedTuple):
-    """A kind of GPU in a kind of node in a region. GPUs of one site are interchangeable."""
+class GpuClass(NamedTuple):
+    """A kind of GPU in a kind of node in a region. GPUs of one class are interchangeable."""
 
     device: Device
     per_node: int
@@ -42,19 +42,9 @@ class Topology:
     NIC inwards, then each direction of each link between regions.
     """
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        precision: str,
-        tf32: bool,
-        fitted: Constants,
-        machines: Sequence[Machine] = (),
-    ) -> None:
-        """`machines` stand in for the cluster's own."""
+    def __init__(self, cluster: Cluster, precision: str, tf32: bool, fitted: Constants) -> None:
         self.cluster = cluster
-        self.machines = [
-            m for m in machines or cluster.machines if any(can_run(gpu, precision) for gpu in m.gpus)
-        ]
+        self.machines = [m for m in cluster.machines if any(can_run(gpu, precision) for gpu in m.gpus)]
         self.regions = list(dict.fromkeys(machine.region for machine in self.machines))
         self.routes = find_routes(self.regions, cluster.links)
         self.route_rate = np.array([[route.rate for route in row] for row in self.routes])
@@ -70,33 +60,36 @@ class Topology:
         self.host_memory = np.array([host_memory_gib(m) * GIB for m in self.machines])
 
         self.names: list[str] = []
-        sites: dict[Site, int] = {}
+        classes: dict[GpuClass, int] = {}
         placed = []
         device = cache(lambda gpu: sustained(gpu, precision, tf32, fitted))
         for node, machine in enumerate(self.machines):
-            site_of = {
-                gpu: sites.setdefault(self._site(node, device(gpu), count), len(sites))
+            class_of = {
+                gpu: classes.setdefault(self._gpu_class(node, device(gpu), count), len(classes))
                 for gpu, count in Counter(machine.gpus).items()
                 if can_run(gpu, precision)
             }
             for index, gpu in enumerate(machine.gpus):
-                if gpu in site_of:
+                if gpu in class_of:
                     self.names.append(f"{machine.name}:{index}")
-                    placed.append((node, site_of[gpu]))
+                    placed.append((node, class_of[gpu]))
         self.index = {name: gpu for gpu, name in enumerate(self.names)}
-        self.sites = list(sites)
-        self.node_of, self.site_of = np.array(placed, dtype=np.intp).reshape(-1, 2).T.copy()
-        self.memory = np.array([site.device.memory for site in self.sites])[self.site_of]
-        self.host_rate = np.array([site.device.host_rate for site in self.sites])[self.site_of]
-        self.reserve = np.array([site.device.reserve for site in self.sites])[self.site_of]
+        self.classes = list(classes)
+        self.node_of, self.class_of = np.array(placed, dtype=np.intp).reshape(-1, 2).T.copy()
+        self.memory = np.array([gpu_class.device.memory for gpu_class in self.classes])[self.class_of]
+        self.host_rate = np.array([gpu_class.device.host_rate for gpu_class in self.classes])[self.class_of]
+        self.first_gpus = np.searchsorted(self.node_of, np.arange(len(self.machines)))
+        self.gpu_counts = np.bincount(self.node_of)
+        self.host_memory_per_gpu = self.host_memory / self.gpu_counts
+        self.reserve = np.array([gpu_class.device.reserve for gpu_class in self.classes])[self.class_of]
 
     @property
     def cache_size(self) -> int:
-        """How many layouts or blocks to keep. Each has a few figures a GPU, and one a layer on each node."""
+        """How many layouts to keep. Each has a few figures a GPU, and one a layer on each node."""
         return max(48, min(4096, 600_000 // (len(self.names) + 8 * len(self.machines))))
 
-    def _site(self, node: int, device: Device, per_node: int) -> Site:
-        return Site(
+    def _gpu_class(self, node: int, device: Device, per_node: int) -> GpuClass:
+        return GpuClass(
             device,
             per_node,
             bus_rate=float(self.bus_rate[node]),
@@ -146,6 +139,11 @@ class Topology:
             loads[offset : offset + nodes] = np.bincount(ends, seconds, nodes)
         return loads
 
+    def crosses_regions(self, gpus: Ints) -> bool:
+        """Whether any row of them does."""
+        regions = self.region_of[self.node_of[gpus]]
+        return bool((regions != regions[:, :1]).any())
+
     def link_name(self, link: int) -> str:
         nodes = len(self.machines)
         if link < 2 * nodes:
@@ -156,6 +154,16 @@ class Topology:
 def total(loads: Sequence[Floats | None]) -> Floats | None:
     present = [load for load in loads if load is not None]
     return sum(present[1:], present[0]) if present else None
+
+
+def bit_mask(indexes: Ints) -> int:
+    """A set as the bits of an integer, which makes tests for overlap quick."""
+    return int.from_bytes(np.packbits(np.bincount(indexes.ravel()), bitorder="little").tobytes(), "little")
+
+
+def indexes_of(mask: int) -> Ints:
+    packed = np.frombuffer(mask.to_bytes(mask.bit_length() // 8 + 1, "little"), np.uint8)
+    return np.flatnonzero(np.unpackbits(packed, bitorder="little"))
 
 
 def can_run(gpu: Gpu, precision: str) -> bool:

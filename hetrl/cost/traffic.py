@@ -1,25 +1,25 @@
 """What a step sends between its tasks, and how long that and the tasks' own traffic keep each link busy.
 
-`transfers.py` gives the time of a transfer, which is that of its slowest link. Here is each link's part.
+The time of a transfer is that of its slowest link. Here is each link's part.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from hetrl.cost.evaluator import WEIGHT_USERS, Step
+from hetrl.cost.evaluator import EvaluatedPlan
+from hetrl.cost.layer_copies import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.layout import Layout
-from hetrl.cost.schedule import Span, inputs
-from hetrl.cost.spread import ROUNDING, by_region, layer_bytes, segments
+from hetrl.cost.schedule import Span, batch_bytes, batch_seconds
 from hetrl.cost.topology import Floats, Topology, total
-from hetrl.cost.transfers import batch_bytes, batch_seconds
-from hetrl.spec.workload import Task
+from hetrl.cost.weight_sync import WEIGHT_USERS
+from hetrl.spec.workload import NEEDS, Task
 
 _Hop = tuple[int, int]
 """From one region to another."""
 
 
-def deliveries(step: Step) -> dict[Task, Span]:
+def deliveries(step: EvaluatedPlan) -> dict[Task, Span]:
     """For each task whose output leaves its node: from its end until the furthest reader has it."""
     spans = {}
     for source, layout in step.layouts.items():
@@ -29,7 +29,7 @@ def deliveries(step: Step) -> dict[Task, Span]:
     return spans
 
 
-def link_loads(step: Step) -> dict[str, Floats]:
+def link_loads(step: EvaluatedPlan) -> dict[str, Floats]:
     """Seconds on each of the topology's links: by task, then for `batches` and for new `weights`."""
     layouts = step.layouts
     loads: dict[str, Floats | None] = {task: layout.loads for task, layout in layouts.items()}
@@ -39,16 +39,22 @@ def link_loads(step: Step) -> dict[str, Floats]:
             _weight_loads(
                 layouts[trainer], [layouts[user] for user in WEIGHT_USERS[trainer] if user in layouts]
             )
-            for trainer, move in step.weight_moves.items()
+            for trainer, move in step.weight_syncs.items()
             if move.seconds
         ]
     )
     return {cause: load for cause, load in loads.items() if load is not None and load.any()}
 
 
-def _readers(step: Step, source: Task) -> list[Layout]:
-    tasks = step.layouts
-    return [layout for task, layout in tasks.items() if source in inputs(task, tasks, asynchronous=False)]
+def region_link_seconds(step: EvaluatedPlan) -> Floats:
+    """How long each direction of each link between regions is busy in a step."""
+    topology = step.layouts["rollout"].topology
+    loads = sum(link_loads(step).values(), np.zeros(topology.link_count))
+    return loads[2 * len(topology.machines) :]
+
+
+def _readers(step: EvaluatedPlan, source: Task) -> list[Layout]:
+    return [layout for task, layout in step.layouts.items() if source in NEEDS[task]]
 
 
 def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
@@ -56,10 +62,10 @@ def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
     topology = source.topology
     made, reads = np.zeros((2, len(topology.machines)))
     for share in source.shares:
-        np.add.at(made, topology.node_of[share.block.gpus[:, -1]], share.each)
-    made *= batch_bytes(source.work) / made.sum()
-    for block in (block for reader in readers for block in reader.blocks):
-        reads[topology.node_of[block.gpus]] = 1
+        np.add.at(made, topology.node_of[share.group.gpus[:, -1]], share.each)
+    made *= batch_bytes(source.cost) / made.sum()
+    for group in (group for reader in readers for group in reader.groups):
+        reads[topology.node_of[group.gpus]] = 1
     regions = {region for reader in readers for region in reader.regions}
     crossings = (
         ([(origin, region) for region in regions], size)
@@ -70,8 +76,8 @@ def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
 
 def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
     """Once into each region and node that lacks a layer. Its holders send it in proportion to their NICs."""
-    topology, sizes, key = trainer.topology, layer_bytes(trainer.work), trainer.holdings.slice_key
-    missing = np.sum([user.holdings.weights * (user.holdings.slice_key != key) for user in users], axis=0)
+    topology, sizes, key = trainer.topology, layer_bytes(trainer.cost), trainer.gpu_bytes.slice_key
+    missing = np.sum([user.gpu_bytes.weights * (user.gpu_bytes.slice_key != key) for user in users], axis=0)
     held = np.minimum(trainer.copies, 1)
     short = np.bincount(topology.node_of, missing, len(held))[:, None] > 0
     wanted = np.minimum(np.sum([user.copies for user in users], axis=0), 1) * short

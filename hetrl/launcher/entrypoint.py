@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hetrl import planner
-from hetrl.errors import InputError, NoFitError, RunError
+from hetrl.backends.registry import backend_of
+from hetrl.errors import NoFitError, RunError
 from hetrl.inputs.paths import search_folders
 from hetrl.launcher.callbacks import RunCallbacks
 from hetrl.launcher.claims import Claim, await_claims, claims
@@ -15,7 +16,6 @@ from hetrl.launcher.connection import connected
 from hetrl.launcher.dependencies import require_extra
 from hetrl.launcher.local import local_ray
 from hetrl.launcher.run_folder import RunFolder
-from hetrl.spec.abilities import foreign_choices, foreign_models
 from hetrl.spec.load import load_training
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import within
@@ -29,10 +29,11 @@ class RayTarget(NamedTuple):
 def runnable(path: str) -> Plan:
     """Load and evaluate a plan, and check that it can be run."""
     plan = planner.evaluate(path)
-    if plan.workload.engine == "torch":
+    backend = backend_of(plan.workload)
+    with within(source=path):
+        backend.check_runnable(plan)
+    if not backend.runs_on_verl:
         require_extra("to run a plan", "psutil", "pyarrow", "ray", "torch", "transformers")
-        for problem in (*foreign_models(plan.workload), *foreign_choices(plan.tasks)):
-            raise InputError(problem, source=path)
     with within("workload", source=path):
         load_training(plan.workload)
     assert plan.estimate

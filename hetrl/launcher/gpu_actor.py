@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import psutil
 import ray
 
-from hetrl.solver.cores import usable_cores
+from hetrl.nodes.cores import usable_cores
 
 if TYPE_CHECKING:
     from hetrl.backends.torch.engine.gpu_worker import GpuWorker

@@ -5,9 +5,9 @@ import os
 import psutil
 
 from hetrl import planner
+from hetrl.backends.registry import evaluator_for
 from hetrl.backends.torch.engine.training_job import planned_gpus, planned_nodes
 from hetrl.cost.constants import GIB
-from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import RunError
 from hetrl.nodes.matching import LABEL, LiveNode, label_for
 from hetrl.profiler.live.host_probes import allowed_gib
@@ -41,7 +41,7 @@ def stand_in_devices(plan: Plan) -> list[str]:
     assert plan.estimate
     peaks, models = plan.estimate.peak_memory_gib, sum(plan.estimate.host_memory_gib.values())
     if on_cpu:
-        topology = Evaluator(plan.cluster, plan.workload).topology
+        topology = evaluator_for(plan.cluster, plan.workload).topology
         models += sum(peaks[gpu] - topology.reserve[topology.index[gpu]] / GIB for gpu in gpus)
     for rank, gpu in enumerate(() if on_cpu else gpus):
         if peaks[gpu] > (has := torch.cuda.get_device_properties(rank).total_memory / GIB):

@@ -9,12 +9,12 @@ from functools import partial
 
 from hetrl.launcher.connection import connected
 from hetrl.launcher.dependencies import require_extra
+from hetrl.nodes.cores import usable_cores
 from hetrl.profiler.live.cluster_probe import NodeResources, Tell, probe_cluster
 from hetrl.profiler.live.cluster_spec import cluster_of
 from hetrl.profiler.live.measurements import GpuRef
 from hetrl.profiler.live.prober_pool import ProberPool, file_store
 from hetrl.profiler.live.process import LocalProber
-from hetrl.solver.cores import usable_cores
 from hetrl.spec.cluster import Cluster
 
 

@@ -21,7 +21,7 @@ from hetrl.errors import HetRLError, RunError
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.gpu_actor import ActorLocation, GpuActor
 from hetrl.launcher.manifest import ERROR_FILE, temporary_path, unused_path
-from hetrl.solver.cores import threads_each
+from hetrl.nodes.cores import threads_each
 
 _GRANT_SECONDS, _START_SECONDS = 30, 180
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from hetrl.cost.correction import correction
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.corrections import LEAST_FACTOR, MOST_FACTOR, Corrections
 from hetrl.spec.workload import Task
@@ -14,7 +14,7 @@ Timer = tuple[Phase, ...]
 """The phases that one measured time covers. With none, it is the whole step."""
 
 STEP: Timer = ()
-Predictor = Callable[[Cluster], Step]
+Predictor = Callable[[Cluster], EvaluatedPlan]
 """Predicts the step of one fixed plan on a cluster."""
 
 _ROUNDS = 12
@@ -23,15 +23,15 @@ _TOLERANCE = 0.002
 
 class Calibration(NamedTuple):
     cluster: Cluster
-    before: Step
-    after: Step
+    before: EvaluatedPlan
+    after: EvaluatedPlan
     unmet: list[Timer]  # no factor gives their measured time, so they are left as they were
 
 
-def predicted_seconds(step: Step, timer: Timer) -> float:
+def predicted_seconds(step: EvaluatedPlan, timer: Timer) -> float:
     if timer == STEP:
         return step.seconds
-    moving = sum(move.seconds for move in step.weight_moves.values())
+    moving = sum(move.seconds for move in step.weight_syncs.values())
     return sum(moving if phase == "weight_move" else step.spans[phase].seconds for phase in timer)
 
 
@@ -43,7 +43,7 @@ def calibrate(cluster: Cluster, predict: Predictor, measured: Mapping[Timer, flo
     before = predict(cluster)
     targets = {timer: seconds for timer, seconds in measured.items() if timer != STEP} or dict(measured)
 
-    def solve(timers: list[Timer]) -> tuple[Cluster, Step]:
+    def solve(timers: list[Timer]) -> tuple[Cluster, EvaluatedPlan]:
         scales = dict.fromkeys(timers, 1.0)
         # The secant method. Its first other point is no time at no scale, as if there were no network.
         last = dict.fromkeys(timers, (0.0, 0.0))
@@ -69,7 +69,7 @@ def calibrate(cluster: Cluster, predict: Predictor, measured: Mapping[Timer, flo
     return Calibration(corrected, before, after, unmet)
 
 
-def _meets(step: Step, timer: Timer, seconds: float) -> bool:
+def _meets(step: EvaluatedPlan, timer: Timer, seconds: float) -> bool:
     return abs(predicted_seconds(step, timer) - seconds) <= _TOLERANCE * seconds
 
 
@@ -82,7 +82,7 @@ def _secant(last: tuple[float, float], point: tuple[float, float], target: float
     return min(max(guess, scale / 100), scale * 100)
 
 
-def _scaled(cluster: Cluster, step: Step, scales: Mapping[Timer, float]) -> Cluster:
+def _scaled(cluster: Cluster, step: EvaluatedPlan, scales: Mapping[Timer, float]) -> Cluster:
     """Apply the scales. One time cannot tell a task's GPU types apart, so all are scaled alike."""
     tasks = dict(cluster.task_factors)
     weight_move = cluster.corrections.weight_move if cluster.corrections else None

@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hetrl.backends.registry import evaluator_for
+from hetrl.completion import complete
 from hetrl.cost.correction import correction
-from hetrl.cost.evaluator import Evaluator, Step
-from hetrl.cost.reading import read_step
+from hetrl.cost.evaluator import EvaluatedPlan
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.errors import InputError
 from hetrl.profiler.calibration import (
     STEP,
@@ -22,7 +24,6 @@ from hetrl.profiler.calibration import (
 )
 from hetrl.profiler.phase_timers import MOVE, Timers, is_run_folder, run_timers, typical_run_step, verl_timers
 from hetrl.profiler.verl_log import TOKENS, TOTAL, read_log, typical_step
-from hetrl.solver.completion import complete
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.corrections import SUSPECT_FACTOR, Corrections, is_suspect
 from hetrl.spec.plan import OTHER, Plan, TaskPlan
@@ -62,13 +63,13 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
         )
     logs = [] if folders else list(map(read_log, paths))
     # Choices are made at the workload's own lengths, as they were before the run.
-    completed, _ = complete(Evaluator(plan.cluster, plan.workload), plan.tasks)
+    completed, _ = complete(evaluator_for(plan.cluster, plan.workload), plan.tasks)
     logged = typical_run_step(completed, folders) if folders else typical_step(logs)
     workload = logged_workload(plan.workload, logged.sizes)
     tasks = resized(completed, plan.workload, workload)
 
-    def predict(cluster: Cluster) -> Step:
-        return read_step(Evaluator(cluster, workload), tasks)
+    def predict(cluster: Cluster) -> EvaluatedPlan:
+        return evaluate_tasks(evaluator_for(cluster, workload), tasks)
 
     timers = (run_timers if folders else verl_timers)(logged, predict(plan.cluster))
     if not timers.targets:
@@ -105,11 +106,11 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
     )
 
 
-def _other_seconds(step: Step) -> float:
+def _other_seconds(step: EvaluatedPlan) -> float:
     return step.seconds - step.scheduled_seconds
 
 
-def _idle_seconds(step: Step) -> float:
+def _idle_seconds(step: EvaluatedPlan) -> float:
     """The time in which every task waits for a transfer. The cost model counts it already."""
     idle = busy_until = 0.0
     for span in sorted(step.spans.values()):
@@ -118,7 +119,7 @@ def _idle_seconds(step: Step) -> float:
     return idle
 
 
-def _shown(timers: Timers, step: Step) -> list[Timer]:
+def _shown(timers: Timers, step: EvaluatedPlan) -> list[Timer]:
     """Every phase of the plan, in order of its start, with those that share a timer together."""
     covering = {phase: timer for timer in timers.measured for phase in timer}
     tasks = sorted(step.spans, key=lambda task: step.spans[task].start)
@@ -147,7 +148,7 @@ def _name(timer: Timer) -> str:
     return "the step" if timer == STEP else " + ".join(timer)
 
 
-def _notes(plan: Plan, step: Step, in_turn: bool) -> Iterator[str]:
+def _notes(plan: Plan, step: EvaluatedPlan, in_turn: bool) -> Iterator[str]:
     if plan.cluster.corrections:
         yield "The plan's cluster had corrections already. Predictions include them, and these replace them."
     spans = step.spans.values()

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.errors import InputError
 from hetrl.profiler.calibration import STEP, Timer, predicted_seconds
 from hetrl.profiler.verl_log import TOTAL, WARM_UP, TypicalStep, middle_half, reasons
@@ -43,7 +43,7 @@ class Timers(NamedTuple):
     other_seconds: float | None = None  # what of the step is in no task and no predicted move
 
 
-def verl_timers(logged: TypicalStep, step: Step) -> Timers:
+def verl_timers(logged: TypicalStep, step: EvaluatedPlan) -> Timers:
     """Map verl's timers onto the phases of `step`, the plan's prediction."""
     seconds = dict(logged.seconds)
     total = seconds.pop(TOTAL, None)
@@ -77,7 +77,7 @@ def verl_timers(logged: TypicalStep, step: Step) -> Timers:
     return timers
 
 
-def _hidden(seconds: Mapping[str, float], step: Step, negligible: float) -> Task | None:
+def _hidden(seconds: Mapping[str, float], step: EvaluatedPlan, negligible: float) -> Task | None:
     """A task that ran but has no timer. Any other task that the log lacks was not part of the run."""
     if "reward" in step.spans and "reward" not in seconds:  # early versions count it in `adv`
         return "reward"
@@ -85,7 +85,7 @@ def _hidden(seconds: Mapping[str, float], step: Step, negligible: float) -> Task
 
 
 def _add_tasks(
-    timers: Timers, seconds: Mapping[str, float], logged: TypicalStep, step: Step, negligible: float
+    timers: Timers, seconds: Mapping[str, float], logged: TypicalStep, step: EvaluatedPlan, negligible: float
 ) -> None:
     covers: dict[str, tuple[Task, ...]] = {key: (task,) for key, task in _TASKS.items()}
     if "gen" in seconds and logged.seconds.keys().isdisjoint(_SINCE_OLD_LOG_PROB):
@@ -115,14 +115,14 @@ def _add_tasks(
             )
 
 
-def _add_move(timers: Timers, seconds: Mapping[str, float], step: Step, negligible: float) -> None:
+def _add_move(timers: Timers, seconds: Mapping[str, float], step: EvaluatedPlan, negligible: float) -> None:
     if (moving := sum(seconds.get(key, 0.0) for key in _MOVES)) > negligible:
         timers.measured[MOVE] = moving
         if predicted_seconds(step, MOVE):  # no factor makes something of nothing
             timers.targets[MOVE] = moving
 
 
-def _without_predicted_move(timers: Timers, rest: float, step: Step) -> float:
+def _without_predicted_move(timers: Timers, rest: float, step: EvaluatedPlan) -> float:
     """Subtract the predicted weight sync from the other time. Versions that do not time it do it in gen."""
     move = predicted_seconds(step, MOVE)
     gen = next(timer for timer in timers.targets if timer[0] == "rollout")
@@ -165,7 +165,7 @@ def typical_run_step(tasks: Mapping[Task, TaskPlan], paths: Sequence[str]) -> Ty
     return TypicalStep(seconds, sizes, False, len(steps), left_out, warnings)
 
 
-def run_timers(typical: TypicalStep, step: Step) -> Timers:
+def run_timers(typical: TypicalStep, step: EvaluatedPlan) -> Timers:
     """The timers of a torch run. If the plan syncs no weights, that phase counts as other time."""
     measured: dict[Timer, float] = {(task,): typical.seconds[task] for task in step.spans}
     if predicted_seconds(step, MOVE):

@@ -43,7 +43,9 @@ def verdict(difference: Difference) -> Iterator[str]:
         yield f"{name} has a {change} step than hybrid's, which is {error}."
     else:
         yield f"{name} is the same as hybrid's."
-    if not difference.optimal:
+    if difference.optimal:
+        yield "Gaps, and the proof, are about the plans of the search space."
+    else:
         yield f"It is not proven optimal: a step may be up to {difference.most_saving:.1%} under hybrid's."
 
 

@@ -1,5 +1,6 @@
 """The answer in a few lines: the job, its step time, and how the search went."""
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ from rich.console import Group
 from rich.text import Text
 
 from hetrl.report.text import TIMES, clipped, figure, line, seconds
+from hetrl.spec.engines import DEFAULT_ENGINE
 from hetrl.spec.plan import CHECK, Estimate, Plan, Search
 from hetrl.spec.wording import counted
 
@@ -31,7 +33,7 @@ def summary(plan: Plan, estimate: Estimate) -> Group:
         rows += [
             alternative_line(estimate.step_seconds, *entry) for entry in plan.search.alternatives.items()
         ]
-        rows += [search_line(plan.search)] * (plan.search.solver != CHECK)
+        rows += search_lines(plan.search) * (plan.search.solver != CHECK)
     return Group(*rows)
 
 
@@ -48,7 +50,7 @@ def job_line(plan: Plan, used: int, clip: Callable[[str, int], str] = clipped) -
     total = sum(len(machine.gpus) for machine in cluster.machines)
     gpus = counted(total, "GPU") if used == total else f"{used:,} of {total:,} GPUs"
     place = f"{clip(cluster.name, 20)}, " if cluster.name else ""
-    engine = "" if workload.engine == "torch" else f", {workload.engine}"
+    engine = "" if workload.engine == DEFAULT_ENGINE else f", {workload.engine}"
     return line(f"{model} · {workload.algorithm.upper()}, {workload.mode}{engine} · {place}{gpus}", "bold")
 
 
@@ -75,8 +77,8 @@ def _gain(step: float, uniform: float | None) -> Text:
 
 def alternative_line(step: float, engine: str, best: float | None) -> Text:
     name = (
-        "An unrestricted plan, on the torch engine,"
-        if engine == "torch"
+        f"An unrestricted plan, on the {engine} engine,"
+        if engine == DEFAULT_ENGINE
         else f"The best plan found for {engine}"
     )
     if best is None:
@@ -100,10 +102,17 @@ def _rates(estimate: Estimate) -> Text:
     return line(" · ".join(rates))
 
 
-def search_line(search: Search) -> Text:
+def search_lines(search: Search) -> list[Text]:
+    """A bound that has a digest is about a search space, and any other is the floor under all plans."""
     effort = f"{counted(search.evaluations, 'evaluation')} in {search.seconds:,.1f} s"
     stop = _STOPS.get(search.stopped or "", search.stopped)
-    ending = "optimal" if search.status == "optimal" else stop
+    optimal = "optimal in its space" if search.job_digest else "optimal of all plans"
+    ending = optimal if search.status == "optimal" else stop
     gap = "" if search.gap is None else f" · proven gap {search.gap:.{1 if search.gap < 0.1 else 0}%}"
     gap += " in price" if gap and search.objective == "cost" else ""
-    return line(f"{search.solver}: {', '.join(filter(None, (effort, ending)))}{gap}", "dim")
+    rows = [f"{search.solver}: {', '.join(filter(None, (effort, ending)))}{gap}"]
+    if search.job_digest and search.floor_seconds:
+        space = re.search(r"\((.*)\)", search.bound_holds_for or "")
+        covers = f"Search space: {space[1]} · " if space else ""
+        rows.append(f"{covers}no plan at all beats {seconds(search.floor_seconds)}")
+    return [line(row, "dim") for row in rows]

@@ -1,1 +1,1 @@
-"""The hybrid search, the baselines, and the load balancing that they share."""
+"""The plan space, and the solvers that search it. Start at `space.py`."""

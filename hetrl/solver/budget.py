@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan, Score
+
+_GRACE_SECONDS = 0.3
 
 
 class Progress(NamedTuple):
@@ -18,128 +19,91 @@ class Progress(NamedTuple):
     step_seconds: float | None
 
 
-class _SpentError(Exception):
-    """Unwinds the search to the end of its phase."""
+Report = Callable[[Progress], None] | None
+
+
+class SpentError(Exception):
+    """Unwinds a search to the end of its phase."""
 
 
 class Budget:
-    """Counts evaluations and time, and keeps the best step of each phase.
+    """The clock, the count of evaluations, Ctrl-C and progress, for every solver."""
 
-    The phases divide the time. Each has the limit on evaluations to itself, so that it finds just
-    what it would alone.
-    """
-
-    def __init__(
-        self,
-        seconds: float | None = None,
-        evaluations: int | None = None,
-        report: Callable[[Progress], None] | None = None,
-    ) -> None:
-        self.evaluation_limit = evaluations
+    def __init__(self, seconds: float | None = None, report: Report = None) -> None:
         self.evaluations = 0
-        self.by_phase: Counter[str] = Counter()
-        self.finalists: dict[str, Step] = {}
-        self.completed: set[str] = set()
-        self.converged = False
-        self._reason: str | None = None
-        self._report = report
-        self._deadline = self._phase_deadline = math.inf if seconds is None else time.monotonic() + seconds
-        self._phase = ""
-        self._best = math.inf
+        self._best: Score | None = None
+        self.cut_short: str | None = None  # by the time limit, or by an interrupt
+        self._began = time.monotonic()
+        self._deadline = math.inf if seconds is None else self._began + seconds
+        self._report, self._phase, self._needs_a_plan = report, "", False
 
     @property
-    def stopped(self) -> str:
-        """Why the search ended."""
-        spent = "effort" if self.evaluation_limit is None else "evaluations"
-        return self._reason or ("converged" if self.converged else spent)
+    def seconds_spent(self) -> float:
+        return time.monotonic() - self._began
 
     @property
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     @property
-    def out_of_time(self) -> bool:
-        return self.seconds_left < 0
+    def interrupted(self) -> bool:
+        return self.cut_short == "interrupted"
+
+    @property
+    def is_spent(self) -> bool:
+        if self.seconds_left <= 0:
+            self.cut_short = self.cut_short or "time limit"
+        return self.interrupted or self.seconds_left <= 0
+
+    def reserve(self, seconds: float) -> None:
+        """For work after the search."""
+        self._deadline -= min(seconds, 0.4 * self.seconds_left)
 
     @contextmanager
-    def phase(self, name: str, time_share: float = 1.0) -> Iterator[None]:
-        """It ends early once it has had its share of the time left."""
-        now = time.monotonic()
-        self._phase, self._phase_deadline = name, now + time_share * (self._deadline - now)
-        with suppress(_SpentError):
-            yield
-        if time.monotonic() <= self._phase_deadline:
-            self.completed.add(name)
-
-    @contextmanager
-    def hurried(self, time_share: float) -> Iterator[None]:
-        """The phases inside have only a share of the time left."""
-        deadline, now = self._deadline, time.monotonic()
-        self._deadline = now + time_share * (deadline - now)
+    def share(self, share: float) -> Iterator[None]:
+        """Of the time left."""
+        outer, self._deadline = self._deadline, time.monotonic() + share * self.seconds_left
         try:
             yield
         finally:
-            self._deadline = deadline
+            self._deadline = outer
 
-    @property
-    def phase_seconds_left(self) -> float:
-        return self._phase_deadline - time.monotonic()
+    @contextmanager
+    def phase(self, name: str, share: float = 1.0, needs_a_plan: bool = False) -> Iterator[None]:
+        """It ends on Ctrl-C, or once it has had its share of the time left.
+
+        With `needs_a_plan` it runs on until it has evaluated one, and for a moment more while none fits.
+        """
+        outer = self._phase, self._needs_a_plan
+        self._phase, self._needs_a_plan = name, needs_a_plan
+        try:
+            with self.share(share), suppress(SpentError):
+                yield
+        except KeyboardInterrupt:
+            self.cut_short = "interrupted"
+        finally:
+            self._phase, self._needs_a_plan = outer
+
+    def check(self) -> None:
+        """Reports progress. Raises `SpentError` if the phase is over."""
+        if self.interrupted:
+            raise SpentError
+        self.report()
+        late = time.monotonic() - self._deadline
+        if self._needs_a_plan and self.step_seconds is None:
+            late -= _GRACE_SECONDS if self._best else math.inf
+        if late > 0:
+            self.cut_short = "time limit"
+            raise SpentError
 
     def report(self) -> None:
         if self._report:
-            self._report(
-                Progress(self._phase, self.evaluations, self._best if self._best < math.inf else None)
-            )
+            self._report(Progress(self._phase, self.evaluations, self.step_seconds))
 
-    def check_time(self) -> None:
-        """A search goes on until it has a first plan."""
-        if self.finalists:
-            self.check_deadline()
-        else:
-            self.report()
-
-    def check_deadline(self) -> None:
-        self.report()
-        if time.monotonic() > self._phase_deadline:
-            self._reason = "time limit"
-            raise _SpentError
+    def found(self, step: EvaluatedPlan) -> None:
+        self._best = min(step.score, self._best or step.score)
 
     @property
-    def out_of_evaluations(self) -> bool:
-        return self.by_phase[self._phase] == self.evaluation_limit
-
-    def count_evaluation(self) -> None:
-        self.by_phase[self._phase] += 1
-        self.evaluations += 1
-
-    def offer(self, step: Step, phase: str | None = None) -> None:
-        phase = self._phase if phase is None else phase
-        if phase not in self.finalists or step.score < self.finalists[phase].score:
-            self.finalists[phase] = step
-            if step.fits != "no":
-                self._best = min(self._best, step.seconds)
-
-    def adopt(self, phase: str, step: Step | None, completed: bool, evaluations: int) -> None:
-        """A phase that ran elsewhere."""
-        if step:
-            self.offer(step, phase)
-        if completed:
-            self.completed.add(phase)
-        else:
-            self._reason = "time limit"
-        self.by_phase[phase] = evaluations
-        self.evaluations += evaluations
-
-    def part(self, time_share: float) -> "Budget":
-        """For a search of another cluster, whose steps are not this one's finalists."""
-        return Budget(time_share * max(0.0, self.seconds_left), self.evaluation_limit, self._report)
-
-    def absorb(self, part: "Budget") -> None:
-        self.by_phase += part.by_phase
-        self.evaluations += part.evaluations
-        self.converged = part.converged
-        if part.stopped == "time limit":
-            self._reason = part.stopped
-
-    def conclude(self, reason: str) -> None:
-        self._reason = reason
+    def step_seconds(self) -> float | None:
+        """Of the best plan so far, if that fits."""
+        return self._best[1] if self._best and self._best[0] <= 1 else None

@@ -1,172 +1,121 @@
-"""Each solver as a sequence of phases, all scored by one evaluator."""
+"""The solvers by name, and the sequence of searches that `hybrid` and each baseline are."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import islice
-from random import Random
-from typing import Literal, get_args
+from dataclasses import replace
 
-from hetrl.cost.evaluator import Evaluator
-from hetrl.solver import grouped, hybrid
-from hetrl.solver.allotment import at_home, everything_shared
-from hetrl.solver.baselines import Baselines
+from hetrl.cost.floor import cannot_fit
 from hetrl.solver.budget import Budget
-from hetrl.solver.builder import Builder
-from hetrl.solver.candidate import Candidate
-from hetrl.solver.draft.drafter import Drafter
-from hetrl.solver.earlier import earlier_candidate
-from hetrl.solver.helper import helping
-from hetrl.solver.likeness import for_search
-from hetrl.solver.space import Rules, Space
-from hetrl.spec.plan import TaskPlan
-from hetrl.spec.workload import Task
+from hetrl.solver.earlier import earlier_starts
+from hetrl.solver.hybrid import HybridSearch
+from hetrl.solver.incumbent import Incumbent
+from hetrl.solver.problem import Goal, Problem, SearchResult, Solver, SolverName
+from hetrl.solver.restrictions import BASELINES, Restriction
+from hetrl.solver.space import Solution
 
-Solver = Literal["hybrid", "ilp", "grouped", "uniform", "split"]
-SOLVERS: tuple[Solver, ...] = get_args(Solver)
-BASELINES: tuple[Solver, ...] = ("uniform", "split", "grouped")
-_FEW_GPUS, _FEW_SEQUENCES = 32, 4
-
-# The default effort of each search on 64 GPUs, and about what one evaluation takes of it.
-_EFFORT = {"grouped": 13000, "hybrid": 6000}
-_EVALUATION_EFFORT = 12
-# The share of its effort that a search from an earlier plan has.
-_REPLANNING = 0.2
+_REPLANNING_EFFORT = 0.2
+_FIRST_FIT_SHARE = 0.5  # of the time left. Where nothing fits, the rest is for wider spaces and for advice.
+_FEW_GPUS = 32
 
 
-class Phases:
-    """Runs phases into one budget, whose finalists are then compared."""
+def solver_named(name: SolverName) -> Solver:
+    if name == "ilp":
+        from hetrl.solver.ilp.solver import IlpSolver  # slow to import
 
-    def __init__(
-        self, evaluator: Evaluator, budget: Budget, seed: int, earlier: Mapping[Task, TaskPlan] | None = None
-    ) -> None:
-        self.hopeless = not _could_fit(evaluator)
-        self._given, self._earlier = evaluator, earlier
-        evaluator = for_search(evaluator)
-        self.evaluator, self.budget, self.seed = evaluator, budget, seed
-        self.asynchronous = evaluator.workload.mode == "async"
-        self.builder = Builder(evaluator.topology)
-        self.baselines = Baselines(evaluator, self.builder, budget)
-        self.drafter = Drafter(Space(evaluator, self.builder, budget, Rules(self.asynchronous)))
+        return IlpSolver(HybridSolver())
+    return HybridSolver() if name == "hybrid" else BaselineSolver(name)
 
-    def run(self, solver: Solver) -> None:
-        if solver == "hybrid":
-            self.hybrid()
+
+def search(problem: Problem, budget: Budget, restriction: Restriction) -> SearchResult:
+    """One restriction of each space in turn, until a plan fits."""
+    evaluator, options = problem.evaluator, problem.options
+    incumbent, result = Incumbent(options), SearchResult(evaluator)
+    for space in problem.spaces(evaluator):
+        run = HybridSearch(space, restriction, incumbent, options)
+        with budget.phase("first fit", _FIRST_FIT_SHARE, needs_a_plan=True):
+            run.first_fit(earlier_starts(space, options.earlier) if options.earlier else ())
+        with budget.phase(restriction.name, 1.0 if incumbent.fits else _FIRST_FIT_SHARE):
+            if options.effort and (incumbent.fits or run.has_hope):
+                run.run(options.effort * (_REPLANNING_EFFORT if options.earlier else 1.0))
+        result.space, result.evaluations, result.stopped = space, run.evaluations, run.stopped
+        if incumbent.fits or budget.is_spent or cannot_fit(evaluator):
+            break
+    if budget.interrupted or not incumbent.best:
+        incumbent.publish()
+    result.best = incumbent.best
+    if not result.best and result.space:
+        result.why_none = result.space.why_none(restriction.name) or restriction.why_none
+    return result
+
+
+class BaselineSolver:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def solve(self, problem: Problem, budget: Budget) -> SearchResult:
+        """`uniform` runs too, since a plan reports its gain over that."""
+        result = search(problem, budget, BASELINES[self._name])
+        found = {self._name: result.best}
+        if self._name != "uniform":
+            found["uniform"] = search(problem, budget, BASELINES["uniform"]).best
+        if self._name == "grouped":  # of which a uniform plan is one
+            result.best = found["grouped"] = _best(*found.values())
+        result.baselines = {} if budget.cut_short else {name: _seconds(own) for name, own in found.items()}
+        return result
+
+
+class HybridSolver:
+    """Each search begins when the last has ended, so a time limit only cuts the same sequence short."""
+
+    def solve(self, problem: Problem, budget: Budget) -> SearchResult:
+        options = problem.options
+        if options.goal.objective == "cost":
+            return self._cheapest(problem, budget)
+        result = search(problem, budget, Restriction())
+        if options.baselines and not options.earlier and result.best and result.best.step.violation <= 1:
+            self._add_baselines(result, problem, budget)
+            self._add_sync_plan(result, problem, budget)
+            if result.space and result.space.inventory.is_large and options.solver == "hybrid":
+                from hetrl.solver.ilp.solver import relaxed_bound  # there the floor is far too low
+
+                result.bound = relaxed_bound(result.space, options, result.best, budget)
+        return result
+
+    def _cheapest(self, problem: Problem, budget: Budget) -> SearchResult:
+        """The quickest plan comes first, since it may be the only one within a limit on the step."""
+        goal = problem.options.goal
+        with budget.share(0.5):
+            quickest = self.solve(problem.with_options(goal=Goal("time", goal.max_step_seconds)), budget)
+        if not quickest.best or quickest.best.step.violation > 1:
+            return replace(quickest, bound=None)
+        result = search(problem, budget, Restriction())
+        result.best = _best(result.best, quickest.best._replace(loss=goal.loss_of(quickest.best.step)))
+        return replace(result, baselines=quickest.baselines)
+
+    def _add_baselines(self, result: SearchResult, problem: Problem, budget: Budget) -> None:
+        """Each runs just as it does alone, so the result is never slower than one."""
+        found: dict[str, Solution | None] = {}
+        for name, restriction in BASELINES.items():
+            if budget.is_spent:
+                return
+            best = search(problem, budget, restriction).best
+            found[name] = _best(best, found["uniform"]) if name == "grouped" else best
+            result.best = _best(result.best, best)
+            if not budget.is_spent:
+                result.baselines[name] = _seconds(found[name])
+
+    def _add_sync_plan(self, result: SearchResult, problem: Problem, budget: Budget) -> None:
+        """A plan is no slower in async mode than in sync. On few GPUs it is often the best there too."""
+        evaluator, goal = problem.evaluator, problem.options.goal
+        if not evaluator.asynchronous or len(evaluator.topology.names) > _FEW_GPUS or budget.is_spent:
             return
-        if solver == "grouped":
-            self.baseline("uniform", self.asynchronous, 0.5)  # which is one of its plans
-        self.budget.converged = self.baseline(solver, self.asynchronous, 1.0)
-        if solver == "split":
-            self.baseline("uniform", self.asynchronous, 1.0)  # to report the gain over it
-
-    def first_fit(self) -> list[Candidate]:
-        """Quickly find a plan that fits, if there is a simple one."""
-        with self.budget.phase("first fit"):
-            return self._shared_fit(self.budget, self.desperate)
-        return []
-
-    @cached_property
-    def desperate(self) -> bool:
-        """Whether the last resorts are searched. They are slow, so only where no simple plan fits without."""
-        return self.hopeless or not self._shared_fit(Budget(), desperate=False)
-
-    def _shared_fit(self, budget: Budget, desperate: bool) -> list[Candidate]:
-        space = Space(self.evaluator, self.builder, budget, Rules(self.asynchronous, desperate=desperate))
-        # Where nothing can fit, the optimizer on the GPUs and off them shows well enough by how much.
-        for candidate in islice(everything_shared(space), 2 if self.hopeless else None):
-            if (trial := space.evaluate(candidate)) and trial.step.fits == "yes":
-                return [candidate]
-        return []
-
-    def hybrid(self) -> list[Candidate]:
-        """Every baseline runs just as it does alone, so unless time runs out the result is never slower.
-
-        A plan is no slower in async mode than in sync, so for the same reason async runs the sync search
-        first. A search from an earlier plan does neither.
-        """
-        if self.hopeless or self._earlier:
-            return self.brief(_REPLANNING)
-        # The two processes then have about as much to do.
-        handed = BASELINES if self.asynchronous else BASELINES[1:]
-        with helping(self._given, self.budget, self.seed, handed) as helper:
-            seeds = self.first_fit()
-            for solver in BASELINES[: -len(handed)] if helper else BASELINES:
-                self.baseline(solver, self.asynchronous, 0.25)
-            effort = self._effort("hybrid")
-            if self.asynchronous:
-                seeds = self._hybrid(False, seeds, 0.4, effort)
-            seeds = self._hybrid(self.asynchronous, seeds, 1.0, effort)
-            for solver in handed if helper and helper.failed() else ():
-                self.baseline(solver, self.asynchronous, 0.5)
-        for solver in BASELINES if self.asynchronous and self._baselines_may_win() else ():
-            self.baseline(solver, False, 0.5)
-        return seeds
-
-    def _baselines_may_win(self) -> bool:
-        """In sync mode. On a large cluster they are slow, so they run only where they have won in async."""
-        finalists = self.budget.finalists
-        winner = min(finalists, key=lambda phase: finalists[phase].score)
-        return winner in BASELINES or len(self.evaluator.topology.names) <= _FEW_GPUS
-
-    def brief(self, effort_share: float) -> list[Candidate]:
-        """The hybrid search alone."""
-        seeds = self.first_fit()
-        if self.hopeless:
-            return seeds
-        if self._earlier:
-            seeds.insert(0, earlier_candidate(self.evaluator, self.builder.classes, self._earlier))
-        hasty = effort_share < 1 and len(self.evaluator.topology.names) > _FEW_GPUS
-        return self._hybrid(self.asynchronous, seeds, 1.0, effort_share * self._effort("hybrid"), hasty)
-
-    def baseline(self, solver: Solver, asynchronous: bool, time_share: float) -> bool:
-        """Whether it converged."""
-        with self.budget.phase(self._name(solver, asynchronous), time_share):
-            if solver == "grouped":
-                rng = Random(f"{self.seed} grouped {asynchronous}")
-                return grouped.search(self.space(asynchronous, True), self._effort(solver), rng).converged
-            (self.baselines.uniform if solver == "uniform" else self.baselines.split)(asynchronous)
-            return True
-        return False
-
-    def space(self, asynchronous: bool, is_grouped: bool = False, hasty: bool = False) -> Space:
-        rules = Rules(asynchronous, is_grouped, self.desperate, hasty)
-        return Space(self.evaluator, self.builder, self.budget, rules)
-
-    def _name(self, solver: str, asynchronous: bool) -> str:
-        return solver if asynchronous == self.asynchronous else f"{solver}, as if sync"
-
-    def _hybrid(
-        self,
-        asynchronous: bool,
-        seeds: Sequence[Candidate],
-        time_share: float,
-        effort: float,
-        hasty: bool = False,
-    ) -> list[Candidate]:
-        self.budget.converged = False
-        with self.budget.phase(self._name("hybrid", asynchronous), time_share):
-            space = self.space(asynchronous, hasty=hasty)
-            # Drafts take the batch for a fluid. With hardly a sequence a GPU, most may be best left idle.
-            if self.evaluator.workload.sequences < _FEW_SEQUENCES * len(self.evaluator.topology.names):
-                self.baselines.on_one_class(asynchronous)
-            rng = Random(f"{self.seed} hybrid {asynchronous}")
-            seeds, self.budget.converged = hybrid.search(
-                space, self.drafter, [*seeds, *at_home(space)], effort, rng
-            )
-        return list(seeds)
-
-    def _effort(self, solver: Solver) -> float:
-        if self.budget.evaluation_limit is not None:
-            return self.budget.evaluation_limit * _EVALUATION_EFFORT
-        return float(_EFFORT[solver] * max(1, len(self.evaluator.topology.names) / 64) ** 0.1)
+        if result.space and not result.space.fixed_order:
+            best = self.solve(replace(problem, evaluator=evaluator.in_sync), budget).best
+            if best and (step := evaluator.evaluate(best.step.layouts, best.step.order)):
+                result.best = _best(result.best, best._replace(loss=goal.loss_of(step), step=step))
 
 
-def _could_fit(evaluator: Evaluator) -> bool:
-    """However they are laid out, rollout's weights are on the GPUs, and the trainers' state is somewhere."""
-    topology, works = evaluator.topology, evaluator.works.values()
-    actor = evaluator.works["rollout"]
-    # Weights and Adam's state, which outlive the task.
-    state = sum(12 * sum(work.model.layer_parameters) for work in works if work.kind == "train")
-    return bool(
-        actor.value_bytes * sum(actor.model.layer_parameters) <= topology.memory.sum()
-        and state <= topology.memory.sum() + topology.host_memory.sum()
-    )
+def _best(*solutions: Solution | None) -> Solution | None:
+    return min(filter(None, solutions), key=lambda solution: solution.loss, default=None)
+
+
+def _seconds(solution: Solution | None) -> float | None:
+    return solution.step.seconds if solution and solution.step.violation <= 1 else None

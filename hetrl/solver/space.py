@@ -1,172 +1,304 @@
-"""The candidates that a search may try, and their cost."""
+"""The search space, which both solvers and every baseline search.
 
-import math
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
+- A **cell** is a set of GPUs that is given out whole, and a **footprint** is a set of cells.
+- A **unit** is the tasks that an engine places together: one task, or all those of one of verl's pools.
+- A **column** is a unit's layouts on a footprint. An engine's rules build a few **variants** of each.
+- A **candidate** is a column for each unit, and an order of the tasks. The evaluator scores it.
 
-from hetrl.cost.evaluator import Evaluator, Score, Step
+A backend subclasses `Space` to give its units and to build its columns.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, permutations, product
+from operator import or_
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from hetrl.cost.constraints import allowed_gpus
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.layout import Layout
+from hetrl.cost.plan_tasks import write_tasks
+from hetrl.cost.price import price_per_second
+from hetrl.cost.residency import offload_seconds
+from hetrl.cost.schedule import makespan
+from hetrl.cost.topology import indexes_of
 from hetrl.solver.budget import Budget
-from hetrl.solver.builder import Builder
-from hetrl.solver.candidate import Candidate, Extent
-from hetrl.solver.ideal import ideal_speed
-from hetrl.solver.packing import starts
-from hetrl.spec.workload import NEEDS
+from hetrl.solver.cells import Inventory, ideal_rate, union
+from hetrl.solver.problem import Bound, Goal, Tasks
+from hetrl.spec.wording import counted
+from hetrl.spec.workload import NEEDS, TRAINING_TASKS, Task
 
-# The weight of all tasks' times in a candidate's fitness. Speeding up a task that is off the critical
-# path gains nothing yet, but it frees GPUs for the next move.
-SLACK_WEIGHT = 0.02
-# Coarse moves hand over whole nodes, or parts of them if that leaves fewer pieces than this.
-_GRAINS = 8
+Unit = tuple[Task, ...]
+
+Style = Literal["free", "regular", "even"]
+"""`regular` has one DP, PP and TP size on all GPUs of a footprint. `even` has even shares and layers too."""
 
 
-class Trial(NamedTuple):
-    fitness: Score
+class Placement(NamedTuple):
+    """The name of a column."""
+
+    unit: Unit
+    footprint: int
+    variant: Hashable
+
+
+class Candidate(NamedTuple):
+    placements: tuple[Placement, ...]
+    order: tuple[Task, ...]
+
+    @property
+    def units(self) -> list[Unit]:
+        return [own.unit for own in self.placements]
+
+    @property
+    def footprints(self) -> list[int]:
+        return [own.footprint for own in self.placements]
+
+
+class TaskSummary(NamedTuple):
+    task: Task
+    gpus: int
+    seconds: float
+    seconds_if_offloaded: float  # the same, where the column has settled that
+
+
+class Column:
+    """Its layouts are large on a large cluster, so only a summary of them is kept here."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        layouts: Mapping[Task, Layout],
+        violation: float,
+        offload: Mapping[Task, bool] | None = None,
+    ) -> None:
+        """The evaluator chooses whether to offload each task that `offload` leaves out."""
+        self.placement, self.violation, self.offload = placement, violation, offload or {}
+        self.host_shares = sum(own.host_bytes / own.topology.host_memory for own in layouts.values())
+        self.tasks = []
+        for task, layout in layouts.items():
+            resident, offloaded = (
+                layout.seconds + offload_seconds(task, layout) * self.offload.get(task, choice)
+                for choice in (False, True)
+            )
+            self.tasks.append(TaskSummary(task, layout.mask, resident, offloaded))
+
+
+Built = tuple[Column, Mapping[Task, Layout]]
+
+
+class Solution(NamedTuple):
+    """A candidate that has been evaluated."""
+
+    loss: float
+    step: EvaluatedPlan
     candidate: Candidate
-    step: Step
+    space: "Space"
 
 
-class Rules(NamedTuple):
-    asynchronous: bool
-    grouped: bool = False  # the paper's: disjoint groups that use all GPUs, and one set of degrees a task
-    desperate: bool = False  # the last resorts are allowed
-    hasty: bool = False  # fewer starts, and no odd numbers of GPUs, which each have to be tuned afresh
+class Space(ABC):
+    exclusive = False  # whether units must have disjoint footprints
+    fixed_order: tuple[Task, ...] | None = None
+    effort = 1.0  # that the hybrid search needs for it
 
+    def __init__(
+        self, evaluator: Evaluator, budget: Budget, max_stages: int, inventory: Inventory | None = None
+    ) -> None:
+        self.evaluator, self.budget, self.max_stages = evaluator, budget, max_stages
+        self.allowed = allowed_gpus(evaluator)
+        self.inventory = inventory or Inventory(evaluator, list(self.allowed.values()))
+        self.price = lru_cache(16384)(self._price)
+        self.least_seconds = lru_cache(65536)(self._least_seconds)
+        self.share, self._least_step = lru_cache(16384)(self._share), lru_cache(1024)(self._find_least_step)
+        self.twin_rank = cache(self._twin_rank)
+        self.usable = cache(self._usable)
+        self._columns: dict[Placement, Column | None] = {}
+        self._built = lru_cache(4 * evaluator.topology.cache_size)(self.build)
 
-class Space:
-    def __init__(self, evaluator: Evaluator, builder: Builder, budget: Budget, rules: Rules) -> None:
-        self.evaluator, self.builder, self.budget = evaluator, builder, budget
-        self.asynchronous, self.grouped, self.desperate, self.hasty = rules
-        self.tasks = list(evaluator.works)
-        self.works = list(evaluator.works.values())
-        self.classes = builder.classes.all
-        self.speeds = [[ideal_speed(work, c.site) for c in self.classes] for work in self.works]
-        self._offsets = [0, *accumulate(gpu_class.size for gpu_class in self.classes)]
-        self._needs = [
-            [other in NEEDS[task] and not (self.asynchronous and other == "rollout") for other in self.tasks]
-            for task in self.tasks
-        ]
-        # Large moves first: they are few, so their layouts recur, and they keep stages inside nodes.
-        coarsest = 1 << max(0, (self._offsets[-1] // _GRAINS).bit_length() - 1)
-        self.grains = [
-            c.site.per_node if c.site.per_node <= coarsest else math.gcd(c.site.per_node, coarsest)
-            for c in self.classes
-        ]
-        self._blocks: set[int] = set()
-        self._ids: dict[object, int] = {}  # a number for each way that a task has been placed
-        self._seconds: dict[int, float] = {}
-        self._seen: set[object] = set()
-        self._size = 1 + self._offsets[-1] / 1000
-        # Work done, in units of about 0.1 ms. Unlike a clock it repeats exactly, and unlike a count
-        # of evaluations it bounds the time on clusters of any shape.
-        self.effort = 0.0
+    @property
+    @abstractmethod
+    def groupings(self) -> Sequence[tuple[Unit, ...]]:
+        """The ways to divide the tasks into units."""
 
-    def needs(self, task: int, other: int) -> bool:
-        return self._needs[task][other]
+    @abstractmethod
+    def variants(self, unit: Unit, style: Style) -> Sequence[Hashable]:
+        """The first is quick to build, and nearly the fastest."""
 
-    def trains(self, tasks: Sequence[int]) -> bool:
-        return any(self.works[task].kind == "train" for task in tasks)
+    @abstractmethod
+    def build(self, placement: Placement) -> Built | None:
+        """None if the engine's rules give no layout there. It may leave GPUs of the footprint idle."""
 
-    def speed(self, tasks: Sequence[int], index: int) -> float:
-        """Sequences a second that one GPU of a class would ideally take through all of `tasks`."""
-        return 1 / sum(1 / self.speeds[task][index] for task in tasks)
+    def aligned(self, user: Unit, trainer: Placement) -> Placement | None:
+        """The column of a unit that holds its weights just as their trainer does, and so needs no sync."""
+        return None
 
-    def ideal_seconds(self, tasks: Sequence[int]) -> float:
-        """A sequence, on the whole cluster."""
-        return 1 / sum(
-            self.speed(tasks, index) * gpu_class.size for index, gpu_class in enumerate(self.classes)
-        )
+    def is_aligned(self, placement: Placement) -> bool:
+        """Such a column goes only with a trainer on the same footprint."""
+        return False
 
-    def extents(self, candidate: Candidate) -> list[tuple[Extent, ...]]:
-        extents: list[list[Extent]] = [[] for _ in self.tasks]
-        for index, counts in enumerate(candidate.counts):
-            size = self.classes[index].size
-            for task, start in enumerate(starts(candidate.stack, candidate.apart, counts)):
-                if counts[task]:
-                    extents[task].append((index, min(start, size - counts[task]), counts[task]))
-        return [tuple(found) for found in extents]
+    def lean_variants(self, unit: Unit, style: Style) -> Sequence[Hashable]:
+        """Those to try for all units at once where memory is short, as many for each unit."""
+        return ()
 
-    def evaluate(self, candidate: Candidate, cutoff: float = math.inf) -> Trial | None:
-        """None if it is no plan of this space, has been tried before, or would take over `cutoff` seconds."""
-        self.budget.check_time()
-        self.effort += 1
-        extents = self.extents(candidate)
-        keys = list(zip(self.works, extents, candidate.styles, strict=True))
-        ids = [self._ids.setdefault(key, len(self._ids)) for key in keys]
-        identity = (candidate.order, *ids)
-        if identity in self._seen or self.budget.out_of_evaluations or not self.contains(candidate, extents):
-            return None
-        self.budget.count_evaluation()
-        self._seen.add(identity)
+    def variant_elsewhere(self, placement: Placement, style: Style) -> Hashable:
+        """The variant that a unit has once it has moved to another footprint."""
+        return placement.variant
 
-        # Layouts are dear, so stop building them once those that are known rule the candidate out.
-        waits = self.waits(candidate.order, extents)
-        seconds = [
-            self._seconds.get(ids[task]) or self.floor(task, extents[task]) for task in range(len(ids))
-        ]
-        build = self.builder.layout
-        for task in sorted(range(len(ids)), key=lambda task: -seconds[task]):
-            if ids[task] not in self._seconds:
-                if longest_path(waits, seconds) > cutoff:
-                    return None
-                layout = build(*keys[task], self.desperate)
-                seconds[task] = self._seconds[ids[task]] = layout.seconds if layout else math.inf
-                self.effort += self._layout_effort(layout)
-        if not longest_path(waits, seconds) < cutoff:
-            return None
+    def thorough(self, placement: Placement) -> Placement:
+        """The variant that is slow to build, and may be some percent faster."""
+        return placement
 
-        layouts = {
-            task: layout
-            for task, key in zip(self.tasks, keys, strict=True)
-            if (layout := build(*key, self.desperate))
+    def shortened(self, placement: Placement, stages: int) -> Placement | None:
+        """The column on the same footprint with fewer than so many stages."""
+        return None
+
+    def cells(self, mixed: bool = True) -> list[int]:
+        return self.inventory.cells(mixed)
+
+    def accepts(self, solution: Solution) -> bool:
+        """For any rule of the engine's that only a whole plan can break."""
+        return True
+
+    def why_none(self, solver: str) -> str:
+        """Where a solver has no plan at all, and the engine has a reason of its own."""
+        return ""
+
+    def write(self, solution: Solution) -> Tasks:
+        return write_tasks(solution.step)
+
+    def column(self, placement: Placement) -> Column | None:
+        if placement not in self._columns:
+            self.budget.check()
+            built = self._built(placement)
+            self._columns[placement] = built and built[0]
+        return self._columns[placement]
+
+    def layouts(self, placement: Placement) -> Mapping[Task, Layout]:
+        built = self._built(placement)
+        assert built
+        return built[1]
+
+    @cached_property
+    def orders(self) -> list[tuple[Task, ...]]:
+        """All that have each task after those that it needs."""
+        return [self.fixed_order] if self.fixed_order else list(task_orders(self.evaluator))
+
+    def evaluate(self, candidate: Candidate, goal: Goal, exact: bool = False) -> Solution | None:
+        """None if it is no plan. With `exact`, it costs what it will when it is read from its file."""
+        layouts: dict[Task, Layout] = {}
+        offload: dict[Task, bool] = {}
+        for placement in candidate.placements:
+            if not (column := self.column(placement)):
+                return None
+            layouts.update(self.exact_layouts(placement) if exact else self.layouts(placement))
+            offload.update(column.offload)
+        layouts = {task: layouts[task] for task in self.evaluator.costs}
+        step = self.evaluator.evaluate(layouts, candidate.order, offload)
+        solution = Solution(goal.loss_of(step), step, candidate, self)
+        return solution if self.accepts(solution) else None
+
+    def exact_layouts(self, placement: Placement) -> Mapping[Task, Layout]:
+        """Near classes stay charged as the slowest of them, since there may be thousands."""
+        layouts = self.layouts(placement)
+        return layouts if self.inventory.is_rounded else {task: own.exact for task, own in layouts.items()}
+
+    def placements(self, unit: Unit) -> Iterator[Placement]:
+        """Every column of a unit that a proof is about. On a large cluster a footprint has only its first."""
+        for footprint in self.footprints(unit):
+            for style in self.styles(unit, footprint):
+                variants = self.variants(unit, style)[: 1 if self.inventory.is_large else None]
+                yield from (Placement(unit, footprint, variant) for variant in variants)
+
+    def styles(self, unit: Unit, footprint: int) -> Sequence[Style]:
+        """Of the columns that a proof is about."""
+        return ["free"]
+
+    def footprints(self, unit: Unit) -> list[int]:
+        """Of cells that are interchangeable, the actor's trainer takes the first."""
+        options: list[Sequence[int]] = [(0, cell) for cell in self.cells()]
+        if "actor_train" in unit:
+            options = [[0, *accumulate(cells, or_)] for cells in self.twins]
+        masks = dict.fromkeys(union(cells) & self.usable(unit) for cells in product(*options))
+        return list(filter(None, masks))
+
+    @cached_property
+    def twins(self) -> list[list[int]]:
+        """The cells, in sets of interchangeable ones: like nodes at one price, or like parts of a node."""
+        topology, found = self.evaluator.topology, defaultdict(list)
+        for cell in self.cells():
+            pool, *others = self.inventory.pools(cell)
+            node = int(topology.node_of[pool.gpus[0, 0]])
+            is_whole = pool.gpus.shape[1] == topology.gpu_counts[node]
+            traits = self.inventory.kind_of[pool.gpus[0, 0]], pool.gpus.shape, self.price(cell)
+            is_alone = others or (len(pool.gpus) > 1 and not is_whole)
+            found[cell if is_alone else (*traits, None if is_whole else node)].append(cell)
+        return list(found.values())
+
+    def _twin_rank(self, unit: Unit) -> int:
+        """Of interchangeable cells, each has units with at least as high a sum of these as the next."""
+        tasks = sorted(self.evaluator.costs, key=lambda task: (task == "actor_train", task in TRAINING_TASKS))
+        return sum(1 << tasks.index(task) for task in unit)
+
+    @cached_property
+    def is_coarse(self) -> bool:
+        """Whether a cell has several nodes or kinds. The hybrid search then moves parts of cells too."""
+        return any(sum(len(pool.gpus) for pool in self.inventory.pools(cell)) > 1 for cell in self.cells())
+
+    def bound(self, value: float, violation: float, goal: Goal) -> Bound:
+        """With the words for the plans that it is about."""
+        sizes = f"{counted(len(self.cells()), 'cell')}, at most {counted(self.max_stages, 'stage')}"
+        limited = ", within `max_step_seconds`" * bool(goal.objective == "cost" and goal.max_step_seconds)
+        plans = f"every plan of the {self.evaluator.workload.engine} search space ({sizes})"
+        fits = "yes or marginal" if violation else "yes"
+        return Bound(value, violation, f"{plans} whose `fits` is {fits}{limited}")
+
+    def least_step(self, placement: Placement) -> float:
+        """Of any plan that has the column, without building it."""
+        unit, footprint, _ = placement
+        return self._least_step(footprint, *((task, self.least_seconds(task, footprint)) for task in unit))
+
+    def _usable(self, unit: Unit) -> int:
+        """The GPUs that the constraints allow all of its tasks."""
+        return self.inventory.usable & ~union(~self.allowed[task] for task in unit)
+
+    def _least_seconds(self, task: Task, footprint: int) -> float:
+        """No column of the task on the footprint is any quicker."""
+        cost = self.evaluator.costs[task]
+        return cost.sequences / ideal_rate(cost, self.inventory.pools(footprint))
+
+    def _find_least_step(self, footprint: int, *times: tuple[Task, float]) -> float:
+        """Of any plan in which these tasks take so long on the footprint."""
+        evaluator, usable = self.evaluator, self.inventory.usable
+        seconds = {task: self.least_seconds(task, usable) for task in evaluator.costs} | dict(times)
+        waits = evaluator.predecessors(self.orders[0], {task: 1 << bit for bit, task in enumerate(seconds)})
+        # All of the work must fit in the step, even if each other task has the cells that suit it best.
+        cells = self.cells()
+        work = {
+            task: min(self.least_seconds(task, own) * self.share(own) for own in cells) for task in seconds
         }
-        step = self.evaluator.step(layouts, [self.tasks[task] for task in candidate.order], self.asynchronous)
-        self.budget.offer(step)
-        self.effort += 6 * self._size
-        busy = math.fsum(span.seconds for span in step.spans.values())
-        return Trial((step.score[0], step.seconds + SLACK_WEIGHT * busy), candidate, step)
+        work |= {task: own * self.share(footprint) for task, own in times if footprint}
+        return max(makespan(waits, seconds), sum(work.values())) + evaluator.other_seconds
 
-    def _layout_effort(self, layout: Layout | None) -> float:
-        effort = self._size
-        for block in layout.blocks if layout else []:
-            key = hash((id(block.work), block.gpus.tobytes(), block.shape))
-            effort += 0.7
-            if key not in self._blocks:
-                self._blocks.add(key)
-                tries = 2 if len(block.regions) > 1 and not self.grouped else 1
-                effort += tries * (3 + 2 * len(block.shape.widths))
-        return effort
+    def _share(self, gpus: int) -> float:
+        """Of the cluster's speed at training."""
+        whole, own = (self.least_seconds("actor_train", mask) for mask in (self.inventory.usable, gpus))
+        return whole / own
 
-    def floor(self, task: int, extents: tuple[Extent, ...]) -> float:
-        return self.works[task].sequences / sum(
-            self.speeds[task][index] * count for index, _, count in extents
-        )
-
-    def waits(self, order: tuple[int, ...], extents: list[tuple[Extent, ...]]) -> dict[int, list[int]]:
-        """For each task, in order, those that it needs or shares a GPU with."""
-        masks = [sum((2**n - 1) << (self._offsets[i] + start) for i, start, n in found) for found in extents]
-        return {
-            task: [other for other in order[:place] if masks[task] & masks[other] or self._needs[task][other]]
-            for place, task in enumerate(order)
-        }
-
-    def contains(self, candidate: Candidate, extents: Sequence[tuple[Extent, ...]]) -> bool:
-        return all(extents) and (not self.grouped or self._is_grouped(candidate))
-
-    def _is_grouped(self, candidate: Candidate) -> bool:
-        # A task's group is that of the last task with the same rivals.
-        leaders = {mask: task for task, mask in enumerate(candidate.apart)}
-        followed = [leaders[mask] for mask in candidate.apart]
-        return all(
-            sum([counts[task] for task in leaders.values()]) == gpu_class.size
-            and tuple([counts[task] for task in followed]) == counts
-            for counts, gpu_class in zip(candidate.counts, self.classes, strict=True)
-        )
+    def _price(self, gpus: int) -> float:
+        """Of a second on their nodes."""
+        topology = self.evaluator.topology
+        nodes = np.unique(topology.node_of[indexes_of(gpus)]).tolist()
+        return price_per_second(topology.machines[node] for node in nodes) or 0.0
 
 
-def longest_path(waits: dict[int, list[int]], seconds: Sequence[float]) -> float:
-    ends = [0.0] * len(seconds)
-    for task, others in waits.items():
-        ends[task] = seconds[task] + max([ends[other] for other in others], default=0.0)
-    return max(ends)
+def task_orders(evaluator: Evaluator) -> Iterator[tuple[Task, ...]]:
+    """In async mode no task needs rollout, so it may come anywhere."""
+    others = [task for task in evaluator.costs if task != "rollout"]
+    for order in permutations(others):
+        if not any(later in NEEDS[task] for place, task in enumerate(order) for later in order[place:]):
+            for place in range(len(order) + 1 if evaluator.asynchronous else 1):
+                yield *order[:place], "rollout", *order[place:]

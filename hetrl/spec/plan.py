@@ -46,6 +46,10 @@ class Replica(Spec):
     shard_group: _Index | None = None
     stages: Items[Stage] = Field(examples=[[{"gpus": ["node-a:0"], "layers": 36}]])
 
+    @property
+    def gpus(self) -> list[str]:
+        return [gpu for stage in self.stages for gpu in stage.gpus]
+
 
 class TaskPlan(Spec):
     """How one task runs. `evaluate` picks the choices that are None."""
@@ -107,6 +111,7 @@ class Search(Spec):
     status: Text = "feasible"
     lower_bound_seconds: _Result | None = None
     lower_bound_price: _Result | None = None
+    floor_seconds: _Result | None = None
     gap: _Result | None = None
     wanted_gap: _Result | None = None
     bound_holds_for: Text | None = None

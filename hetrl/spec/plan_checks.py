@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from hetrl.catalog.gpus import Gpu
 from hetrl.errors import InputError
 from hetrl.spec.cluster import Cluster
+from hetrl.spec.engines import FEATURES
 from hetrl.spec.model import Model
 from hetrl.spec.wording import either, nearest, relocated, show, within
 from hetrl.spec.workload import NEEDS, TRAINING_TASKS, Task, Workload
@@ -39,6 +40,21 @@ def check_plan(plan: Plan) -> None:
             _check_shard_groups(task)
             _check_experts(name, task, workload.models[name])
     _check_order(plan.tasks)
+
+
+def foreign_models(workload: Workload) -> Iterator[str]:
+    """Why its engine cannot run each model that it cannot. Such a workload can still be planned."""
+    engine, types = workload.engine, FEATURES[workload.engine].model_types
+    for model in dict.fromkeys(workload.models.values()):
+        if types and model.model_type not in types:
+            yield f"{model.name} is a {model.model_type}, and the {engine} engine runs {either(types)}"
+
+
+def foreign_choices(plan: Plan) -> Iterator[str]:
+    """The same, of choices that only a typed plan has."""
+    for name, task in plan.tasks.items():
+        if (task.expert_parallel or 1) > 1 and not FEATURES[plan.workload.engine].expert_parallel:
+            yield f"{name} has expert_parallel, which the {plan.workload.engine} engine lacks"
 
 
 def _check_task_names(tasks: Mapping[Task, TaskPlan], workload: Workload) -> None:
@@ -97,8 +113,8 @@ def _check_verl_choices(name: Task, task: TaskPlan, workload: Workload) -> None:
     fields = {"max_tokens": not served, "fused_logits": not served, "memory_share": served}
     fields |= {"lora": name in TRAINING_TASKS, "logit_copies": name == "actor_train"}
     for key, applies in (fields | {"weight_bits": name == "rollout"}).items():
-        if getattr(task, key) and workload.engine == "torch":
-            raise InputError("is for verl, and the engine is torch; remove it", key)
+        if getattr(task, key) and not FEATURES[workload.engine].verl_choices:
+            raise InputError(f"is for verl, and the engine is {workload.engine}; remove it", key)
         if getattr(task, key) and not applies:
             raise InputError(f"does not apply to {name}; remove it", key)
     if task.max_tokens and task.max_tokens < (longest := workload.prompt.max + workload.response.max):
@@ -108,10 +124,10 @@ def _check_verl_choices(name: Task, task: TaskPlan, workload: Workload) -> None:
 
 
 def _check_replicas(name: Task, task: TaskPlan, workload: Workload) -> None:
-    model = workload.models[name]
+    model, ring = workload.models[name], FEATURES[workload.engine].ring_attention
     for index, replica in enumerate(task.replicas):
         try:
-            _check_stages(replica, model, task.sequence_parallel or 1, workload.engine == "verl-megatron")
+            _check_stages(replica, model, task.sequence_parallel or 1, ring)
             _check_replica_choices(name, replica)
             _check_tokens(name, replica, workload)
         except InputError as error:

@@ -16,8 +16,20 @@ from pydantic import (
 
 from hetrl.errors import InputError
 from hetrl.spec.base import Spec
-from hetrl.spec.fields import FORMAT_VERSION, Version, number, one_of, read_whole, tidy, whole
-from hetrl.spec.limits import MAX_PROMPTS, MAX_RESPONSES, MAX_SEQUENCES, MAX_TOKENS, SPEC_SIZE
+from hetrl.spec.engines import DEFAULT_ENGINE, Engine
+from hetrl.spec.fields import (
+    FORMAT_VERSION,
+    Flag,
+    Table,
+    Version,
+    number,
+    one_of,
+    read_name,
+    read_whole,
+    tidy,
+    whole,
+)
+from hetrl.spec.limits import MAX_GPUS, MAX_PROMPTS, MAX_RESPONSES, MAX_SEQUENCES, MAX_TOKENS, SPEC_SIZE
 from hetrl.spec.model import Model
 from hetrl.spec.model_source import load_model, resolve_model
 from hetrl.spec.tree import json_tree
@@ -28,7 +40,6 @@ Task = Literal[
 ]
 Algorithm = Literal["ppo", "grpo"]
 Mode = Literal["sync", "async"]
-Engine = Literal["torch", "verl", "verl-fsdp", "verl-megatron"]
 Precision = Literal["bf16", "fp16", "fp32"]
 OldLogprobs = Literal["recompute", "rollout"]
 ModelSource = str | dict[str, Any]
@@ -85,6 +96,29 @@ def _read_training(value: object) -> object:
     return json_tree(value, SPEC_SIZE.values, depth=2)  # as deep as it will lie in a plan
 
 
+def _read_names(value: object) -> tuple[str, ...]:
+    return tuple(map(read_name, value if isinstance(value, list | tuple) else [value]))
+
+
+_Names = Annotated[tuple[str, ...], BeforeValidator(_read_names)]
+
+
+class TaskConstraint(Spec):
+    """Where a task may run. A name is a node, a node entry with a `count`, a GPU type or a region."""
+
+    only: _Names | None = None
+    never: _Names | None = None
+
+
+class Constraints(Spec):
+    """What every solver's plan must keep to."""
+
+    tasks: Table[Annotated[Task, one_of(Task)], TaskConstraint] = Field(default_factory=dict)
+    max_pipeline_stages: Annotated[int, whole(1, MAX_GPUS)] | None = None
+    replicas_cross_regions: Flag = True
+    memory_margin: Annotated[float, number(0, 0.9)] | None = None  # the share of each GPU that stays free
+
+
 class Workload(Spec):
     """The learning problem, which the planner never changes.
 
@@ -95,7 +129,7 @@ class Workload(Spec):
     format_version: Version = FORMAT_VERSION
     algorithm: Annotated[Algorithm, one_of(Algorithm)] = Field(examples=["grpo"])
     mode: Annotated[Mode, one_of(Mode)] = "sync"
-    engine: Annotated[Engine, one_of(Engine)] = "torch"
+    engine: Annotated[Engine, one_of(Engine)] = DEFAULT_ENGINE
     actor: ModelSource = Field(examples=["Qwen/Qwen3-8B"])
     reference: ModelSource | None = None  # None is the actor's model, and "none" is no reference
     critic: ModelSource | None = None  # None is the actor's model
@@ -107,6 +141,7 @@ class Workload(Spec):
     response_tokens: Annotated[Lengths, BeforeValidator(_read_lengths)] = Field(examples=[4096])
     precision: Annotated[Precision, one_of(Precision)] = "bf16"
     old_logprobs: Annotated[OldLogprobs, one_of(OldLogprobs)] = "recompute"
+    constraints: Constraints | None = None
     training: Annotated[dict[str, Any], BeforeValidator(_read_training)] | None = None
 
     @property

@@ -7,14 +7,14 @@ from statistics import fmean
 
 import numpy as np
 
+from hetrl.completion import complete
 from hetrl.cost.constants import GIB
-from hetrl.cost.evaluator import Evaluator, Step
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.fitted import FITTED, Constants
-from hetrl.cost.reading import read_step
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.cost.residency import peaks
 from hetrl.cost.software import Software
 from hetrl.profiler.calibration import Timer, predicted_seconds
-from hetrl.solver.completion import complete
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan, Stage
@@ -31,12 +31,12 @@ class Case:
     seconds: float  # measured, of `scored`
     timers: Mapping[Timer, float] = field(default_factory=dict)  # all that was measured, if there is more
 
-    def steps(self, constants: Constants = FITTED, cluster: Cluster | None = None) -> list[Step]:
+    def steps(self, constants: Constants = FITTED, cluster: Cluster | None = None) -> list[EvaluatedPlan]:
         first = self.plans[0]
-        evaluator = Evaluator(cluster or first.cluster, first.workload, (), self.software, constants)
-        return [read_step(evaluator, plan.tasks) for plan in self.plans]
+        evaluator = Evaluator(cluster or first.cluster, first.workload, self.software, constants)
+        return [evaluate_tasks(evaluator, plan.tasks) for plan in self.plans]
 
-    def peak_gib(self, steps: Sequence[Step]) -> float:
+    def peak_gib(self, steps: Sequence[EvaluatedPlan]) -> float:
         """Of the trainer's fullest GPU. An allocator's own figure leaves the runtime's reserve out."""
         found = []
         for step in steps:
@@ -47,14 +47,14 @@ class Case:
         return fmean(found)
 
 
-def mean_seconds(steps: Sequence[Step], timer: Timer) -> float:
+def mean_seconds(steps: Sequence[EvaluatedPlan], timer: Timer) -> float:
     return fmean(predicted_seconds(step, timer) for step in steps)
 
 
 def completed(typed: Json, software: Software, memory_share: float | None = None) -> Plan:
     """With the choices that the row does not state made as `hetrl evaluate` makes them."""
     plan = _load(typed)
-    evaluator, tasks = Evaluator(plan.cluster, plan.workload, software=software), dict(plan.tasks)
+    evaluator, tasks = Evaluator(plan.cluster, plan.workload, software), dict(plan.tasks)
     if memory_share:
         live = live_sequences(evaluator, tasks["rollout"], memory_share)
         capped = (r.model_copy(update={"micro_batch": live}) for r in tasks["rollout"].replicas)

@@ -5,7 +5,7 @@ import re
 from hetrl.cost import software
 
 
-def trainer(name: str, note: str = "") -> software.Trainer:
+def trainer(name: str, note: str = "") -> software.TrainingStack:
     if re.search(r"Megatron-DeepSpeed|Megatron.* 202[012]", name):
         return software.MEGATRON_2021
     # The overlap is an option, taken to be on in Megatron-LM's own benchmarks and off in RL frameworks.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hetrl.completion import TypedTask
 from hetrl.cost.evaluator import Evaluator
-from hetrl.solver.families import Families
-from hetrl.solver.layers import even_layers
+from hetrl.cost.parallel import split_evenly
 from hetrl.spec.plan import TaskPlan
 from rows.facts import Facts
 from rows.table import Row, SkipError
@@ -56,7 +56,7 @@ def replicas(
     if left or not 0 < count <= sequences:
         raise SkipError(f"{len(gpus)} GPUs and {sequences} sequences make no {len(layers)} stages of {width}")
     found = []
-    for index, share in enumerate(even_layers(sequences, count)):
+    for index, share in enumerate(split_evenly(sequences, count)):
         starts = [(stage * count + index) * width for stage in range(len(layers))]
         stages = [{"gpus": gpus[a : a + width], "layers": n} for a, n in zip(starts, layers, strict=True)]
         found.append({"sequences": share, "stages": stages, **choices})
@@ -75,8 +75,8 @@ def task(replicas: list[Json], **choices: object) -> Json:
 
 def live_sequences(evaluator: Evaluator, rollout: TaskPlan, memory_share: float) -> int:
     """As many as an engine's cache holds in that share of each GPU, or in all of it if none would fit."""
-    families = Families(evaluator.topology, evaluator.works["rollout"], rollout)
-    excess, choices = families.alternatives(memory_share)[0]
-    if excess:
-        _, choices = families.alternatives(1.0)[0]
-    return choices[0].shape.micro_batch
+    typed = TypedTask(evaluator.topology, evaluator.costs["rollout"], rollout)
+    violation, choices = typed.alternatives(memory_share)[0]
+    if violation:
+        _, choices = typed.alternatives(1.0)[0]
+    return choices[0].config.micro_batch

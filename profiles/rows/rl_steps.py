@@ -3,9 +3,9 @@
 import math
 import re
 
+from hetrl.cost.parallel import split_evenly
 from hetrl.cost.software import MEGATRON, Software
 from hetrl.profiler.calibration import STEP, Timer
-from hetrl.solver.layers import even_layers
 from hetrl.spec.load import load_workload
 from hetrl.spec.workload import KINDS, Task, Workload
 from rows import engines
@@ -112,7 +112,7 @@ def _pass(row: Row, name: Task, workload: Workload, gpus: list[str], software: S
     """A forward or training task, laid out as the trainer is."""
     trains, sequence_parallel = KINDS[name] == "train", row.count("train_cp", 1)
     width = row.count("train_tp", 1) * sequence_parallel
-    layers = even_layers(workload.models[name].layers, row.count("train_pp", 1))
+    layers = split_evenly(workload.models[name].layers, row.count("train_pp", 1))
     # With no stated size, the least budget of tokens that the frameworks accept: a longest sequence a GPU.
     longest, mean = workload.prompt.max + workload.response.max, workload.prompt.mean + workload.response.mean
     micro_batch = row.count("micro_batch_sequences", round(sequence_parallel * longest / mean))

@@ -29,7 +29,7 @@ def score(tables: Mapping[str, Table]) -> list[Scored]:
         for case in table.cases:
             steps = case.steps()
             what = "step" if case.scored == STEP else " + ".join(case.scored)
-            fits = min(steps, key=lambda step: step.fullness).fits
+            fits = min(steps, key=lambda step: step.utilization).fits
             seconds = mean_seconds(steps, case.scored)
             found.append(Scored(name, case.row["id"], f"{what} seconds", seconds, case.seconds, fits))
             if gib := case.row.number("peak_memory_gib"):

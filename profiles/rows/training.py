@@ -1,7 +1,7 @@
 """A training iteration, as the `actor_train` of a step with one update."""
 
+from hetrl.cost.parallel import split_evenly
 from hetrl.cost.software import Software
-from hetrl.solver.layers import even_layers
 from hetrl.spec.load import load_workload
 from rows import engines
 from rows.case import Case, completed
@@ -45,7 +45,7 @@ def _ranks(row: Row, width: int) -> list[str]:
 
 def _layers(row: Row, total: int, depth: int) -> list[int]:
     if not row["layers_per_stage"]:
-        return list(even_layers(total, depth))
+        return list(split_evenly(total, depth))
     stages = row["layers_per_stage"].split("|")
     if not all(map(str.isdecimal, stages)):
         raise SkipError(f"layers_per_stage is {row['layers_per_stage']!r}, not numbers")

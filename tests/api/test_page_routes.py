@@ -6,8 +6,8 @@ import pytest
 from hetrl.api.config import Config
 from hetrl.api.page import static_files
 from hetrl.api.spec_lines import line_of
+from hetrl.arguments import read_job
 from hetrl.catalog.example import CLUSTER, EXAMPLES, WORKLOAD
-from hetrl.solver.job import read_job
 from hetrl.solver.solve import SOLVERS
 from hetrl.spec.limits import SPEC_SIZE
 from hetrl.spec.load import validated

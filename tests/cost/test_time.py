@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from hetrl import InputError
+from hetrl.backends.registry import evaluator_for
 from hetrl.cost import constants
-from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.fitted import FITTED
 from hetrl.spec.load import load_cluster, load_workload
 from tests.cases import TINY, cluster, link, replica, task, workload
@@ -238,5 +238,5 @@ def test_a_profiled_host_that_is_twice_as_slow_takes_twice_as_long_to_decode():
 @pytest.mark.parametrize(("kind", "figure"), [({}, "tflops"), ({"cpu": True}, "fp32_tflops")])
 def test_a_measured_rate_is_what_is_sustained_and_a_cpu_has_only_fp32(kind, figure):
     nodes = cluster(("a", 1), **kind, **FAST | {figure: 0.01, "measured": [figure]})
-    evaluator = Evaluator(load_cluster(nodes), load_workload(workload()))
-    assert evaluator.topology.sites[0].device.flops == approx(1e10)
+    evaluator = evaluator_for(load_cluster(nodes), load_workload(workload()))
+    assert evaluator.topology.classes[0].device.flops == approx(1e10)

@@ -1,8 +1,8 @@
 from pytest import approx
 
 import hetrl
-from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.reading import read_step
+from hetrl.backends.registry import evaluator_for
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.profiler.calibration import STEP, calibrate, predicted_seconds
 from tests.cases import cluster, link, replica, task
 from tests.profiler.logs import plan
@@ -13,7 +13,7 @@ CLOSE = 0.005
 
 def predictor(typed):
     full = hetrl.evaluate(typed)
-    return full.cluster, lambda hardware: read_step(Evaluator(hardware, full.workload), full.tasks)
+    return full.cluster, lambda hardware: evaluate_tasks(evaluator_for(hardware, full.workload), full.tasks)
 
 
 def across_a_link():

@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 
 import hetrl
-from hetrl.cost.evaluator import Evaluator
+from hetrl.backends.registry import evaluator_for
 from hetrl.errors import RunError
 from hetrl.profiler.cluster_file import save_cluster
 from hetrl.profiler.live.host_probes import describe
@@ -59,9 +59,9 @@ def test_the_spec_is_saved_and_planned_as_it_is_and_its_rates_are_not_discounted
     assert hetrl.plan(path, JOB, solver="uniform").cluster == cluster
     assert {node.gpu for node in cluster.nodes} == {"H100-SXM"}
     assert cluster.profile.warnings == ()
-    topology = Evaluator(cluster, load_workload(JOB)).topology
-    assert topology.sites[0].device.flops == approx(696.5e12, rel=1e-3)
-    assert topology.sites[0].device.host_rate == approx(25e9)
+    topology = evaluator_for(cluster, load_workload(JOB)).topology
+    assert topology.classes[0].device.flops == approx(696.5e12, rel=1e-3)
+    assert topology.classes[0].device.host_rate == approx(25e9)
     assert [topology.nic_rate[0], topology.route_rate[0, 1]] == approx([100e9 / 8, 5e9 / 8])
     assert [topology.bus_rate[0], topology.route_latency[0, 1]] == approx([200e9, 0.01])
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from hetrl import planner
-from hetrl.cost.breakdown import gpu_peaks
+from hetrl.backends.registry import evaluator_for
 from hetrl.cost.constants import GIB
-from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.reading import read_step
+from hetrl.cost.peak_memory import gpu_peaks
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.cost.routes import payload_rate
 from hetrl.cost.traffic import deliveries, link_loads
 from hetrl.report.html.document import plan_view
@@ -32,8 +32,8 @@ def typed(nodes, job, rollout, others):
 
 def costed(source):
     plan = planner.evaluate(source)
-    evaluator = Evaluator(plan.cluster, plan.workload)
-    return plan, evaluator.topology, read_step(evaluator, plan.tasks)
+    evaluator = evaluator_for(plan.cluster, plan.workload)
+    return plan, evaluator.topology, evaluate_tasks(evaluator, plan.tasks)
 
 
 def in_regions(*links, regions="xyz"):
@@ -82,7 +82,7 @@ def test_bars_start_and_end_as_the_estimate_says(case):
 def test_no_link_is_busy_for_longer_than_its_traffic_lasts(case):
     step = case[2]
     lasts = {name: span.seconds for name, span in step.spans.items()}
-    lasts["weights"] = sum(move.seconds for move in step.weight_moves.values())
+    lasts["weights"] = sum(move.seconds for move in step.weight_syncs.values())
     lasts["batches"] = sum(span.seconds for span in deliveries(step).values())
     for cause, load in link_loads(step).items():
         assert 0 <= load.min() <= load.max() <= lasts[cause]
@@ -99,7 +99,7 @@ def test_the_batch_goes_one_way_and_the_weights_come_back_once():
         "yx": {"batches": pytest.approx(batch / payload_rate(1))},
         "zy": {"batches": pytest.approx(batch / 2 / payload_rate(2))},
     }
-    assert drawn["xy"]["weights"] == pytest.approx(step.weight_moves["actor_train"].seconds, rel=0.5)
+    assert drawn["xy"]["weights"] == pytest.approx(step.weight_syncs["actor_train"].seconds, rel=0.5)
 
 
 def test_a_link_that_each_node_has_to_itself_slows_the_nic_behind_it():

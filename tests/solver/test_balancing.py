@@ -5,12 +5,12 @@ from itertools import product
 import numpy as np
 import pytest
 
-from hetrl.cost.block import Block
-from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.passes import stage_seconds
-from hetrl.cost.shape import Shape, find_seats
-from hetrl.solver.layers import balanced_layers, stage_fullness
-from hetrl.solver.shares import balanced_shares
+from hetrl.backends.registry import evaluator_for
+from hetrl.cost.hardware import find_hardware
+from hetrl.cost.parallel import ParallelConfig
+from hetrl.cost.replica_group import ReplicaGroup
+from hetrl.solver.columns.shares import balanced_shares
+from hetrl.solver.columns.tuning import balanced_layers
 from hetrl.spec.load import load_cluster, load_workload
 from tests.cases import workload
 
@@ -18,34 +18,41 @@ CLUSTER = {"nodes": [{"name": "a", "gpu": ["H100-SXM", "A100-SXM-40GB", "L4"]}]}
 
 
 def evaluator(**job):
-    return Evaluator(load_cluster(CLUSTER), load_workload(workload(actor="Qwen/Qwen3-1.7B", **job)))
+    return evaluator_for(load_cluster(CLUSTER), load_workload(workload(actor="Qwen/Qwen3-1.7B", **job)))
 
 
 @pytest.mark.parametrize("task", ["rollout", "actor_train"])
 @pytest.mark.parametrize(("prompts", "updates"), [(1, 1), (5, 1), (15, 4)])
 def test_shares_are_as_good_as_the_best_of_all(task, prompts, updates):
     case = evaluator(prompts_per_step=prompts, updates_per_step=updates)
-    work, shape = case.works[task], Shape((1,), (28,), micro_batch=4)
+    cost, config = case.costs[task], ParallelConfig((1,), (28,), micro_batch=4)
     rows = [np.array([[gpu]]) for gpu in range(3)]
-    blocks = [Block(case.topology, work, shape, r, find_seats(case.topology, r, (1,), 1)) for r in rows]
+    groups = [
+        ReplicaGroup(case.topology, cost, config, r, find_hardware(case.topology, r, (1,), 1)) for r in rows
+    ]
 
-    splits = (s for s in product(range(work.sequences + 1), repeat=3) if sum(s) == work.sequences)
-    best = min(max(block.seconds(n) for block, n in zip(blocks, split, strict=True) if n) for split in splits)
-    shares = balanced_shares(blocks, work.sequences, may_drop=True)
-    assert sum(share.sequences for share in shares) == work.sequences
-    assert max(share.block.seconds(share.largest) for share in shares) <= 1.01 * best
+    splits = (s for s in product(range(cost.sequences + 1), repeat=3) if sum(s) == cost.sequences)
+    best = min(max(group.seconds(n) for group, n in zip(groups, split, strict=True) if n) for split in splits)
+    shares = balanced_shares(groups, cost.sequences, may_drop=True)
+    assert sum(share.sequences for share in shares) == cost.sequences
+    assert max(share.group.seconds(share.largest) for share in shares) <= 1.01 * best
 
 
-@pytest.mark.parametrize("room", [0.95, 0.4])
-def test_layers_are_divided_as_well_as_memory_allows(room):
+@pytest.mark.parametrize("memory_limit", [0.95, 0.4])
+def test_layers_are_divided_as_well_as_memory_allows(memory_limit):
     case = evaluator()
-    work, seats = case.works["actor_train"], find_seats(case.topology, np.array([[2, 0, 1]]), (1, 1, 1), 1)
+    cost, hardware = (
+        case.costs["actor_train"],
+        find_hardware(case.topology, np.array([[2, 0, 1]]), (1, 1, 1), 1),
+    )
 
     def slowest(layers):
-        shape = Shape((1, 1, 1), layers)
-        fits = max(stage_fullness(work, shape, seats)) <= room
-        return max(stage_seconds(work, shape, seats, work.tokens)) if fits else np.inf
+        config = ParallelConfig((1, 1, 1), layers)
+        fits = max(cost.utilization(config, hardware)) <= memory_limit
+        return max(cost.stage_seconds(config, hardware)) if fits else np.inf
 
     best = min(slowest((a, b, 28 - a - b)) for a in range(1, 27) for b in range(1, 28 - a))
-    assert slowest(balanced_layers(work, Shape((1, 1, 1), ()), seats, room)) == pytest.approx(best)
+    assert slowest(
+        balanced_layers(cost, ParallelConfig((1, 1, 1), ()), hardware, memory_limit)
+    ) == pytest.approx(best)
     assert best < np.inf

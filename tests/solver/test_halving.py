@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from hetrl.solver.halving import halve
+from hetrl.solver.hybrid import halve
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """The exact solver: its plans, its proofs, and what it says when it has neither."""
 
-import copy
 from functools import cache
 
 import pytest
@@ -8,19 +7,11 @@ from pytest import approx
 
 import hetrl
 from brute_force import optimum
-from hetrl.cost.constants import SAFE_MEMORY_SHARE
-from hetrl.solver.budget import Budget
-from hetrl.solver.classes import Classes
-from hetrl.solver.ilp.counted import Counted, Tables
-from hetrl.solver.ilp.kinds import Kinds
-from hetrl.solver.ilp.links import charge_links
-from hetrl.solver.ilp.programme import Programme
-from hetrl.solver.job import read_job
-from tests.cases import TINY, cluster, link, random_case, workload
+from tests.cases import TINY, cluster, link, workload
 from tests.cost.figures import SLOW_ARITHMETIC
 from tiny_cases import tiny_case
 
-QUICK_CASES = [1, 4, 6, 7, 10, 11, 13, 79, 80, 116]
+QUICK_CASES = [1, 2, 4, 6, 7, 10, 12, 13, 15, 17, 28]
 TWO_REGIONS = cluster(("a", 2, {"region": "x"}), ("b", 2, {"region": "y"}), links=[link("x", "y", 0.1)])
 LARGE = "profiles/clusters/mixed-8.yaml", "profiles/workloads/qwen3-4b-ppo-async.yaml"
 
@@ -32,43 +23,51 @@ def exact(seed, **options):
     )
 
 
-def counted_bound(specs, horizon):
-    evaluator, budget = read_job(*specs), Budget()
-    kinds = Kinds(evaluator.topology, Classes(evaluator.topology).all)
-    counted = Counted(
-        Programme("highs", budget), Tables(evaluator, kinds, SAFE_MEMORY_SHARE, horizon, budget)
-    )
-    charge_links(counted)
-    assert counted.programme.solve(counted.timetable.step, gap=0.03)
-    return horizon * counted.programme.bound
-
-
 @pytest.mark.parametrize("seed", QUICK_CASES)
 def test_with_no_gap_and_no_warm_start_it_equals_the_enumeration(seed):
-    plan, best = exact(seed), optimum(*tiny_case(seed)).estimate
+    plan, best = exact(seed), optimum(*tiny_case(seed))
     assert (plan.search.status, plan.search.stopped, plan.estimate.fits) == ("optimal", "proven", best.fits)
-    assert plan.estimate.step_seconds == approx(best.step_seconds, rel=1e-6)
-    assert plan.search.lower_bound_seconds == approx(best.step_seconds, rel=1e-5)
-    assert hetrl.evaluate(plan.to_dict()).estimate.step_seconds == approx(best.step_seconds, rel=1e-6)
+    assert plan.estimate.step_seconds == approx(best.seconds, rel=1e-6)
+    assert plan.search.lower_bound_seconds == approx(best.seconds, rel=1e-5)
+    assert hetrl.evaluate(plan.to_dict()).estimate.step_seconds == approx(best.seconds, rel=1e-6)
 
 
-@pytest.mark.parametrize("seed", QUICK_CASES)
-def test_the_counting_programme_is_never_over_the_optimum(seed):
-    best = exact(seed).estimate.step_seconds
-    assert counted_bound(tiny_case(seed), 1.3 * best) <= best * (1 + 1e-9)
+@pytest.mark.parametrize(
+    ("seed", "engine"), [(1, "verl-fsdp"), (2, "verl-megatron"), (7, "verl-fsdp"), (8, "verl-megatron")]
+)
+def test_it_equals_the_enumeration_for_verl_too(seed, engine):
+    nodes, job = tiny_case(seed, engine)
+    plan = hetrl.plan(nodes, job, solver="ilp", gap=0, warm_start=False, time_limit_seconds=900)
+    assert (plan.search.status, plan.search.stopped) == ("optimal", "proven")
+    assert plan.estimate.step_seconds == approx(optimum(nodes, job).seconds, rel=1e-5)
 
 
-@pytest.mark.parametrize("seed", [1, 3])
-def test_nor_over_a_search_on_a_larger_cluster(seed):
-    plan = hetrl.plan(*random_case(seed), evaluations=200)
-    step = plan.estimate.step_seconds
-    assert 0.98 * plan.search.lower_bound_seconds < counted_bound(random_case(seed), 1.3 * step) <= step
+@pytest.mark.parametrize("seed", [1, 2, 7])
+def test_no_solvers_plan_is_under_its_bound(seed):
+    specs = tiny_case(seed)
+    for solver in ("hybrid", "grouped", "uniform"):
+        assert (
+            hetrl.plan(*specs, solver=solver).estimate.step_seconds >= exact(seed).search.lower_bound_seconds
+        )
+
+
+def test_a_proof_names_its_space_and_has_the_floor_beside_it():
+    search = exact(1).search
+    assert (
+        search.bound_holds_for
+        == "every plan of the torch search space (3 cells, at most 8 stages) whose `fits` is yes"
+    )
+    assert 0 < search.floor_seconds < search.lower_bound_seconds
+    assert search.floor_seconds == hetrl.plan(*tiny_case(1), evaluations=1).search.lower_bound_seconds
 
 
 def test_the_bound_counts_a_slow_link():
-    near = copy.deepcopy(TWO_REGIONS) | {"links": [link("x", "y", 100)]}
-    job = workload(prompts_per_step=512)
-    assert counted_bound((TWO_REGIONS, job), 100) > 1.1 * counted_bound((near, job), 100)
+    def bound(gbps):
+        nodes = TWO_REGIONS | {"links": [link("x", "y", gbps)]}
+        plan = hetrl.plan(nodes, workload(prompts_per_step=512), solver="ilp", time_limit_seconds=900)
+        return plan.search.lower_bound_seconds
+
+    assert bound(0.1) > 1.1 * bound(100)
 
 
 def test_cbc_proves_the_same():
@@ -89,7 +88,7 @@ def test_at_the_time_limit_it_has_a_plan_and_its_true_gap():
     assert plan.search.gap == 1 - plan.search.lower_bound_seconds / plan.estimate.step_seconds > 0.01
 
 
-@pytest.mark.parametrize("phase", ["ilp, costing replicas", "ilp, counting", "ilp, exact"])
+@pytest.mark.parametrize("phase", ["ilp, building columns", "ilp, solving"])
 def test_an_interrupt_keeps_the_best_plan_and_claims_no_more_than_is_proven(phase):
     def interrupt(progress):
         if progress.phase == phase:
@@ -167,9 +166,9 @@ def test_a_status_that_was_edited_is_put_right():
     assert hetrl.evaluate(edited).search.status == "feasible"
 
 
-def test_one_layer_on_many_gpus_has_few_pipelines_but_is_not_a_small_job():
-    specs = (
-        cluster(("a", 8, {"count": 128})),
-        workload(actor=TINY | {"num_hidden_layers": 1, "num_attention_heads": 4}),
-    )
-    assert 0 < counted_bound(specs, 10) < hetrl.plan(*specs, solver="uniform").estimate.step_seconds
+def test_on_a_large_cluster_hybrid_has_a_bound_over_its_space():
+    nodes = cluster(("a", 8, {"count": 128}))
+    job = workload(actor=TINY | {"num_hidden_layers": 1, "num_attention_heads": 4})
+    plan = hetrl.plan(nodes, job, evaluations=5)
+    assert plan.search.floor_seconds < plan.search.lower_bound_seconds <= plan.estimate.step_seconds
+    assert "search space" in plan.search.bound_holds_for

@@ -59,9 +59,7 @@ def planned(case):
         "prompt_tokens": {"mean": 200, "max": 512},
         "response_tokens": {"mean": 800, "max": 2048},
     }
-    with mock.patch(
-        "hetrl.planner.best_seconds", return_value=None
-    ):  # a second search, which no export shows
+    with mock.patch("hetrl.planner.alternative", return_value={}):  # a second search, which no export shows
         plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
     return with_fixed_micro_batches(plan) if job == "fixed" else plan
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from hetrl.api.config import Config, RayCluster
 from hetrl.api.worker_calls import parse_plan
+from hetrl.backends.registry import backend_of
 from hetrl.catalog.models import find_model
 from hetrl.errors import InputError
-from hetrl.spec.abilities import foreign_choices, foreign_models
 from hetrl.spec.load import load_training
 from hetrl.spec.model_source import load_model
 from hetrl.spec.wording import either, field_path, show, within
@@ -44,9 +44,9 @@ def package_plan(stored: bytes, config: Config) -> PackagedPlan:
     if plan.launch:
         problem = "could name any file or code, so the service does not run it; use `hetrl apply`"
         raise InputError(problem, "launch", "plan")
-    workload, on_verl = plan.workload, plan.workload.engine != "torch"
-    for problem in () if on_verl else (*foreign_models(workload), *foreign_choices(plan.tasks)):
-        raise InputError(problem, source="plan")
+    workload, on_verl = plan.workload, backend_of(plan.workload).runs_on_verl
+    with within(source="plan"):
+        backend_of(workload).check_runnable(plan)
     with within("workload", source="plan"):
         steps, update = (
             load_training(workload).steps,
@@ -88,7 +88,7 @@ def _resolve_training(workload: Workload, config: Config) -> dict[str, Any]:
         if key in given:
             with within(f"training.{key}"):
                 given[key] = look_up(given[key], section, getattr(config, section))
-    if workload.engine != "torch":
+    if backend_of(workload).runs_on_verl:
         if "data" not in given:
             raise InputError(
                 "missing, and verl has no built-in task; name one of the datasets", "training.data"

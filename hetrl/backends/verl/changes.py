@@ -9,10 +9,10 @@ from hetrl.backends.verl import keys
 from hetrl.backends.verl.launch import Launch, Role
 from hetrl.backends.verl.overrides import layout_overrides
 from hetrl.backends.verl.quoting import spelt
-from hetrl.backends.verl.reading import Reading
+from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.text.arguments import OVERRIDE
 from hetrl.backends.verl.text.known_keys import config_keys
-from hetrl.spec.workload import Engine
+from hetrl.spec.engines import Engine
 from hetrl.verl.hook import MODULES_VARIABLE, VARIABLES_KEY, merged, pinning_variables
 from hetrl.verl.placement import Placement
 
@@ -42,11 +42,11 @@ def is_listed(key: str) -> bool:
     return bool(_IS_LISTED.match(key.rpartition(".")[2]))
 
 
-def can_become(reading: Reading, target: Launch) -> bool:
+def can_become(reading: ParsedLaunch, target: Launch) -> bool:
     return _gives(reading, _all_changes(reading, target), target) is not None
 
 
-def changes_to(reading: Reading, target: Launch) -> Changes | None:
+def changes_to(reading: ParsedLaunch, target: Launch) -> Changes | None:
     """No more than it takes. None if listed keys cannot make it a launch of that layout which starts."""
     changes = _all_changes(reading, target)
     if not (edited := _gives(reading, changes, target)):
@@ -67,7 +67,7 @@ def changes_to(reading: Reading, target: Launch) -> Changes | None:
     return changes
 
 
-def on_engine(reading: Reading, engine: Engine) -> Reading:
+def on_engine(reading: ParsedLaunch, engine: Engine) -> ParsedLaunch:
     """What is refused in the result is so however it is laid out."""
     target = reading.launch._replace(workload=reading.launch.workload.model_copy(update={"engine": engine}))
     changes = dict.fromkeys(_clashing(reading, target)) | {
@@ -76,7 +76,7 @@ def on_engine(reading: Reading, engine: Engine) -> Reading:
     return reading.with_words(edited_words(reading.arguments.words, changes))
 
 
-def pinning_changes(reading: Reading, placement: Placement) -> Changes:
+def pinning_changes(reading: ParsedLaunch, placement: Placement) -> Changes:
     """The launch's own modules are still loaded."""
     given = reading.settings.given
     modules = given.get(f"{VARIABLES_KEY}.{MODULES_VARIABLE}") or reading.arguments.env.get(MODULES_VARIABLE)
@@ -109,7 +109,7 @@ def edited_words(words: list[str], changes: Mapping[str, object]) -> list[str]:
     return [*edited[:end], *left.values(), *edited[end:]]
 
 
-def _gives(reading: Reading, changes: Changes, target: Launch) -> Reading | None:
+def _gives(reading: ParsedLaunch, changes: Changes, target: Launch) -> ParsedLaunch | None:
     edited = reading.with_words(edited_words(reading.arguments.words, changes))
     starts = not (edited.notes.broken or edited.notes.refused)
     return (
@@ -119,7 +119,7 @@ def _gives(reading: Reading, changes: Changes, target: Launch) -> Reading | None
     )
 
 
-def _all_changes(reading: Reading, target: Launch) -> Changes:
+def _all_changes(reading: ParsedLaunch, target: Launch) -> Changes:
     typed = reading.settings.as_spelt
     old, new = _layout(reading, reading.launch), _layout(reading, target)
     totals = [key.removesuffix("_per_gpu") for key in new if key.endswith("micro_batch_size_per_gpu")]
@@ -129,7 +129,7 @@ def _all_changes(reading: Reading, target: Launch) -> Changes:
     return {key: value for key, value in changes.items() if typed.get(key) != value}
 
 
-def _layout(reading: Reading, launch: Launch) -> Changes:
+def _layout(reading: ParsedLaunch, launch: Launch) -> Changes:
     """Its listed keys, as this launch's trainer names them."""
     layout = {}
     for signed, value in layout_overrides(launch).items():
@@ -144,7 +144,7 @@ def _layout(reading: Reading, launch: Launch) -> Changes:
     return layout
 
 
-def _kept_engines(reading: Reading, target: Launch) -> Iterator[str]:
+def _kept_engines(reading: ParsedLaunch, target: Launch) -> Iterator[str]:
     pairs = {keys.ROLLOUT: (reading.launch.rollout, target.rollout)}
     if reading.launch.reward and target.reward:
         pairs[f"{keys.REWARD}.rollout"] = reading.launch.reward, target.reward
@@ -153,7 +153,7 @@ def _kept_engines(reading: Reading, target: Launch) -> Iterator[str]:
             yield section
 
 
-def _clashing(reading: Reading, target: Launch) -> list[str]:
+def _clashing(reading: ParsedLaunch, target: Launch) -> list[str]:
     """Listed keys of the launch that verl would refuse, or that belong to a layout which is now gone."""
     known, launch = config_keys(target.megatron, reading.schedule.trainer), reading.launch
     recut = any(_cut(role) != _cut(target.roles[name]) for name, role in launch.roles.items())

@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hetrl.backends.verl import keys
-from hetrl.backends.verl.arranging import ORDER, arrange, ranks_of, tasks_of
+from hetrl.backends.verl.arranging import ORDER, EvaluatedLaunch, evaluate_launch, ranks_of
 from hetrl.backends.verl.gpu_rules import broken_gpu_rules
 from hetrl.backends.verl.launch import Launch
 from hetrl.backends.verl.pools import place
-from hetrl.backends.verl.reading import Reading
+from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.remedies import remedies
 from hetrl.backends.verl.saving import saved_launch
-from hetrl.backends.verl.search.tuner import Trial, trial_of
+from hetrl.backends.verl.software import verl_evaluator
 from hetrl.backends.verl.text.launch_workload import Hints
 from hetrl.cost.estimate import estimate
-from hetrl.cost.evaluator import Evaluator, Step
-from hetrl.cost.fullest import Fullest, fullest, fullest_during
-from hetrl.cost.reading import read_step
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
+from hetrl.cost.peak_memory import MemoryPeak, highest_peak, peak_during
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError, NoFitError
 from hetrl.spec.cluster import Cluster
@@ -39,21 +39,21 @@ class Verdict(NamedTuple):
     """Of a launch whose layout verl can take."""
 
     plan: Plan
-    phases: Mapping[Task, Fullest]  # in verl's order
-    reading: Reading  # with the lengths that the plan is for
+    phases: Mapping[Task, MemoryPeak]  # in verl's order
+    reading: ParsedLaunch  # with the lengths that the plan is for
     shortened: bool  # it fits only with means under their caps, and the plan is for the longest that do
 
 
-def check(cluster: Cluster, reading: Reading, hints: Hints) -> Verdict:
+def check(cluster: Cluster, reading: ParsedLaunch, hints: Hints) -> Verdict:
     """`hints` say which means were given. Raises `NoFitError` if its layout would not start."""
     began = time.monotonic()
     trial = at_caps = as_launched(checked_evaluator(cluster, reading), reading, explains=True)
     if trial.step.fits == "no":
         trial = _longest_that_fits(trial, hints) or trial
     evaluator, launch, placement, _ = trial
-    tasks = tasks_of(evaluator, arrange(evaluator, launch, ranks_of(evaluator.topology, placement)))
-    step = read_step(evaluator, tasks)
-    phases = {task: fullest_during(evaluator.topology, step, task) for task in ORDER if task in tasks}
+    tasks = trial.tasks()
+    step = evaluate_tasks(evaluator, tasks)
+    phases = {task: peak_during(evaluator.topology, step, task) for task in ORDER if task in tasks}
     figures, assumptions = estimate(evaluator, step), reading.notes.assumptions
     memory = [*figures.warnings, *_other_overflows(phases, step)]
     if trial is not at_caps:
@@ -79,15 +79,15 @@ def check(cluster: Cluster, reading: Reading, hints: Hints) -> Verdict:
     return Verdict(plan, phases, replace(reading, launch=launch), trial is not at_caps)
 
 
-def checked_evaluator(cluster: Cluster, reading: Reading) -> Evaluator:
+def checked_evaluator(cluster: Cluster, reading: ParsedLaunch) -> Evaluator:
     workload = reading.launch.workload
     if not any(can_run(gpu, workload.precision) for machine in cluster.machines for gpu in machine.gpus):
         remedy = f"set {keys.ROLLOUT}.dtype and the dtype of each model's engine to float16"
         raise not_starting(reading, [f"it is in bf16, which none of these GPUs has; {remedy}"])
-    return Evaluator(cluster, workload)
+    return verl_evaluator(cluster, workload)
 
 
-def as_launched(evaluator: Evaluator, reading: Reading, explains: bool = False) -> Trial:
+def as_launched(evaluator: Evaluator, reading: ParsedLaunch, explains: bool = False) -> EvaluatedLaunch:
     """Raises `NoFitError` if its layout breaks a rule; with `explains`, `InputError` if that is in doubt."""
     launch, placement, broken = reading.launch, reading.placement, list(reading.notes.broken)
     try:
@@ -97,7 +97,7 @@ def as_launched(evaluator: Evaluator, reading: Reading, explains: bool = False) 
     except NoFitError as error:
         broken.append(str(error))
     if placement and not broken:
-        return trial_of(evaluator, launch, placement)
+        return evaluate_launch(evaluator, launch, placement)
     if explains and (config := reading.settings.unread_config) and not reading.notes.refused:
         defaults = [f"{key}=" for key in reading.settings.defaulted]
         if all(any(key in problem.partition("; ")[0] for key in defaults) for problem in broken):
@@ -108,7 +108,7 @@ def as_launched(evaluator: Evaluator, reading: Reading, explains: bool = False) 
     raise not_starting(reading, [*reading.notes.refused, *broken])
 
 
-def not_starting(reading: Reading, problems: Sequence[str]) -> NoFitError:
+def not_starting(reading: ParsedLaunch, problems: Sequence[str]) -> NoFitError:
     return NoFitError("\n  ".join(["this launch will not start", *problems, *reading.notes.warnings]))
 
 
@@ -120,18 +120,20 @@ def read_placement(path: str) -> Placement:
         return decode(found[1])
 
 
-def _longest_that_fits(at_caps: Trial, hints: Hints) -> Trial | None:
+def _longest_that_fits(at_caps: EvaluatedLaunch, hints: Hints) -> EvaluatedLaunch | None:
     """The means that were not given shrink together."""
     workload, cluster = at_caps.launch.workload, at_caps.evaluator.topology.cluster
     means = {"prompt_tokens": hints.mean_prompt, "response_tokens": hints.mean_response}
     caps = {name: getattr(workload, name).max for name, given in means.items() if given is None}
 
-    def shortened(steps: int) -> Trial:
+    def shortened(steps: int) -> EvaluatedLaunch:
         lengths = {
             name: Lengths(mean=max(1, cap * steps // _LENGTH_STEPS), max=cap) for name, cap in caps.items()
         }
         own = workload.model_copy(update=lengths)
-        return trial_of(Evaluator(cluster, own), at_caps.launch._replace(workload=own), at_caps.placement)
+        return evaluate_launch(
+            verl_evaluator(cluster, own), at_caps.launch._replace(workload=own), at_caps.placement
+        )
 
     if not caps or shortened(0).step.fits == "no":
         return None
@@ -140,12 +142,12 @@ def _longest_that_fits(at_caps: Trial, hints: Hints) -> Trial | None:
     )
 
 
-def _only_if_shorter(trial: Trial, at_caps: Trial) -> str:
+def _only_if_shorter(trial: EvaluatedLaunch, at_caps: EvaluatedLaunch) -> str:
     workload = trial.launch.workload
     return (
         f"It fits up to a mean prompt of {workload.prompt.mean:.0f} tokens with a mean response of "
         f"{workload.response.mean:.0f}, which the figures are for; give --mean-prompt and --mean-response. "
-        f"If every sequence reached its cap, {fullest(at_caps.evaluator.topology, at_caps.step)}."
+        f"If every sequence reached its cap, {highest_peak(at_caps.evaluator.topology, at_caps.step)}."
     )
 
 
@@ -170,8 +172,8 @@ def _understated(launch: Launch) -> Iterator[str]:
             yield f"The {name}'s fsdp_size is under its Ulysses size: its state is {times} that counted."
 
 
-def _other_overflows(phases: Mapping[Task, Fullest], step: Step) -> Iterator[str]:
+def _other_overflows(phases: Mapping[Task, MemoryPeak], step: EvaluatedPlan) -> Iterator[str]:
     """The estimate names the worst."""
     for phase in phases.values():
-        if 1 < phase.needed / phase.available < step.fullness * (1 - 1e-9):
+        if 1 < phase.needed / phase.available < step.utilization * (1 - 1e-9):
             yield f"Also, {phase}."

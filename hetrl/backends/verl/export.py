@@ -11,7 +11,7 @@ from hetrl.backends.verl.saving import edited_arguments, edited_script
 from hetrl.backends.verl.text.arguments import Arguments
 from hetrl.backends.verl.text.placeholders import as_typed
 from hetrl.cost.estimate import estimate
-from hetrl.cost.reading import read_step
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.errors import InputError
 from hetrl.inputs.paths import search_folders
 from hetrl.spec.plan import CHECK, Plan, SavedLaunch
@@ -71,7 +71,7 @@ def export(plan: Plan, path: str | None = None) -> Export:
         raise InputError(f"was saved by `check` without a launch that starts; {remedy}")
     launch, placement, evaluator, tasks = express(plan)
     warnings = [
-        *estimate(evaluator, read_step(evaluator, tasks)).warnings,
+        *estimate(evaluator, evaluate_tasks(evaluator, tasks)).warnings,
         *context_warnings(launch.workload),
     ]
     if "data" not in (plan.workload.training or {}):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hetrl.backends.verl.arranging import ROLE_OF, arrange, ranks_of, tasks_of
+from hetrl.backends.verl.arranging import ROLE_OF, ranks_of
 from hetrl.backends.verl.differences import check_same, check_uniform
 from hetrl.backends.verl.gpu_rules import broken_gpu_rules
 from hetrl.backends.verl.launch import Batching, Launch
@@ -12,10 +12,12 @@ from hetrl.backends.verl.ranks import placement_of
 from hetrl.backends.verl.rules import broken_rules
 from hetrl.backends.verl.search.roles import Pins
 from hetrl.backends.verl.search.tuner import Tuner
+from hetrl.backends.verl.software import verl_evaluator
 from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
+from hetrl.spec.engines import Engine
 from hetrl.spec.plan import Plan, TaskPlan
-from hetrl.spec.workload import Engine, Task
+from hetrl.spec.workload import Task
 from hetrl.verl.placement import Placement
 
 
@@ -33,13 +35,13 @@ def express(plan: Plan) -> Expressed:
     for name, task in plan.tasks.items():
         check_uniform(name, task)
     placement, engine = placement_of(plan), _engine(plan)
-    evaluator = Evaluator(plan.cluster, plan.workload.model_copy(update={"engine": engine}))
-    trial = Tuner(evaluator, _pins(plan, engine == "verl-megatron")).thorough(placement)
-    assert trial  # since every degree is pinned
+    evaluator = verl_evaluator(plan.cluster, plan.workload.model_copy(update={"engine": engine}))
+    if not (trial := Tuner(evaluator, _pins(plan, engine == "verl-megatron")).best(placement)):
+        raise InputError("an engine's replica crosses regions, and replicas_cross_regions is false", "tasks")
     ranks = ranks_of(evaluator.topology, placement)
     if broken := broken_rules(trial.launch) or broken_gpu_rules(evaluator, trial.launch, ranks):
         raise InputError("\n  ".join(["verl would not start", *broken]), "tasks")
-    tasks = tasks_of(evaluator, arrange(evaluator, trial.launch, ranks))
+    tasks = trial.tasks()
     check_same(plan.tasks, tasks, evaluator.workload)
     return Expressed(trial.launch, placement, evaluator, tasks)
 

@@ -6,22 +6,22 @@ from hetrl.backends.verl import keys
 from hetrl.backends.verl.arranging import Ranks, least_share
 from hetrl.backends.verl.launch import Launch, Server
 from hetrl.cost.evaluator import Evaluator
+from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
-from hetrl.cost.work import Work
 from hetrl.verl.placement import PoolName
 
 _ROUNDING = 0.0099  # the least share is rounded up to a hundredth
 
 
 def broken_gpu_rules(evaluator: Evaluator, launch: Launch, ranks: Mapping[PoolName, Ranks]) -> list[str]:
-    topology, works, trainer = evaluator.topology, evaluator.works, ranks["trainer"]
+    topology, costs, trainer = evaluator.topology, evaluator.costs, ranks["trainer"]
     broken = list(_flash_attention(topology, launch, trainer))
     broken += _starved(
-        keys.ROLLOUT, topology, works["rollout"], launch.rollout, ranks.get("rollout", trainer)
+        keys.ROLLOUT, topology, costs["rollout"], launch.rollout, ranks.get("rollout", trainer)
     )
     if launch.reward:
         section = f"{keys.REWARD}.rollout"
-        broken += _starved(section, topology, works["reward"], launch.reward, ranks.get("reward", trainer))
+        broken += _starved(section, topology, costs["reward"], launch.reward, ranks.get("reward", trainer))
     return broken
 
 
@@ -29,8 +29,10 @@ def before_ampere(topology: Topology, ranks: Ranks) -> str | None:
     """The type of such a GPU among them. It has neither bf16 nor flash attention."""
     nodes = (topology.machines[node] for node in dict.fromkeys(topology.node_of[list(ranks)].tolist()))
     old = {gpu.name for node in nodes for gpu in node.gpus if not gpu.bf16}
-    sites = dict.fromkeys(topology.site_of[list(ranks)].tolist()) if old else ()
-    return next((name for site in sites if (name := topology.sites[site].gpu_type) in old), None)
+    classes = dict.fromkeys(topology.class_of[list(ranks)].tolist()) if old else ()
+    return next(
+        (name for gpu_class in classes if (name := topology.classes[gpu_class].gpu_type) in old), None
+    )
 
 
 def _flash_attention(topology: Topology, launch: Launch, ranks: Ranks) -> Iterator[str]:
@@ -42,13 +44,13 @@ def _flash_attention(topology: Topology, launch: Launch, ranks: Ranks) -> Iterat
         yield f"the model would use flash_attention_2, which needs Ampere or later, on {gpu}; add {remedy}"
 
 
-def _starved(section: str, topology: Topology, work: Work, server: Server, ranks: Ranks) -> Iterator[str]:
+def _starved(section: str, topology: Topology, cost: TaskCost, server: Server, ranks: Ranks) -> Iterator[str]:
     """An engine does not start unless its share holds one whole sequence."""
-    if server.memory_share >= (least := least_share(topology, work, server, ranks)) - _ROUNDING:
+    if server.memory_share >= (least := least_share(topology, cost, server, ranks)) - _ROUNDING:
         return
     problem = f"{section}.gpu_memory_utilization={server.memory_share:g} does not hold the weights and one"
-    least_capped = least_share(topology, work, server._replace(context=None), ranks)
-    cap = f"{section}.max_model_len={work.longest}"
+    least_capped = least_share(topology, cost, server._replace(context=None), ranks)
+    cap = f"{section}.max_model_len={cost.longest}"
     if server.memory_share >= least_capped - _ROUNDING:
         length = f"max_model_len, which is {server.context} tokens"
         yield f"{problem} sequence of {length} (by default, the model's whole context); use {cap}"

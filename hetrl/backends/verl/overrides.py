@@ -76,6 +76,8 @@ def _reward(launch: Launch) -> Overrides:
     if not launch.reward:
         return {}
     settings: Overrides = {f"{keys.REWARD}.enable_resource_pool": "reward" in launch.pools}
+    if launch.reward.context not in (UNSET_CONTEXT, None, launch.workload.models["reward"].context):
+        settings[f"{keys.REWARD}.rollout.max_model_len"] = launch.reward.context
     return settings | _server(f"{keys.REWARD}.rollout", launch.reward, launch.workload)
 
 

@@ -32,7 +32,7 @@ _WANTED = "a file of verl's overrides, or a script that starts verl"
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedLaunch:
     """A launch that is broken is here as near as it can be held."""
 
     path: str
@@ -59,7 +59,7 @@ class Reading:
         return type(self)(self.path, self.text, arguments, settings, *_interpret(settings, workload), None)
 
 
-def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - it is a tuple
+def read_launch(path: str, hints: Hints = Hints()) -> ParsedLaunch:  # noqa: B008 - it is a tuple
     for kind, mean in {"prompt": hints.mean_prompt, "response": hints.mean_response}.items():
         with within(f"--mean-{kind}"):
             read_number(1 if mean is None else mean, 1, MAX_TOKENS)
@@ -80,7 +80,7 @@ def read_launch(path: str, hints: Hints = Hints()) -> Reading:  # noqa: B008 - i
             raise InputError(f"{arguments.cut}\n  {error}") if arguments.cut else error from None
         pinned = settings.peek(f"{VARIABLES_KEY}.{VARIABLE}") or arguments.env.get(VARIABLE)
         placement = decode(str(pinned)) if pinned else None
-    return Reading(path, text, arguments, settings, schedule, launch, placement)
+    return ParsedLaunch(path, text, arguments, settings, schedule, launch, placement)
 
 
 def _text(path: str) -> str:

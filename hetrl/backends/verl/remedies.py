@@ -5,14 +5,13 @@ from functools import reduce
 from itertools import combinations
 from typing import Any
 
-from hetrl.backends.verl.arranging import arrange, least_share, ranks_of, step_of
+from hetrl.backends.verl.arranging import EvaluatedLaunch, arrange, least_share, ranks_of, step_of
 from hetrl.backends.verl.changes import changes_to, override
 from hetrl.backends.verl.launch import Batching, Launch, Role
-from hetrl.backends.verl.reading import Reading
+from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.rules import broken_rules
-from hetrl.backends.verl.search.tuner import Trial
-from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.fullest import gib
+from hetrl.backends.verl.software import verl_evaluator
+from hetrl.cost.peak_memory import gib
 
 _Change = Callable[[Launch], Launch]
 
@@ -20,7 +19,7 @@ _MOST_NAMED = 3
 _HALVINGS = 10
 
 
-def remedies(reading: Reading, trial: Trial) -> Iterator[str]:
+def remedies(reading: ParsedLaunch, trial: EvaluatedLaunch) -> Iterator[str]:
     """The fewest kinds of change that do, each kind by no more than is needed."""
     evaluator, launch, placement, step = trial
     if step.fits != "no":
@@ -31,12 +30,12 @@ def remedies(reading: Reading, trial: Trial) -> Iterator[str]:
         own = (
             evaluator
             if changed.workload is launch.workload
-            else Evaluator(evaluator.topology.cluster, changed.workload)
+            else verl_evaluator(evaluator.topology.cluster, changed.workload)
         )
         return not broken_rules(changed) and step_of(own, arrange(own, changed, ranks)).fits == "yes"
 
     serving = ranks.get("rollout", ranks["trainer"])
-    least = least_share(evaluator.topology, evaluator.works["rollout"], launch.rollout, serving)
+    least = least_share(evaluator.topology, evaluator.costs["rollout"], launch.rollout, serving)
     kinds = [ladder for ladder in _ladders(launch, least) if ladder and ladder[-1](launch) != launch]
     for count in range(1, len(kinds) + 1):
         found = [own for ladders in combinations(kinds, count) if (own := _gentlest(launch, ladders, fits))]
@@ -46,7 +45,7 @@ def remedies(reading: Reading, trial: Trial) -> Iterator[str]:
         if found:
             break
     if "critic" in launch.roles:
-        state = gib(float(step.layouts["critic_train"].holdings.state.max()))
+        state = gib(float(step.layouts["critic_train"].gpu_bytes.state.max()))
         verdict = (
             "It would fit with GRPO, which" if fits(_without_critic(launch)) else "It would help that GRPO"
         )

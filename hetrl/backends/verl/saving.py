@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from hetrl.backends.verl.changes import Changes, edited_words, override
-from hetrl.backends.verl.reading import Reading
+from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.text.arguments import Arguments, read_arguments
 from hetrl.backends.verl.text.notes import Notes
 from hetrl.backends.verl.text.script_editor import rewrite
@@ -25,7 +25,7 @@ _ENTRIES = {
 
 
 def saved_launch(
-    reading: Reading,
+    reading: ParsedLaunch,
     changes: Changes,
     placement: Placement,
     workload: Workload,

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice, zip_longest
 from typing import NamedTuple
 
+from hetrl.nodes.cores import threads_each
 from hetrl.profiler.live.measurements import DeviceInfo, Figures, GpuRef, HostInfo, LinkSpeed, Sample
 from hetrl.profiler.live.network_probe import NetworkProbe, Pair, RegionLink, find_regions
 from hetrl.profiler.live.prober_pool import ProbeGroup, ProberPool
-from hetrl.solver.cores import threads_each
 from hetrl.spec.limits import MAX_REGIONS
 from hetrl.spec.wording import counted
 

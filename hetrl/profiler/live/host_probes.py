@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from hetrl.cost.constants import GIB
+from hetrl.nodes.cores import usable_cores
 from hetrl.profiler.live.measurements import HostInfo, SmiGpu
-from hetrl.solver.cores import usable_cores
 from hetrl.spec.fields import NUMBER
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -1,7 +1,7 @@
 """A plan's report as one file, and its views as fragments for a page that links the two style sheets."""
 
-from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.reading import read_step
+from hetrl.backends.registry import evaluator_for
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.report.html.headline import headline
 from hetrl.report.html.links import links
 from hetrl.report.html.memory import memory
@@ -33,11 +33,11 @@ def _views(plan: Plan, comparison: Comparison | None) -> dict[str, object]:
     if (estimate := plan.estimate) is None:
         raise ValueError("only an evaluated plan has a view")
     # An estimate keeps only totals, so their parts are worked out again.
-    evaluator = Evaluator(plan.cluster, plan.workload)
-    step, topology = read_step(evaluator, plan.tasks), evaluator.topology
+    evaluator = evaluator_for(plan.cluster, plan.workload)
+    step, topology = evaluate_tasks(evaluator, plan.tasks), evaluator.topology
     return {
         "estimate": estimate,
-        "headline": headline(plan, estimate, step.fullness),
+        "headline": headline(plan, estimate, step.utilization),
         "timeline": timeline(estimate, step),
         "tasks": tasks(plan),
         "regions": regions(plan),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hetrl.report.devices import devices_of
-from hetrl.report.summary import alternative_line, job_line, search_line
+from hetrl.report.summary import alternative_line, job_line, search_lines
 from hetrl.report.text import TIMES, figure, seconds
 from hetrl.spec.plan import CHECK, Estimate, Plan, Search
 from hetrl.spec.wording import counted
@@ -82,11 +82,13 @@ def _gap(search: Search) -> Iterator[Tile]:
     if search.gap is None:
         return
     what = "price" if search.objective == "cost" else "step"
-    note = f"optimal in {what}" if search.status == "optimal" else f"at most, to the best possible {what}"
+    plans = "the search space" if search.job_digest else "all plans"
+    note = f"optimal in {what} over" if search.status == "optimal" else f"at most, to the best {what} of"
+    note += f" {plans}"
     yield Tile("Proven gap", f"{search.gap:.{1 if search.gap < 0.1 else 0}%}", note)
 
 
 def _search(estimate: Estimate, search: Search) -> Iterator[str]:
-    yield search_line(search).plain
+    yield from (row.plain for row in search_lines(search))
     for engine, best in search.alternatives.items():
         yield alternative_line(estimate.step_seconds, engine, best).plain

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.cost.topology import Floats, Topology, nic_gbps
 from hetrl.cost.traffic import link_loads
 from hetrl.report.html.names import node_ranges
@@ -34,7 +34,7 @@ class Links(NamedTuple):
     labels: Mapping[str, str] = _LABELS
 
 
-def links(topology: Topology, step: Step) -> Links:
+def links(topology: Topology, step: EvaluatedPlan) -> Links:
     loads = link_loads(step)
     shared = list(_between_regions(topology, loads))
     per_node = sum(link.per_node for link in topology.cluster.links)

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from hetrl.cost.breakdown import TERMS, gpu_peaks
 from hetrl.cost.constants import GIB, SAFE_MEMORY_SHARE
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
+from hetrl.cost.peak_memory import TERMS, gpu_peaks
 from hetrl.cost.topology import Topology
 from hetrl.report.html.names import gpu_ranges, node_ranges
 from hetrl.report.text import figure
@@ -53,7 +53,7 @@ class MemoryView(NamedTuple):
     safe_share: float = SAFE_MEMORY_SHARE
 
 
-def memory(estimate: Estimate, topology: Topology, step: Step) -> MemoryView:
+def memory(estimate: Estimate, topology: Topology, step: EvaluatedPlan) -> MemoryView:
     gpus = sorted(_gpus(topology, step), key=lambda group: -group.used / group.total)
     leading: dict[tuple[str, Task], Gpus] = {}
     for group in gpus:
@@ -64,15 +64,15 @@ def memory(estimate: Estimate, topology: Topology, step: Step) -> MemoryView:
     return MemoryView(labels, list(leading.values()), gpus, hosts)
 
 
-def _gpus(topology: Topology, step: Step) -> list[Gpus]:
+def _gpus(topology: Topology, step: EvaluatedPlan) -> list[Gpus]:
     alike: dict[object, list[Gpus]] = {}
     for name, (task, sizes) in gpu_peaks(topology, step).items():
-        site = topology.sites[topology.site_of[topology.index[name]]]
-        total = site.device.memory
+        gpu_class = topology.classes[topology.class_of[topology.index[name]]]
+        total = gpu_class.device.memory
         terms = {term: size / GIB for term, size in sizes.items() if size > _LEAST_SHARE * total}
-        one = Gpus([], 1, name, site.gpu_type, task, terms, sum(sizes.values()) / GIB, total / GIB)
+        one = Gpus([], 1, name, gpu_class.gpu_type, task, terms, sum(sizes.values()) / GIB, total / GIB)
         reading = tuple((term, figure(size)) for term, size in terms.items())
-        alike.setdefault((site.gpu_type, task, reading), []).append(one)
+        alike.setdefault((gpu_class.gpu_type, task, reading), []).append(one)
     return [
         max(members, key=lambda one: one.used)._replace(
             ranges=gpu_ranges(one.fullest for one in members), number=len(members)

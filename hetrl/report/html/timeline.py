@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hetrl.cost.evaluator import Step
+from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.cost.residency import offload_seconds
 from hetrl.cost.schedule import Span
 from hetrl.cost.traffic import deliveries
@@ -31,7 +31,7 @@ class Timeline(NamedTuple):
     asynchronous: bool
 
 
-def timeline(estimate: Estimate, step: Step) -> Timeline:
+def timeline(estimate: Estimate, step: EvaluatedPlan) -> Timeline:
     period = estimate.step_seconds
     lanes = [
         Lane(name, paint, is_transfer, span, wrapped(span, period), notes)
@@ -47,7 +47,7 @@ def wrapped(span: Span, period: float) -> list[tuple[float, float]]:
     return [(start, length - over), (0, over)] if over > _ROUNDING else [(start, length)]
 
 
-def _entries(estimate: Estimate, step: Step) -> Iterator[tuple[str, str, bool, Span, list[str]]]:
+def _entries(estimate: Estimate, step: EvaluatedPlan) -> Iterator[tuple[str, str, bool, Span, list[str]]]:
     sent = deliveries(step)
     for task, own in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
         yield task, task, False, Span(own.start_seconds, own.seconds), list(_parts(step, task))
@@ -59,7 +59,7 @@ def _entries(estimate: Estimate, step: Step) -> Iterator[tuple[str, str, bool, S
         yield transfer.name, paint, paint != OTHER, Span(transfer.start_seconds, transfer.seconds), notes
 
 
-def _parts(step: Step, task: Task) -> Iterator[str]:
+def _parts(step: EvaluatedPlan, task: Task) -> Iterator[str]:
     layout = step.layouts[task]
     if step.asynchronous and task == "rollout":
         yield "makes the next step's batch"

@@ -1,1 +1,1 @@
-"""The exact solver: mixed-integer programmes that place the tasks, and bound every other placement."""
+"""The exact solver. `programme.py` states its programme, and `solver.py` solves it."""

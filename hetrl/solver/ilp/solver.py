@@ -1,146 +1,215 @@
-"""The `ilp` solver: programmes propose plans and bound the rest, and the evaluator has the last word."""
+"""The exact solver: prune columns by the relaxation's prices, solve the programme, and score its answer."""
 
 import math
-from itertools import count
-from random import Random
 
-from hetrl.cost.evaluator import Evaluator
-from hetrl.solver.builder import Builder
-from hetrl.solver.candidate import Candidate
-from hetrl.solver.hybrid import improve
-from hetrl.solver.ilp.closing import close_gap
-from hetrl.solver.ilp.columns import listable
-from hetrl.solver.ilp.counted import MOST_MIXED_GPUS, Counted, Tables
-from hetrl.solver.ilp.kinds import Kinds
-from hetrl.solver.ilp.links import charge_links
-from hetrl.solver.ilp.pattern_builder import Known, PatternBuilder
-from hetrl.solver.ilp.settings import Settings
-from hetrl.solver.ilp.standing import Standing
-from hetrl.solver.solve import Phases
-from hetrl.solver.space import Rules, Space
+import numpy as np
 
-# Kept back for starting the process and writing the plan, but never over a share of the limit.
-_SPARE_SECONDS, _MOST_SPARE = 1.6, 0.2
-# Each is a share of the time that is left when it begins.
-_WARM_START = 0.5
-_SHORT_WARM_START, _WARM_SECONDS = 0.1, 1.5
-_BEFORE_LISTING = 0.3
-_TABLES = 0.9  # unfinished, they are of no use
-_COUNTING_MIXES = 0.85
-_COUNTING_RATES = 0.15  # its bound hardly rises after the first seconds
-_LISTING = 0.9
-_BEFORE_MARGINAL = 0.5  # while no plan fits safely
-# With no plan yet, the horizon is this many times the bound, for so many tries.
-_COLD_HORIZON, _COLD_TRIES = 3, 4
-_COUNTING_GAP = 0.001
-# Each search for a better plan has this effort. After this many without progress there is no other.
-_EFFORT, _PATIENCE, _PROGRESS = 20_000, 12, 0.001
+from hetrl.cost.floor import cannot_fit, floor_price, floor_seconds
+from hetrl.cost.residency import peaks
+from hetrl.cost.schedule import ancestors
+from hetrl.solver.budget import Budget
+from hetrl.solver.ilp.menu import Menu
+from hetrl.solver.ilp.mip import Mip
+from hetrl.solver.ilp.programme import Programme
+from hetrl.solver.ilp.tables import Tables
+from hetrl.solver.incumbent import Incumbent
+from hetrl.solver.problem import TOLERANCE, Bound, Options, Problem, SearchResult, Solver
+from hetrl.solver.space import Candidate, Solution, Space
+
+_WARM_START_SHARE = 0.5
+_FIRST_STEP = 0.006  # of the cutoff above the bound
+_FEW_OPTIONS = 400  # each of which then has a row to itself
+_LONGEST = 1e4  # no step is so many times its slowest task, however slow its links
+_WORTH_PRUNING = 0.9  # another round is worth its time while one leaves no more than this share
 
 
-class Ilp:
-    def __init__(self, evaluator: Evaluator, phases: Phases, settings: Settings) -> None:
-        self.evaluator, self.budget, self.settings = evaluator, phases.budget, settings
-        self.standing = Standing(evaluator, phases.budget, settings)
-        self._phases, self._rng = phases, Random(f"{phases.seed} ilp")
-        self._builder: Builder = phases.builder
-        self._seeds: list[Candidate] = []
-        self._ending = "time limit"
+class IlpSolver:
+    def __init__(self, heuristic: Solver) -> None:
+        self._heuristic = heuristic
 
-    def run(self) -> None:
-        standing, budget = self.standing, self.budget
-        with budget.hurried(1 - min(_MOST_SPARE, _SPARE_SECONDS / max(budget.seconds_left, _SPARE_SECONDS))):
-            if self.settings.warm_start:
-                with budget.hurried(self._warm_share()):
-                    self._seeds = self._phases.hybrid()
-            self._solve()
-            if not standing.has_plan:
-                standing.limit = 1.0
-                self._solve()
-            budget.conclude("proven" if standing.settled else self._ending)
-        if standing.bound == math.inf and not budget.finalists:
-            self._phases.first_fit()  # to show by how much nothing fits
+    def solve(self, problem: Problem, budget: Budget) -> SearchResult:
+        """Each space in turn until a plan fits, and last the plans that barely do."""
+        evaluator, options = problem.evaluator, problem.options
+        result, incumbent = SearchResult(evaluator), Incumbent(options)
+        if options.warm_start:
+            with budget.share(_WARM_START_SHARE):
+                result = self._heuristic.solve(problem, budget)
+        if result.best:
+            incumbent.offer(result.best)
+        result.evaluations = 0
+        spaces = [result.space] if incumbent.fits and result.space else problem.spaces(evaluator)
+        floor = (floor_seconds if options.goal.objective == "time" else floor_price)(evaluator)
+        for space, violation in [*((space, 0.0) for space in spaces), (spaces[-1], 1.0)]:
+            prover = Prover(space, violation, options, incumbent, floor)
+            result.stopped = "proven" if cannot_fit(evaluator) or prover.prove() else "time limit"
+            result.evaluations += prover.evaluations
+            result.bound = space.bound(prover.bound, violation, options.goal)
+            if incumbent.fits or result.stopped != "proven":
+                break
+        # The simplest, unless only the fastest is proven.
+        found = [incumbent.simplest(), incumbent.fastest]
+        result.best = next(filter(prover.proves, found), found[0])
+        if not result.best and result.stopped == "proven":  # the closest plan shows what is short
+            result.best = self._heuristic.solve(problem.with_options(effort=0, baselines=False), budget).best
+        result.why_none = result.why_none or "it found none in time, and has not proved that there is none"
+        return result
 
-    def _warm_share(self) -> float:
-        """On a few GPUs the search is soon done, and listing every replica needs all the time there is."""
-        if len(self.evaluator.topology.names) > MOST_MIXED_GPUS:
-            return _WARM_START
-        return min(_WARM_START, max(_SHORT_WARM_START, _WARM_SECONDS / max(self.budget.seconds_left, 1.0)))
 
-    def _solve(self) -> None:
-        standing, budget = self.standing, self.budget
-        if standing.settled or budget.out_of_time:
-            return
-        tiny = listable(self.evaluator)
-        with budget.hurried(_BEFORE_LISTING if tiny else 1.0):
-            self._count()
-            if tiny and self._seeds:  # a better plan leaves fewer layouts to list
-                with budget.phase("ilp"):
-                    self._seeds = improve(self._space(), self._seeds, _EFFORT / 4, self._rng).population
-        if tiny and not standing.settled:
-            with budget.phase("ilp, exact", _LISTING):
-                close_gap(standing)
-        if not standing.has_plan and standing.limit < 1:
-            with budget.phase("ilp", _BEFORE_MARGINAL):
-                self._polish()
-        if standing.has_plan or standing.limit == 1:
-            with budget.phase("ilp"):
-                self._polish()
+def relaxed_bound(space: Space, options: Options, best: Solution, budget: Budget) -> Bound | None:
+    """From the programme's relaxation alone."""
+    prover = Prover(space, 0.0, options, Incumbent(options), 0.0)
+    with budget.phase("bound"):
+        prover.pruned(Menu.of(Tables(space, 0.0, best.step.seconds)), best.step.seconds, has_syncs=False)
+    return space.bound(prover.bound, 0.0, options.goal) if prover.bound else None
 
-    def _count(self) -> None:
-        """Solves the counting programme, and makes a plan of its solution."""
-        standing, searched = self.standing, self._phases.evaluator
-        kinds = Kinds(self.evaluator.topology, self._builder.classes.all)
-        for _ in range(_COLD_TRIES):
-            horizon, tables = standing.horizon if standing.has_plan else _COLD_HORIZON * standing.bound, None
-            with self.budget.phase("ilp, costing replicas", _TABLES):
-                tables = Tables(self.evaluator, kinds, standing.limit, horizon, self.budget)
-            if not tables:
-                return
-            known = {
-                searched.works[task]: Known(own, tables.mixes.get(task, ()))
-                for task, own in tables.patterns.items()
-            }
-            self._builder = PatternBuilder(searched.topology, known, self.budget)
-            with self.budget.phase("ilp, counting", _COUNTING_MIXES if tables.mixes else _COUNTING_RATES):
-                self._propose(tables)
-            with self.budget.phase("ilp"):
-                for candidate in self._seeds[-1:]:
-                    self._space().evaluate(candidate)
-            if standing.has_plan or standing.bound < horizon:
-                return
 
-    def _propose(self, tables: Tables) -> None:
-        if not tables.possible:
-            self.standing.prove(tables.horizon)
-            return
-        counted = Counted(self.standing.programme(), tables)
-        charge_links(counted)
-        step, horizon = counted.timetable.step, tables.horizon
-        if self.standing.minimise(counted.programme, step, horizon, _COUNTING_GAP, horizon):
-            self._seeds.append(counted.candidate())
+class Prover:
+    """Raises `bound` over one space's plans within a violation, and offers those that it meets."""
 
-    def _polish(self) -> None:
-        """The programme leaves costs out, so the time that is left goes to the neighbours of its plan.
+    def __init__(
+        self, space: Space, violation: float, options: Options, incumbent: Incumbent, floor: float
+    ) -> None:
+        self._space, self._violation, self._options, self._incumbent = space, violation, options, incumbent
+        self._goal, self._budget, self.evaluations = options.goal, space.budget, 0
+        self._bound, self._least_scored = floor, math.inf  # of the plans that have not been scored, and have
+        self._scored: list[list[int]] = []
+        self._split: set[int] = set()  # the first option of each set that a solution has chosen
+        self._full_gpus: set[int] = set()  # that a solution has overfilled
+        self._longest = math.inf
 
-        After a warm start, every other search also begins afresh.
+    @property
+    def bound(self) -> float:
+        return min(self._bound, self._least_scored)
+
+    def proves(self, solution: Solution | None) -> bool:
+        return self.bound >= self._target(solution)
+
+    def prove(self) -> bool:
+        """Return whether the best plan is within the gap of the bound, or there is none."""
+        incumbent, horizon = self._incumbent, self._goal.limit
+        if self.proves(incumbent.simplest()):
+            return True
+        if self._goal.objective == "time":
+            known = incumbent.fastest
+            horizon = known.step.seconds if known and self._counts(known) else math.inf
+        with self._budget.phase("ilp, building columns"):
+            menu = Menu.of(Tables(self._space, self._violation, horizon))
+            self._longest = _LONGEST * float(menu.tables.options.seconds.max(initial=0))
+            dearest = self._longest * max(1.0, self._space.price(self._space.inventory.usable))
+            # With no plan to beat, any will do, though a near cutoff is quicker to search.
+            for cutoff in (1.5 * self._bound, 8 * self._bound, dearest):
+                while self._bound < cutoff and self._target(incumbent.fastest) == math.inf:
+                    self._search(menu, cutoff, math.inf)
+            self._bound = self._bound if self._bound < dearest else math.inf
+            while goal := next(
+                (own for own in (incumbent.fastest, incumbent.simplest()) if not self.proves(own)), None
+            ):
+                self._search(menu, self._target(goal))
+        return self.proves(incumbent.fastest)
+
+    def pruned(self, menu: Menu, cutoff: float, has_syncs: bool = True) -> Menu:
+        """By the relaxation's reduced costs: at first without the syncs, which are dear to work out."""
+        horizon, size = self._horizon(cutoff), math.inf
+        menu = menu.within(horizon, has_syncs)
+        while menu.sets and menu.size < _WORTH_PRUNING * size:
+            size = menu.size if has_syncs else math.inf
+            mip = Mip("highs", self._budget, self._options.gap / 2, relaxed=True)
+            programme = Programme(mip, menu, self._goal, horizon, self._full_gpus)
+            if not mip.solve(programme.objective) and mip.bound < math.inf:
+                return menu
+            self._bound = max(self._bound, min(cutoff, mip.bound * horizon))
+            if self._bound >= cutoff:
+                return Menu(menu.tables, [], [])
+            slack, (costs, extras) = cutoff / horizon - mip.bound + TOLERANCE, programme.reduced_costs()
+            tables = [
+                np.where(extra <= slack, own.table, math.inf)
+                for own, extra in zip(menu.pairs, extras, strict=True)
+            ]
+            menu = menu.restricted(costs <= slack, tables)
+            menu, has_syncs = menu if has_syncs else menu.within(horizon, with_syncs=True), True
+        self._bound = self._bound if menu.sets else max(self._bound, cutoff)
+        return menu
+
+    def _target(self, solution: Solution | None) -> float:
+        """The bound that would prove it optimal."""
+        if not solution or not self._counts(solution):
+            return math.inf
+        return self._goal.value(solution.step) * (1 - 0.999 * max(self._options.gap, TOLERANCE))
+
+    def _counts(self, solution: Solution) -> bool:
+        step = solution.step
+        is_in_time = self._goal.objective == "time" or step.seconds <= self._goal.limit
+        return step.violation <= self._violation and is_in_time
+
+    def _horizon(self, cutoff: float) -> float:
+        """The longest step of a plan that is under `cutoff`."""
+        if self._goal.objective == "time":
+            return cutoff
+        cheapest = min(machine.price_per_hour or 0.0 for machine in self._space.evaluator.topology.machines)
+        return min(self._goal.limit, self._longest, 3600 * cutoff / cheapest if cheapest else math.inf)
+
+    def _search(self, everything: Menu, cutoff: float, step: float = _FIRST_STEP) -> None:
+        """Raise the bound to `cutoff`, or find a better plan than the fastest.
+
+        Few rows are left under a cutoff near the bound, so it rises from there in ever larger steps.
         """
-        standing, vain, self._ending = self.standing, 0, "time limit"
-        for done in count():
-            if vain == _PATIENCE or standing.settled or self.budget.out_of_evaluations:
-                self._ending = "converged" if vain == _PATIENCE else "evaluations"
-                return
-            self.budget.check_deadline()
-            before, afresh = standing.seconds, not self._seeds or (self.settings.warm_start and done % 2)
-            space, rng = self._space(), self._rng
-            drafts = self._phases.drafter.candidates(space, _EFFORT, rng) if afresh else []
-            self._seeds = improve(space, [*drafts, *self._seeds], _EFFORT, rng).population
-            vain = 0 if standing.seconds < (1 - _PROGRESS) * before else vain + 1
+        before = self._incumbent.fastest
+        everything = self.pruned(everything, cutoff, has_syncs=False)
+        while self._bound < cutoff and self._incumbent.fastest is before:
+            menu, trial, step = everything, max(self._bound, cutoff / 2) * (1 + step), 2.5 * step
+            trial = cutoff if trial * (1 + step / 5) > cutoff else trial
+            while self._bound < trial and self._incumbent.fastest is before:
+                self._budget.check()
+                menu = self.pruned(menu.split(self._split), trial)
+                if len(menu.sets) < sum(map(len, menu.sets)) <= _FEW_OPTIONS:
+                    self._split.update(int(own[0]) for own in menu.sets)
+                elif menu.sets:
+                    with self._budget.phase("ilp, solving"):
+                        self._solve(menu, trial)
 
-    def _space(self) -> Space:
-        phases = self._phases
-        return Space(
-            phases.evaluator,
-            self._builder,
-            self.budget,
-            Rules(phases.asynchronous, desperate=phases.desperate),
-        )
+    def _solve(self, menu: Menu, cutoff: float) -> None:
+        """Score and exclude solutions until there is none, or the programme has something to learn."""
+        horizon, columns = self._horizon(cutoff), [int(menu.tables.column_of[own[0]]) for own in menu.sets]
+        mip = Mip(self._options.mip_solver, self._budget, self._options.gap / 2)
+        programme = Programme(mip, menu, self._goal, horizon, self._full_gpus)
+        mip.require(programme.objective <= cutoff / horizon)
+        before, excluded = (self._incumbent.cutoff, len(self._full_gpus)), 0
+        alone = {row: column for row, column in enumerate(columns) if len(menu.sets[row]) == 1}
+        while (self._incumbent.cutoff, len(self._full_gpus)) == before:
+            for scored in self._scored[excluded:]:
+                if set(scored) <= set(alone.values()):
+                    programme.exclude([row for row, column in alone.items() if column in scored], len(scored))
+            excluded = len(self._scored)
+            try:
+                rows = programme.chosen() if mip.solve(programme.objective, cutoff / horizon) else []
+            finally:
+                self._bound = max(self._bound, min(cutoff, mip.bound * horizon))
+            if rows:
+                self._score(menu.tables, [columns[row] for row in rows])
+                self._split.update(int(menu.sets[row][0]) for row in rows)
+            if not rows or not alone.keys() >= set(rows):
+                return
+
+    def _score(self, tables: Tables, columns: list[int]) -> None:
+        """In every order."""
+        space, topology = self._space, self._space.evaluator.topology
+        masks = {task: own.mask for column in columns for task, own in tables.layouts[column].items()}
+        orders = {}
+        for order in () if columns in self._scored else space.orders:
+            earlier = ancestors(space.evaluator.predecessors(order, masks))
+            orders[frozenset((a, b) for b in earlier for a in earlier[b])] = order
+        for order in orders.values():
+            self._budget.check()
+            self.evaluations, self._budget.evaluations = self.evaluations + 1, self._budget.evaluations + 1
+            candidate = Candidate(tuple(tables.placements[column] for column in columns), order)
+            if not (solution := space.evaluate(candidate, self._goal, exact=True)):
+                break
+            self._incumbent.offer(solution)
+            self._budget.found(step := solution.step)
+            if self._counts(solution):
+                self._least_scored = min(self._least_scored, self._goal.value(step))
+            elif step.violation > self._violation:  # in any order
+                held = peaks(topology, step.layouts, step.offloaded).gpus
+                self._full_gpus.add(int((held / topology.memory).argmax()))
+                break
+        self._scored.append(columns)

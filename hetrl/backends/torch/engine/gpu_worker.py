@@ -33,7 +33,7 @@ from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
 from hetrl.backends.torch.engine.weight_loader import WeightFiles, WeightReader, initial_weights
 from hetrl.backends.torch.engine.weight_shards import Weight
 from hetrl.backends.torch.engine.world import World
-from hetrl.cost.evaluator import WEIGHT_USERS
+from hetrl.cost.weight_sync import WEIGHT_USERS
 from hetrl.spec.workload import KINDS, NEEDS, Task
 
 _NEXT_BATCH = "next-batch.safetensors"

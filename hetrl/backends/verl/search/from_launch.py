@@ -1,213 +1,155 @@
 """The search for a user's own launch: the same job and mode, on a better layout, with few changes."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
-from hetrl.backends.verl.arranging import ranks_of
-from hetrl.backends.verl.changes import (
-    Changes,
-    can_become,
-    changes_to,
-    edited_words,
-    on_engine,
-    pinning_changes,
-)
+from hetrl.backends.base import WORTH_MOVING
+from hetrl.backends.verl.arranging import EvaluatedLaunch, evaluate_launch, ranks_of
+from hetrl.backends.verl.backend import EitherVerlBackend
+from hetrl.backends.verl.changes import can_become, changes_to, edited_words, on_engine, pinning_changes
 from hetrl.backends.verl.checking import as_launched, checked_evaluator, not_starting
-from hetrl.backends.verl.gpu_rules import broken_gpu_rules
-from hetrl.backends.verl.launch import UNSET_CONTEXT, Launch, Server
-from hetrl.backends.verl.reading import Reading
+from hetrl.backends.verl.keeping import check_plannable, launch_pins
+from hetrl.backends.verl.ranks import placement_of
+from hetrl.backends.verl.reading import ParsedLaunch
+from hetrl.backends.verl.reverting import reverted, runnable
 from hetrl.backends.verl.saving import saved_launch
-from hetrl.backends.verl.search.dispatch import Report
-from hetrl.backends.verl.search.keeping import check_plannable, launch_pins, learns_alike
-from hetrl.backends.verl.search.outcome import VerlOutcome
-from hetrl.backends.verl.search.tuner import Trial, Tuner, trial_of
+from hetrl.backends.verl.search.space import VerlSpace, stage_limits
+from hetrl.backends.verl.search.tuner import Tuner
+from hetrl.backends.verl.software import verl_evaluator
 from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.fullest import fullest
-from hetrl.errors import NoFitError
-from hetrl.solver.outcome import Limits
-from hetrl.solver.solve import Solver
+from hetrl.cost.peak_memory import highest_peak
+from hetrl.errors import InputError, NoFitError
+from hetrl.solver.budget import Budget
+from hetrl.solver.problem import Bound, Goal, Options, SearchResult
+from hetrl.solver.space import Solution, Unit
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.plan import Estimate, SavedLaunch, TaskPlan
-from hetrl.spec.workload import Engine, Task
-from hetrl.verl.placement import Placement
+from hetrl.spec.engines import Engine
+from hetrl.spec.plan import Plan
 
 WORTH_CHANGING = 0.02  # a launch that works stays as it is, unless a plan is better by this share
 _WORTH_A_KEY = 0.01  # the share of the best plan that is given up, in all, to keep the launch's own choices
 _SEARCH_SHARE = 0.6  # of a time limit; the rest is for undoing needless changes, and for writing the plan
 
-_CUT = ("tensor", "layers", "sequence", "expert", "expert_tensor", "shard")
-_ROLE_CHOICES = (
-    ("optimizer_on_cpu", "weights_on_cpu"),
-    ("offloads_weights", "offloads_optimizer"),
-    ("distributed_optimizer",),
-    ("recompute",),
-    ("training", "scoring"),
-    ("scoring",),
-)
-_SERVER_CHOICES = (
-    ("tensor", "max_sequences"),
-    ("max_sequences",),
-    ("memory_share",),
-    ("sleeps",),
-    ("context",),
-)
+
+class LaunchSpace(VerlSpace):
+    """The plans that a launch can become by changes to its layout alone."""
+
+    def __init__(self, evaluator: Evaluator, budget: Budget, max_stages: int, parsed: ParsedLaunch) -> None:
+        self._parsed = parsed
+        super().__init__(evaluator, budget, max_stages, launch_pins(parsed, evaluator.workload.engine))
+
+    @cached_property
+    def groupings(self) -> Sequence[tuple[Unit, ...]]:
+        apart = "rollout" in self._parsed.launch.pools
+        return [units for units in super().groupings if ("rollout" not in units[-1]) == apart]
+
+    def accepts(self, solution: Solution) -> bool:
+        return bool(runnable(self._parsed, self.launch_of(solution)))
+
+    def bound(self, value: float, violation: float, goal: Goal) -> Bound:
+        found = super().bound(value, violation, goal)
+        return found._replace(holds_for=f"{found.holds_for}, and that the launch can become")
 
 
-class LaunchOutcome(VerlOutcome):
-    def __init__(
-        self,
-        cluster: Cluster,
-        reading: Reading,
-        engine: Engine | None,
-        solver: Solver,
-        limits: Limits,
-        progress: Report,
-    ) -> None:
-        """Raises `NoFitError` if no layout is found with which the launch starts and fits."""
-        self._reading, workload = reading, reading.launch.workload
-        check_plannable(reading, engine)
-        own = checked_evaluator(cluster, reading)
-        wanted = (
-            own
-            if engine in (None, workload.engine)
-            else Evaluator(cluster, workload.model_copy(update={"engine": engine}))
-        )
+class LaunchPlanner(EitherVerlBackend):
+    def __init__(self, cluster: Cluster, parsed: ParsedLaunch, engine: Engine | None) -> None:
+        """Raises `NoFitError` if the launch would not start on any layout."""
+        self._parsed, workload = parsed, parsed.launch.workload
+        check_plannable(parsed, engine)
+        own = checked_evaluator(cluster, parsed)
+        wanted = workload.model_copy(update={"engine": engine or workload.engine})
+        self.wanted = verl_evaluator(cluster, wanted)
         if problems := on_engine(
-            reading, workload.engine if engine == "verl" else wanted.workload.engine
+            parsed, workload.engine if engine in (None, "verl") else engine
         ).notes.refused:
-            raise not_starting(reading, problems)
-        failure = ""
+            raise not_starting(parsed, problems)
+        self._before, self._failure = None, ""
         try:
-            self._before: Trial | None = as_launched(own, reading)
+            self._before = as_launched(own, parsed)
         except NoFitError as error:
-            self._before, failure = None, f"{error}\n"
-        self._works = bool(self._before and self._before.step.fits != "no" and not reading.notes.refused)
+            self._failure = f"{error}\n"
+        self._works = bool(self._before and self._before.step.fits != "no" and not parsed.notes.refused)
         self._may_stay = self._works and engine in (None, "verl", workload.engine)
-        super().__init__(wanted, solver, limits, progress)
-        if not self.winner:
-            raise NoFitError(
-                f"{failure}No layout was found with which it starts on {wanted.workload.engine}."
-            )
-        if self.winner.step.fits == "no":
-            closest = fullest(self.evaluator.topology, self.winner.step)
+
+    def spaces(self, evaluator: Evaluator, budget: Budget) -> Iterator[LaunchSpace]:
+        return (LaunchSpace(evaluator, budget, most, self._parsed) for most in stage_limits(evaluator))
+
+    def best_launch(self, options: Options, budget: Budget) -> tuple[SearchResult, EvaluatedLaunch]:
+        """Raises `NoFitError` if no layout is found with which the launch starts and fits."""
+        with budget.share(_SEARCH_SHARE):
+            result = self.search(self.wanted, options, budget)
+        best, goal = self._on_familiar_pools(result, options), options.goal
+        if best and best.step.fits != "no":
+            best = self._least_changed(best, goal, budget)
+        if self._before and self._may_stay and not (best and _is_worth_it(best, self._before, goal)):
+            best = self._before
+        if budget.interrupted and (not best or best.step.fits == "no"):
+            raise KeyboardInterrupt
+        if not best:
+            engine = self.wanted.workload.engine
+            raise NoFitError(f"{self._failure}No layout was found with which it starts on {engine}.")
+        if best.step.fits == "no":
+            closest = highest_peak(best.evaluator.topology, best.step)
             remedy = "Add GPUs or host memory, or lower the launch's caps on lengths."
             raise NoFitError(
                 f"No layout of this launch was found that fits. In the closest, {closest}.\n{remedy}"
             )
+        return result, best
 
-    def saved(self, tasks: Mapping[Task, TaskPlan]) -> SavedLaunch:
-        reading, winner, before = self._reading, self.winner, self._before
-        assert winner
-        seconds = before.step.seconds if before and self._works else None
-        return saved_launch(reading, self._changes, winner.placement, self.evaluator.workload, tasks, seconds)
-
-    def notes_beside(self, estimate: Estimate) -> dict[str, tuple[str, ...]]:
-        """An estimate's warnings and assumptions, with those on the launch as it now is."""
-        reading, winner = self._reading, self.winner
-        assert winner
-        words = edited_words(reading.arguments.words, self._changes)
-        as_it_was = reading.with_words(reading.arguments.words).notes.warnings
-        warnings = [
-            each for each in reading.notes.warnings if each not in as_it_was
-        ]  # on its script and models
-        warnings += reading.with_words(words).notes.warnings
-        if reading.settings.peek("trainer.resume_from_path") and winner.launch.pools != reading.launch.pools:
+    def with_launch(self, plan: Plan, best: EvaluatedLaunch) -> Plan:
+        """With the launch as it now is, and the notes on that."""
+        parsed, changes, estimate = self._parsed, {}, plan.estimate
+        assert estimate
+        if best is not self._before:
+            changes = (changes_to(parsed, best.launch) or {}) | pinning_changes(parsed, best.placement)
+        as_it_was = parsed.with_words(parsed.arguments.words).notes.warnings
+        # Those on its script and its models stay.
+        warnings = [each for each in parsed.notes.warnings if each not in as_it_was]
+        warnings += parsed.with_words(edited_words(parsed.arguments.words, changes)).notes.warnings
+        if parsed.settings.peek("trainer.resume_from_path") and best.launch.pools != parsed.launch.pools:
             warnings.append(
                 "It resumes from a checkpoint, which verl may load only on as many GPUs as saved it."
             )
-        return {
+        notes = {
             "warnings": (*estimate.warnings, *warnings),
-            "assumptions": (*reading.notes.assumptions, *estimate.assumptions),
+            "assumptions": (*parsed.notes.assumptions, *estimate.assumptions),
         }
+        seconds = self._before.step.seconds if self._before and self._works else None
+        launch = saved_launch(parsed, changes, best.placement, plan.workload, plan.tasks, seconds)
+        return plan.model_copy(update={"estimate": estimate.model_copy(update=notes), "launch": launch})
 
-    @cached_property
-    def _changes(self) -> Changes:
-        assert self.winner
-        if self.winner is self._before:
-            return {}
-        changes = changes_to(self._reading, self.winner.launch)
-        assert changes is not None  # since only such trials are kept
-        return changes | pinning_changes(self._reading, self.winner.placement)
+    def _on_familiar_pools(self, result: SearchResult, options: Options) -> EvaluatedLaunch | None:
+        """The search's launch, unless the launch's own pools or an earlier plan's are about as good."""
+        evaluator, parsed, best = result.evaluator, self._parsed, None
+        if result.best and isinstance(result.best.space, VerlSpace):
+            best = runnable(parsed, result.best.space.launch_of(result.best))
+        placements = [self._before.placement] if self._before else []
+        with suppress(InputError, KeyError):
+            if options.earlier and ranks_of(evaluator.topology, placement := placement_of(options.earlier)):
+                placements.append(placement)
+        for own in placements:
+            tuned = Tuner(evaluator, launch_pins(parsed, evaluator.workload.engine)).best(own)
+            losses = [options.goal.loss_of(each.step) if each else math.inf for each in (tuned, best)]
+            if tuned and losses[0] <= losses[1] + WORTH_MOVING:
+                best = runnable(parsed, tuned) or best
+        return best
 
-    def _search(self) -> None:
-        with self.budget.hurried(_SEARCH_SHARE):
-            super()._search()
-
-    def _tuner(self, evaluator: Evaluator, even: bool = False) -> Tuner:
-        return Tuner(evaluator, launch_pins(self._reading, evaluator.workload.engine), even)
-
-    def _check_time(self) -> None:
-        """A launch that works is a first plan already."""
-        self.budget.check_deadline() if self._may_stay else self.budget.check_time()
-
-    def _placements(self, name: str, tuner: Tuner) -> Iterator[Placement]:
-        if name == self.solver and self._before:
-            yield self._before.placement
-        apart = "rollout" in self._reading.launch.pools
-        yield from (own for own in super()._placements(name, tuner) if ("rollout" in own) == apart)
-
-    def _runnable(self, trial: Trial) -> Trial | None:
-        launch, own = trial.launch, self._reading.launch
-        # An engine runs what its cache holds, so a lower limit gains nothing, and slows shorter responses.
-        most = max(launch.rollout.max_sequences, own.rollout.max_sequences)
-        launch = launch._replace(rollout=launch.rollout._replace(max_sequences=most))
-        if "rollout" in launch.pools:  # where it never sleeps, whatever it is told
-            launch = launch._replace(rollout=launch.rollout._replace(sleeps=own.rollout.sleeps))
-        if not learns_alike(self._reading, launch):
-            return None
-        ranks = ranks_of(trial.evaluator.topology, trial.placement)
-        runs = can_become(self._reading, launch) and not broken_gpu_rules(trial.evaluator, launch, ranks)
-        return trial._replace(launch=launch) if runs else None
-
-    def _kept(self, best: Trial | None) -> Trial | None:
-        best, before = super()._kept(best), self._before
-        if best and best.step.fits != "no":
-            best = self._least_changed(best)
-        if not (before and self._may_stay):
-            return best
-        if not best or not self.goal.allows(best.step):
-            return before
-        share = self.goal.value(best.step) / (self.goal.value(before.step) or 1)
-        safer = best.step.score[0] < before.step.score[0] and share <= 1
-        return best if share < 1 - WORTH_CHANGING or safer or not self.goal.allows(before.step) else before
-
-    def _least_changed(self, best: Trial) -> Trial:
+    def _least_changed(self, best: EvaluatedLaunch, goal: Goal, budget: Budget) -> EvaluatedLaunch:
         """Each of the launch's own choices comes back, where that costs next to nothing."""
-        *rank, value, _ = self._score(best)
-        for step in range(len(list(_reverted(best.launch, self._reading.launch)))):
-            if self.budget.out_of_time:
+        most, own = goal.loss_of(best.step) + math.log1p(_WORTH_A_KEY), self._parsed.launch
+        for place in range(len(list(reverted(best.launch, own)))):
+            if budget.is_spent:
                 break
-            launch = list(_reverted(best.launch, self._reading.launch))[step]
-            if launch == best.launch or not can_become(self._reading, launch):
-                continue
-            trial = self._runnable(trial_of(best.evaluator, launch, best.placement))
-            if trial and self._score(trial)[:-1] <= (*rank, value * (1 + _WORTH_A_KEY)):
-                best = trial
+            launch = list(reverted(best.launch, own))[place]
+            if launch != best.launch and can_become(self._parsed, launch):
+                trial = runnable(self._parsed, evaluate_launch(best.evaluator, launch, best.placement))
+                best = trial if trial and goal.loss_of(trial.step) <= most else best
         return best
 
 
-def _reverted(launch: Launch, own: Launch) -> Iterator[Launch]:
-    """The launch with one kind of choice at a time as it is in `own`."""
-
-    def roles(names: list[str], fields: tuple[str, ...]) -> Launch:
-        changed = {
-            name: role._replace(**{field: getattr(own.roles[name], field) for field in fields})
-            for name, role in launch.roles.items()
-            if name in names
-        }
-        return launch._replace(roles=launch.roles | changed)
-
-    def server(new: Server, old: Server, fields: tuple[str, ...]) -> Server:
-        if fields == ("context",) and old.context == UNSET_CONTEXT and new[:2] != old[:2]:
-            return new  # a context that is not known fitted only as the engine was
-        return new._replace(**{field: getattr(old, field) for field in fields})
-
-    everyone: list[str] = list(launch.roles)
-    yield launch._replace(roles=own.roles)
-    yield roles(everyone, _CUT)
-    yield roles(everyone, ("training", "scoring"))
-    yield from (roles([name], fields) for fields in _ROLE_CHOICES for name in everyone)
-    for fields in (Server._fields, *_SERVER_CHOICES):
-        yield launch._replace(rollout=server(launch.rollout, own.rollout, fields))
-        if launch.reward and own.reward:
-            yield launch._replace(reward=server(launch.reward, own.reward, fields))
+def _is_worth_it(new: EvaluatedLaunch, old: EvaluatedLaunch, goal: Goal) -> bool:
+    share = goal.value(new.step) / (goal.value(old.step) or 1)
+    safer = new.step.violation < old.step.violation and share <= 1
+    return goal.allows(new.step) and (share < 1 - WORTH_CHANGING or safer or not goal.allows(old.step))

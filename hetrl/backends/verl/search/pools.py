@@ -1,117 +1,86 @@
-"""Which GPUs a pool might take. verl gives every rank as much work, so a slow GPU may be best left out."""
+"""A footprint's GPUs as verl's pools: groups of one size, each on one node."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hetrl.cost.topology import Topology
-from hetrl.cost.work import Work
-from hetrl.solver.ideal import ideal_speed
+import numpy as np
+
+from hetrl.cost.task_cost import TaskCost
+from hetrl.cost.topology import indexes_of
+from hetrl.solver.cells import Inventory
 from hetrl.verl.placement import Group, Placement
 
 Groups = tuple[Group, ...]
 
-_SPEED_STEP = 1.1  # nodes within this ratio of each other are taken for one kind
-_MOST_KINDS = 6
+_SPEED_STEP = 1.1  # nodes within this ratio of each other are taken to be as fast
 
 
 class Host(NamedTuple):
-    """A node's free GPUs, which are its last."""
+    """A node's GPUs in a footprint."""
 
     name: str
     region: int
-    start: int
-    free: int
-    speed: float  # of its slowest GPU, at the work in hand
+    gpus: tuple[int, ...]
+    node_gpus: int
+    speed: float  # of the slowest of them, at the task in hand
     price: float  # of one GPU
     mixed: bool  # then it is taken whole or not at all, since verl cannot choose among its GPUs
 
 
-def free_hosts(topology: Topology, work: Work, taken: Iterable[Group] = ()) -> list[Host]:
+def hosts_of(inventory: Inventory, cost: TaskCost, footprint: int) -> list[Host]:
+    """From the quickest. A node with a GPU that lacks the job's precision is no use."""
+    topology, gpus, hosts = inventory.topology, indexes_of(footprint), []
+    for own in np.split(gpus, np.flatnonzero(np.diff(topology.node_of[gpus])) + 1) if footprint else ():
+        node = int(topology.node_of[own[0]])
+        machine, classes = topology.machines[node], set(topology.class_of[own].tolist())
+        mixed = len(set(machine.gpus)) > 1
+        if not mixed or len(own) == len(machine.gpus):
+            speed = min(cost.ideal_speed(topology.classes[each]) for each in classes)
+            indexes = tuple((own - topology.first_gpus[node]).tolist())
+            price = (machine.price_per_hour or 0.0) / len(machine.gpus)
+            region = int(topology.region_of[node])
+            hosts.append(Host(machine.name, region, indexes, len(machine.gpus), speed, price, mixed))
+    return sorted(hosts, key=lambda host: (-host.speed, -len(host.gpus), host.price))
+
+
+def runs(hosts: Sequence[Host]) -> Iterator[Sequence[Host]]:
+    """All of them, and then without each slower kind: verl gives every rank as much work."""
+    slowest = 0.0
+    for count in range(len(hosts), 0, -1):
+        if hosts[count - 1].speed > _SPEED_STEP * slowest:
+            slowest = hosts[count - 1].speed
+            yield hosts[:count]
+
+
+def packed(inventory: Inventory, hosts: Sequence[Host], gpus: int) -> Groups | None:
+    """So many GPUs of the first hosts, in the largest groups that there can be.
+
+    Ranks go region by region along quick links, so that a pipeline crosses each link once.
+    """
+    for size in range(max(len(host.gpus) for host in hosts), 0, -1):
+        groups = [
+            (host.region, Group(host.name, host.gpus[start : start + size]))
+            for host in hosts
+            if gpus % size == 0 and (not host.mixed or len(host.gpus) == size)
+            for start in range(0, len(host.gpus) - size + 1, size)
+        ][: gpus // size]
+        if len(groups) * size == gpus:
+            path = inventory.ring(frozenset(region for region, _ in groups), False)
+            return tuple(group for _, group in sorted(groups, key=lambda entry: path.index(entry[0])))
+    return None
+
+
+def gpu_count(hosts: Sequence[Host] | Groups) -> int:
+    return sum(len(host.gpus) for host in hosts)
+
+
+def from_first_gpus(placement: Placement) -> Placement:
+    """Ray hands out a node's GPUs from the first. They are alike, so this changes no cost."""
     used = Counter[str]()
-    for group in taken:
+
+    def renumbered(group: Group) -> Group:
         used[group.node] += len(group.gpus)
-    hosts = []
-    for node, machine in enumerate(topology.machines):
-        gpus = [topology.index.get(f"{machine.name}:{gpu}") for gpu in range(len(machine.gpus))]
-        if None not in gpus and (free := len(gpus) - used[machine.name]):
-            sites = {int(topology.site_of[gpu]) for gpu in gpus if gpu is not None}
-            speed = min(ideal_speed(work, topology.sites[site]) for site in sites)
-            price, region = (machine.price_per_hour or 0.0) / len(gpus), int(topology.region_of[node])
-            hosts.append(Host(machine.name, region, used[machine.name], free, speed, price, len(sites) > 1))
-    return hosts
+        return Group(group.node, tuple(range(used[group.node] - len(group.gpus), used[group.node])))
 
-
-def lineups(topology: Topology, hosts: Sequence[Host]) -> list[tuple[Host, ...]]:
-    """Lists of hosts, the most wanted first: each run of kinds, in one region or in those nearest to it."""
-    quickest = sorted(hosts, key=lambda host: (-host.speed, -host.free, host.price))
-    found: dict[tuple[Host, ...], None] = {}
-    for regions in _neighbourhoods(topology, {host.region for host in hosts}):
-        kinds = _kinds([host for host in quickest if host.region in regions])
-        for first in range(len(kinds)):
-            for last in range(first, len(kinds)):
-                found[tuple(host for kind in kinds[first : last + 1] for host in kind)] = None
-    return list(found)
-
-
-def _neighbourhoods(topology: Topology, regions: set[int]) -> Iterator[set[int]]:
-    for home in sorted(regions):
-        nearest = sorted(regions, key=lambda other: -topology.route_rate[home, other])
-        yield from (set(nearest[:count]) for count in sorted({1, 2, 3, len(regions) // 2 or 1, len(regions)}))
-
-
-def _kinds(quickest: Sequence[Host]) -> list[list[Host]]:
-    ratio = _SPEED_STEP
-    while True:
-        kinds: list[list[Host]] = []
-        for host in quickest:
-            if kinds and kinds[-1][0].speed <= ratio * host.speed:
-                kinds[-1].append(host)
-            else:
-                kinds.append([host])
-        if len(kinds) <= _MOST_KINDS:
-            return kinds
-        ratio *= _SPEED_STEP
-
-
-def packings(lineup: Sequence[Host], gpus: int) -> Iterator[Groups]:
-    """Equal groups: the largest that there can be, and the largest on the first hosts."""
-    enough, count = [], 0
-    for host in lineup:
-        if count < gpus:
-            enough.append(host)
-            count += host.free
-    sizes = [size for size in range(max(host.free for host in lineup), 0, -1) if gpus % size == 0]
-    found = (
-        next(filter(None, (_packed(hosts, gpus, size) for size in sizes)), None) for hosts in (lineup, enough)
-    )
-    return iter(dict.fromkeys(filter(None, found)))
-
-
-def _packed(hosts: Sequence[Host], gpus: int, size: int) -> Groups | None:
-    """Ranks go region by region, so that a pipeline crosses each link once."""
-    groups = [
-        (host.region, Group(host.name, tuple(range(start, start + size))))
-        for host in hosts
-        if not host.mixed or host.free == size
-        for start in range(host.start, host.start + host.free - size + 1, size)
-    ][: gpus // size]
-    order = list(dict.fromkeys(region for region, _ in groups))
-    groups.sort(key=lambda entry: order.index(entry[0]))
-    return tuple(group for _, group in groups) if len(groups) == gpus // size else None
-
-
-def sizes(most: int, legal: Callable[[int], bool], spacing: float) -> Iterator[int]:
-    """From the largest down, each at least `spacing` times the next. A power of two is never passed over."""
-    last = float("inf")
-    for gpus in range(most, 0, -1):
-        if (gpus * spacing <= last or gpus.bit_count() == 1) and legal(gpus):
-            yield (last := gpus)
-
-
-def alone(trainer: Groups) -> Placement:
-    return {"trainer": trainer}
-
-
-def gpu_count(groups: Groups) -> int:
-    return len(groups) * len(groups[0].gpus)
+    return {name: tuple(map(renumbered, groups)) for name, groups in placement.items()}

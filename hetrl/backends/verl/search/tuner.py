@@ -1,101 +1,118 @@
-"""The best launch on pools that are already placed."""
+"""The best launch on pools that are already placed, pool by pool."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
-from typing import Literal, NamedTuple
 
-from hetrl.backends.verl.arranging import ROLE_OF, Ranks, arrange, ranks_of, step_of
-from hetrl.backends.verl.launch import Launch, ModelRole, Pool
+from hetrl.backends.verl.arranging import (
+    ROLE_OF,
+    EvaluatedLaunch,
+    Ranks,
+    evaluate_launch,
+    ranks_of,
+)
+from hetrl.backends.verl.launch import Launch, ModelRole, Pool, Role, Server
+from hetrl.backends.verl.search.pools import Groups
 from hetrl.backends.verl.search.roles import Fitted, Pins, RoleFitter
 from hetrl.backends.verl.search.servers import Served, best_server
-from hetrl.cost.evaluator import Evaluator, Step
+from hetrl.backends.verl.software import uses_megatron
+from hetrl.cost.constraints import DEFAULT_MAX_STAGES
+from hetrl.cost.evaluator import Evaluator, Score
 from hetrl.cost.topology import Floats
-from hetrl.spec.workload import Task
-from hetrl.verl.placement import Group, Placement
+from hetrl.solver.budget import Budget
+from hetrl.spec.workload import Task, Workload
+from hetrl.verl.placement import Placement
+
+_ELSEWHERE = Server(1, 1.0, 1)  # stands for a rollout that is in another part
 
 
-class Trial(NamedTuple):
-    evaluator: Evaluator
-    launch: Launch
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some pools of a launch, and what runs on them."""
+
+    score: Score
     placement: Placement
-    step: Step
+    roles: dict[ModelRole, Role]
+    servers: dict[Task, Server]
+
+    def launch(self, workload: Workload) -> Launch:
+        pools = {name: Pool(len(groups), len(groups[0].gpus)) for name, groups in self.placement.items()}
+        rollout, reward = self.servers.get("rollout", _ELSEWHERE), self.servers.get("reward")
+        return Launch(workload, pools, self.roles, rollout, reward)
 
 
-def trial_of(evaluator: Evaluator, launch: Launch, placement: Placement) -> Trial:
-    arranged = arrange(evaluator, launch, ranks_of(evaluator.topology, placement))
-    return Trial(evaluator, launch, placement, step_of(evaluator, arranged))
+def joined(parts: Sequence[Part]) -> Part:
+    """Its score is that of pools which run side by side."""
+    placement = {name: groups for part in parts for name, groups in part.placement.items()}
+    return Part(
+        (max(part.score[0] for part in parts), max(part.score[1] for part in parts)),
+        {name: placement[name] for name in ("trainer", "rollout", "reward") if name in placement},
+        {name: role for part in parts for name, role in part.roles.items()},
+        {task: server for part in parts for task, server in part.servers.items()},
+    )
 
 
 class Tuner:
-    def __init__(self, evaluator: Evaluator, pins: Pins | None = None, even: bool = False) -> None:
-        self.evaluator, self._pins, self._even = evaluator, pins or {}, even
-        self._models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.works if task in ROLE_OF))
-        self._trainers: dict[tuple[Ranks, tuple[ModelRole, ...]], Fitted | None] = {}
-        self._alone: dict[tuple[Task, tuple[Group, ...]], Served | None] = {}
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        pins: Pins,
+        even: bool = False,
+        max_stages: int = DEFAULT_MAX_STAGES,
+        budget: Budget | None = None,
+    ) -> None:
+        self.evaluator, self.pins, self._even, self._max_stages = evaluator, pins, even, max_stages
+        self._budget = budget or Budget()
+        self._fitter = cache(self._new_fitter)
+        self.trainer_pool, self.engine_pool = cache(self._trainer_pool), cache(self._engine_pool)
+        models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.costs if task in ROLE_OF))
+        # From all of them to none. Under FSDP the reference has no choice.
+        self.ways_to_offload = [
+            chosen
+            for count in range(len(models), -1, -1)
+            for chosen in combinations(models, count)
+            if uses_megatron(evaluator) or "reference" in chosen or "reference" not in models
+        ]
 
-    def quick(self, placement: Placement) -> Trial | None:
-        """With every model waiting on the host, which costs little; or with none, if that does not fit."""
-        trial = self._trial(placement, self._models)
-        return trial if not trial or trial.step.fits == "yes" else _best([trial, self._trial(placement, ())])
+    def best(self, placement: Placement) -> EvaluatedLaunch | None:
+        """Of every way to offload."""
+        evaluator, trials = self.evaluator, []
+        apart = [self.engine_pool(own, placement[own]) for own in ("rollout", "reward") if own in placement]
+        tasks = tuple(evaluator.costs.keys() - placement)
+        for offloaded in reversed(self.ways_to_offload):
+            parts = [self.trainer_pool(placement["trainer"], offloaded, tasks), *apart]
+            if all(parts):
+                launch = joined(list(filter(None, parts))).launch(evaluator.workload)
+                trials.append(evaluate_launch(evaluator, launch, placement))
+        return min(trials, key=lambda trial: trial.step.score, default=None)
 
-    def thorough(self, placement: Placement) -> Trial | None:
-        return _best([self._trial(placement, offloaded) for offloaded in self._ways_to_offload()])
-
-    def trainer(
-        self, groups: tuple[Group, ...], offloaded: tuple[ModelRole, ...] | None = None
-    ) -> Fitted | None:
-        """Every model that is trained or scored on this pool."""
-        key = self._ranks(groups), self._models if offloaded is None else offloaded
-        if key not in self._trainers:
-            self._trainers[key] = RoleFitter(self.evaluator, key[0], self._pins, self._even).best(key[1])
-        return self._trainers[key]
-
-    def server(self, task: Task, groups: tuple[Group, ...], resident: Floats | None = None) -> Served | None:
-        """On a pool of its own, unless it is beside what is `resident`."""
-        if resident is None and (task, groups) in self._alone:
-            return self._alone[task, groups]
-        topology, work, pins = self.evaluator.topology, self.evaluator.works[task], self._pins.get(task, {})
-        served = best_server(topology, work, self._ranks(groups), len(groups[0].gpus), resident, pins)
-        return self._alone.setdefault((task, groups), served) if resident is None else served
-
-    def _ranks(self, groups: tuple[Group, ...]) -> Ranks:
-        return ranks_of(self.evaluator.topology, {"trainer": groups})["trainer"]
-
-    def _ways_to_offload(self) -> Iterator[tuple[ModelRole, ...]]:
-        """Under FSDP the reference has no choice."""
-        megatron = self.evaluator.workload.engine == "verl-megatron"
-        for count in range(len(self._models) + 1):
-            for chosen in combinations(self._models, count):
-                if megatron or "reference" in chosen or "reference" not in self._models:
-                    yield chosen
-
-    def _trial(self, placement: Placement, offloaded: tuple[ModelRole, ...]) -> Trial | None:
-        evaluator, pools = (
-            self.evaluator,
-            {name: Pool(len(own), len(own[0].gpus)) for name, own in placement.items()},
-        )
-        if not (trainer := self.trainer(placement["trainer"], offloaded)):
+    def _trainer_pool(
+        self, groups: Groups, offloaded: tuple[ModelRole, ...], tasks: tuple[Task, ...]
+    ) -> Part | None:
+        """Every model that is trained or scored, and the engines of any of `tasks` that have them."""
+        fitted: Fitted | None = self._fitter(self._ranks(groups)).best(offloaded)
+        if not fitted:
             return None
-        servers = []
-        names: tuple[Literal["rollout", "reward"], ...] = ("rollout", "reward")
-        for name in names:
-            if name in evaluator.works:
-                beside = None if name in placement else trainer.resident
-                if not (served := self.server(name, placement.get(name, placement["trainer"]), beside)):
-                    return None
-                servers.append(served.server)
-        return trial_of(evaluator, Launch(evaluator.workload, pools, trainer.roles, *servers), placement)
+        servers: dict[Task, Server] = {}
+        for task in (task for task in tasks if task not in ROLE_OF):
+            if not (served := self._server(task, groups, fitted.resident)):
+                return None
+            servers[task] = served.server
+        return Part(fitted.score, {"trainer": groups}, fitted.roles, servers)
 
+    def _engine_pool(self, task: Task, groups: Groups) -> Part | None:
+        served = self._server(task, groups, None)
+        placement: Placement = {"rollout" if task == "rollout" else "reward": groups}
+        return served and Part(served.score, placement, {}, {task: served.server})
 
-def _best(trials: Sequence[Trial | None]) -> Trial | None:
-    return min(filter(None, trials), key=lambda trial: trial.step.score, default=None)
+    def _server(self, task: Task, groups: Groups, resident: Floats | None) -> Served | None:
+        self._budget.check()
+        ranks, pins = self._ranks(groups), self.pins.get(task, {})
+        return best_server(self.evaluator, task, ranks, len(groups[0].gpus), resident, pins)
 
+    def _new_fitter(self, ranks: Ranks) -> RoleFitter:
+        return RoleFitter(self.evaluator, ranks, self.pins, self._even, self._max_stages, self._budget)
 
-def back_ends(evaluator: Evaluator) -> list[Evaluator]:
-    """`verl` is either of the two."""
-    if evaluator.workload.engine != "verl":
-        return [evaluator]
-    workloads = (
-        evaluator.workload.model_copy(update={"engine": name}) for name in ("verl-fsdp", "verl-megatron")
-    )
-    return [Evaluator(evaluator.topology.cluster, workload) for workload in workloads]
+    def _ranks(self, groups: Groups) -> Ranks:
+        return ranks_of(self.evaluator.topology, {"trainer": groups})["trainer"]

@@ -1,0 +1,157 @@
+"""Between the tasks of a plan file and the evaluator's layouts, in both directions."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, chain, count, pairwise, repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
+from hetrl.cost.layout import Layout, Share, exact_shares
+from hetrl.cost.parallel import ParallelConfig
+from hetrl.cost.task_cost import TaskCost, with_memory_choices
+from hetrl.cost.topology import Ints, Topology
+from hetrl.spec.plan import VERL_CHOICES, Replica, Stage, TaskPlan
+from hetrl.spec.workload import Task
+
+
+class ReplicaChoice(NamedTuple):
+    """A replica's parallel config, and its shard group if it has one."""
+
+    config: ParallelConfig
+    shard_group: int | None
+
+
+def evaluate_tasks(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> EvaluatedPlan:
+    """Of tasks that have every choice written out. It picks nothing, and so is quick."""
+    layouts = {
+        name: read_layout(
+            evaluator.topology,
+            planned_cost(cost, tasks[name]),
+            tasks[name].replicas,
+            written_choices(tasks[name]),
+        )
+        for name, cost in evaluator.costs.items()
+    }
+    order = sorted(tasks, key=lambda name: tasks[name].order or 0)
+    offload = {name: bool(task.offload) for name, task in tasks.items()}
+    return evaluator.evaluate(layouts, order, offload)
+
+
+def planned_cost(cost: TaskCost, task: TaskPlan) -> TaskCost:
+    return with_memory_choices(cost, **{name: getattr(task, name) for name in VERL_CHOICES})
+
+
+def written_choices(task: TaskPlan) -> list[ReplicaChoice]:
+    sizes = Counter(replica.shard_group for replica in task.replicas)
+    return [
+        ReplicaChoice(
+            ParallelConfig(
+                tuple(len(stage.gpus) for stage in replica.stages),
+                tuple(stage.layers for stage in replica.stages),
+                replica.micro_batch or 1,
+                bool(replica.recompute),
+                replica.sharding or "none",
+                1 if replica.shard_group is None else sizes[replica.shard_group],
+                task.sequence_parallel or 1,
+                bool(task.optimizer_on_cpu),
+                bool(task.weights_on_cpu),
+                task.expert_parallel or 1,
+            ),
+            replica.shard_group,
+        )
+        for replica in task.replicas
+    ]
+
+
+def gpu_rows(topology: Topology, replicas: Sequence[Replica]) -> Ints:
+    """Of replicas with the same number of GPUs."""
+    return np.array([[topology.index[name] for name in replica.gpus] for replica in replicas], dtype=np.intp)
+
+
+def read_layout(
+    topology: Topology, cost: TaskCost, replicas: Sequence[Replica], choices: Sequence[ReplicaChoice]
+) -> Layout:
+    units: dict[tuple[bool, int | None], list[int]] = {}  # replicas in lockstep
+    for index, (config, shard_group) in enumerate(choices):
+        sharded = config.sharding == "full" and config.shard_size > 1
+        units.setdefault((sharded, shard_group if sharded else index // config.expert_parallel), []).append(
+            index
+        )
+
+    alike: dict[tuple[ParallelConfig, float], list[Replica]] = {}
+    for members in units.values():
+        unit = [replicas[index] for index in members]
+        tokens = max(
+            replica.tokens / replica.sequences if replica.tokens else cost.tokens for replica in unit
+        )
+        alike.setdefault((choices[members[0]].config, tokens), []).extend(unit)
+
+    shares: list[Share] = []
+    for (config, tokens), rows in alike.items():
+        sequences = np.array([replica.sequences for replica in rows])
+        own_cost = cost if tokens == cost.tokens else cost.with_tokens(tokens)
+        shares += exact_shares(topology, own_cost, config, gpu_rows(topology, rows), sequences)
+    # The ring of regions follows the plan's own order, so the groups must too.
+    place: Mapping[int, int] = {
+        topology.index[replica.stages[0].gpus[0]]: i for i, replica in enumerate(replicas)
+    }
+    return Layout(topology, cost, sorted(shares, key=lambda share: place[int(share.group.gpus[0, 0])]))
+
+
+def write_tasks(step: EvaluatedPlan) -> dict[Task, TaskPlan]:
+    tasks = {}
+    for task, layout in step.layouts.items():
+        replicas, choices = zip(*_replicas(layout), strict=True)
+        tasks[task] = write_task(step, task, replicas, choices)
+    return tasks
+
+
+def _replicas(layout: Layout) -> Iterator[tuple[Replica, ReplicaChoice]]:
+    """A shard group is the next few replicas that are cut and sharded alike, in any groups."""
+    names, numbers = layout.topology.names, count()
+    groups: dict[object, Iterator[int]] = {}
+    for share in layout.shares:
+        config = share.group.config
+        stages = list(zip(pairwise([0, *accumulate(config.stage_sizes)]), config.layers, strict=True))
+        members = chain.from_iterable(map(repeat, numbers, repeat(config.shard_size)))
+        group = groups.setdefault(
+            (config.stage_sizes, config.layers, config.sharding, config.shard_size), members
+        )
+        for gpus, sequences in zip(share.group.gpus.tolist(), share.each.tolist(), strict=True):
+            # These need no second check, which would double the time to write a large plan.
+            written = [
+                Stage.model_construct(gpus=tuple(names[g] for g in gpus[a:b]), layers=n)
+                for (a, b), n in stages
+            ]
+            replica = Replica.model_construct(sequences=sequences, stages=tuple(written))
+            yield replica, ReplicaChoice(config, None if config.sharding == "none" else next(group))
+
+
+def write_task(
+    step: EvaluatedPlan, task: Task, replicas: Sequence[Replica], choices: Sequence[ReplicaChoice]
+) -> TaskPlan:
+    """With every choice that applies to the task spelled out."""
+    cost, first = step.layouts[task].cost, choices[0].config
+    kind = cost.kind
+    return TaskPlan(
+        order=step.order.index(task),
+        offload=task in step.offloaded,
+        optimizer_on_cpu=first.optimizer_on_cpu if kind == "train" else None,
+        weights_on_cpu=first.weights_on_cpu,
+        sequence_parallel=None if kind == "rollout" else first.sequence_parallel,
+        expert_parallel=first.expert_parallel if first.expert_parallel > 1 else None,
+        **{name: getattr(cost, name) for name in VERL_CHOICES},
+        replicas=tuple(
+            replica.model_copy(
+                update={
+                    "micro_batch": config.micro_batch,
+                    "recompute": config.recompute if kind == "train" else None,
+                    "sharding": None if kind == "rollout" else config.sharding,
+                    "shard_group": shard_group,
+                }
+            )
+            for replica, (config, shard_group) in zip(replicas, choices, strict=True)
+        ),
+    )

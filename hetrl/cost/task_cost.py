@@ -1,0 +1,327 @@
+"""The time and memory of one task. `rollout.py` and `passes.py` have a subclass for each kind of task."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple, Self
+
+from hetrl.cost.caching import cached
+from hetrl.cost.correction import Correction
+from hetrl.cost.fitted import Constants
+from hetrl.cost.hardware import Channel, Hardware, stage_hardware
+from hetrl.cost.parallel import ParallelConfig, StateSplit
+from hetrl.cost.software import Software, TrainingStack
+from hetrl.cost.topology import GpuClass
+from hetrl.spec.model import Model
+from hetrl.spec.plan_checks import legal_tensor_parallel
+from hetrl.spec.workload import Kind, Lengths, Task, Workload
+
+_WITHOUT_LOGITS = ("reward", "critic_value", "critic_train")
+_ENDLESS = 2**24  # a batch on which fixed costs vanish
+
+
+class Memory(NamedTuple):
+    """Bytes on one GPU. Weights and optimizer state outlive the task; the rest are freed when it ends."""
+
+    weights: float
+    optimizer_state: float = 0.0
+    gradients: float = 0.0
+    activations: float = 0.0
+    logits: float = 0.0
+    kv_cache: float = 0.0
+    buffers: float = 0.0  # gathered layers, and the bucket that new weights arrive in
+
+    @property
+    def state(self) -> float:
+        return self.weights + self.optimizer_state
+
+
+class Parameters(NamedTuple):
+    """On one GPU of a stage."""
+
+    held: float
+    optimized: float
+
+
+class Stage(NamedTuple):
+    """A stage's place in its pipeline."""
+
+    size: int  # in GPUs
+    layers: int
+    first: bool
+    to_go: int  # stages from this one to the end
+
+
+class Passes(NamedTuple):
+    """What a micro-batch takes of each, counted in forward passes."""
+
+    arithmetic: int = 1
+    exchanges: int = 1  # tensor, sequence and expert parallel traffic
+    gathers: int = 1  # of sharded or streamed weights
+
+
+class IdealSeconds(NamedTuple):
+    """For one sequence on one stage, with no overhead, bubble or memory limit. No real time is shorter."""
+
+    layer: float
+    head: float
+
+
+def variance(lengths: Lengths) -> float:
+    """Of lengths that exceed x with probability (1 - x / max)^k, where k gives them their mean."""
+    k = lengths.max / lengths.mean - 1
+    return lengths.mean**2 * k / (k + 2)
+
+
+@dataclass(frozen=True, eq=False)
+class TaskCost(ABC):
+    """One task's model and batch. It hashes by identity, which keeps the caches keyed on it quick."""
+
+    kind: ClassVar[Kind]
+    model: Model
+    has_logits: bool
+    value_bytes: int
+    sequences: int
+    updates: int
+    prompt: Lengths
+    response: Lengths
+    tokens: float  # of the mean sequence
+    software: Software
+    constants: Constants
+    correction: Correction
+    # The choices of the same names in a plan, which bear on memory alone.
+    max_tokens: int | None = None
+    fused_logits: bool | None = None
+    lora: bool | None = None
+    memory_share: float | None = None
+    logit_copies: int | None = None
+    weight_bits: int | None = None
+
+    @classmethod
+    def of(
+        cls, workload: Workload, task: Task, software: Software, constants: Constants, correction: Correction
+    ) -> Self:
+        kind, prompt, response = cls.kind, workload.prompt, workload.response
+        if software.pads and kind != "rollout":
+            prompt, response = (Lengths(mean=part.max, max=part.max) for part in (prompt, response))
+        return cls(
+            model=workload.models[task],
+            has_logits=task not in _WITHOUT_LOGITS,
+            value_bytes=4 if workload.precision == "fp32" else 2,
+            sequences=workload.sequences,
+            updates=workload.updates_per_step if kind == "train" else 1,
+            prompt=prompt,
+            response=response,
+            tokens=prompt.mean + response.mean,
+            software=software,
+            constants=constants,
+            correction=correction,
+        )
+
+    def with_tokens(self, tokens: float) -> Self:
+        """The same work on longer or shorter sequences than the batch's mean."""
+        return replace(self, tokens=tokens)
+
+    @abstractmethod
+    def replica_seconds(self, config: ParallelConfig, hardware: Hardware, sequences: int) -> float:
+        """One replica's time for its share, with its links to itself and without the gradient sync."""
+
+    @abstractmethod
+    def stage_seconds(self, config: ParallelConfig, hardware: Hardware) -> list[float]:
+        """What a typical micro-batch takes in each stage. Layers are balanced by it."""
+
+    @abstractmethod
+    def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
+        """What one GPU of a stage holds while the task runs."""
+
+    def host_bytes(self, config: ParallelConfig, parameters: Parameters) -> float:
+        """What stays on the host for one GPU, even while the task runs."""
+        return self.value_bytes * parameters.held if config.weights_on_cpu else 0.0
+
+    def passes(self, config: ParallelConfig) -> Passes:
+        return Passes()
+
+    @property
+    def state_bytes(self) -> int:
+        """What outlives the task for each parameter, on a GPU or on its host."""
+        return self.value_bytes
+
+    @property
+    def sync_bucket(self) -> float:
+        """In which new weights reach an inference engine, beside its `memory_share`."""
+        return 0.0
+
+    def stage_memory(self, config: ParallelConfig) -> list[Memory]:
+        choices = config._replace(stage_sizes=(), layers=())
+        return [_gpu_memory(self, choices, stage) for stage in stages(config.stage_sizes, config.layers)]
+
+    def utilization(self, config: ParallelConfig, hardware: Hardware) -> list[float]:
+        """The share of its smallest GPU that each stage fills."""
+        return [
+            max([(size + device.reserve) / device.memory for device in stage.devices])
+            for size, stage in zip(map(sum, self.stage_memory(config)), hardware, strict=True)
+        ]
+
+    @cached(32768)
+    def parameters(self, split: StateSplit, stage: Stage) -> Parameters:
+        whole = self._stage_parameters(stage.layers, stage.first, stage.to_go == 1)
+        elsewhere = stage.layers * self.model.routed_layer_parameters * (1 - 1 / split.expert_parallel)
+        part = split.sequence_parallel / stage.size
+        held = part * (whole - elsewhere) / split.weight_shards
+        return Parameters(held, min(held, part * whole / split.optimizer_shards))
+
+    def weight_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
+        """The weights, and the layer in use with the one being fetched, where layers are gathered."""
+        held = 0.0 if config.weights_on_cpu else self.parameters(config.split, stage).held
+        layer = self.value_bytes * self.layer_parameters / (stage.size // config.sequence_parallel)
+        gathers = config.weights_on_cpu or config.weight_shards > 1
+        return Memory(self.value_bytes * held, buffers=2 * layer * gathers)
+
+    @cached(16384)
+    def ideal_seconds(self, gpu_class: GpuClass, tp_size: int = 1) -> IdealSeconds:
+        bus, sequences = Channel(gpu_class.bus_rate, 0.0), _ENDLESS * self.updates
+        hardware = (stage_hardware((gpu_class.device,), bus, bus, bus),)
+        head, with_layer = (
+            self.replica_seconds(ParallelConfig((tp_size,), (layers,), _ENDLESS), hardware, sequences)
+            / sequences
+            for layers in (0, 1)
+        )
+        return IdealSeconds(with_layer - head, head)
+
+    @cached(16384)
+    def ideal_speed(self, gpu_class: GpuClass, tp_size: int = 1) -> float:
+        """Sequences a second on one stage that has every layer."""
+        layer, head = self.ideal_seconds(gpu_class, tp_size)
+        return 1 / (self.model.layers * layer + head)
+
+    @cached(4096)
+    def tp_sizes(self, most: int) -> list[int]:
+        """The legal ones."""
+        sizes = range(1, min(most, self.model.heads) + 1)
+        return [size for size in sizes if legal_tensor_parallel(self.model, size)]
+
+    def micro_batches(self, config: ParallelConfig, sequences: int) -> float:
+        """In one update. The last may be part full."""
+        return max(1.0, math.ceil(sequences / self.updates) / config.micro_batch)
+
+    @cached_property
+    def stack(self) -> TrainingStack:
+        """Whose kernels it runs."""
+        return self.software.trainer
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        return 4 if self.stack.fp32_gradients else self.value_bytes
+
+    @cached_property
+    def longest(self) -> int:
+        return self.prompt.max + self.response.max
+
+    @cached_property
+    def layer_parameters(self) -> float:
+        return sum(self.model.layer_parameters) / self.model.layers
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether its head is its table of embeddings."""
+        return self.model.tied and self.has_logits
+
+    @cached_property
+    def head_parameters(self) -> int:
+        return self.model.hidden * (self.model.vocab if self.has_logits else 1)
+
+    @cached_property
+    def _heaviest_runs(self) -> list[int]:
+        """The most parameters in any n consecutive layers, since dense and expert layers differ."""
+        sums = [0, *accumulate(self.model.layer_parameters)]
+        if len(set(self.model.layer_parameters)) == 1:
+            return sums
+        return [
+            max(end - start for start, end in zip(sums, sums[n:], strict=False)) for n in range(len(sums))
+        ]
+
+    def _stage_parameters(self, layers: int, first: bool, last: bool) -> int:
+        head = self.head_parameters if last and not (first and self.tied) else 0
+        return self._heaviest_runs[layers] + first * self.model.embedding_parameters + head
+
+    def visible(self, context: float) -> float:
+        """How many of `context` earlier tokens the mean layer attends to."""
+        windowed = self.model.windowed_layers / self.model.layers
+        return context - windowed * max(0.0, context - (self.model.window or context))
+
+    def attention_flops(self, context: float) -> float:
+        """For one token in one layer."""
+        return 2 * self.model.heads * (self.model.head_dim + self.model.value_dim) * self.visible(context)
+
+    @cached(4096)
+    def matmul(self, tokens: float, expert_parallel: int = 1) -> tuple[float, float]:
+        """The operations that one layer's matrices take for `tokens`, and the bytes of them that are read.
+
+        Few tokens leave part of a tile empty, and most experts unread.
+        """
+        model, tile = self.model, self.constants["matmul_tile_rows"]
+        shared = self.layer_parameters - model.routed_layer_parameters
+        flops, read = shared * math.hypot(tokens, tile), shared
+        if model.experts:
+            chance, arriving = model.experts_per_token / model.experts, tokens * expert_parallel
+            reached = 1 - (1 - chance) ** arriving
+            routed = model.routed_layer_parameters / expert_parallel
+            flops += routed * math.hypot(arriving * chance, reached * tile)
+            read += routed * reached
+        return 2 * flops, self.value_bytes * read
+
+    def routed_bytes(self, expert_parallel: int) -> float:
+        """What one token sends to the experts of other replicas in one layer, and gets back."""
+        return (
+            2
+            * self.value_bytes
+            * self.model.hidden
+            * self.model.experts_per_token
+            * (1 - 1 / expert_parallel)
+        )
+
+    @cached_property
+    def context(self) -> float:
+        """Tokens that the mean token attends to in a pass. Long sequences hold more, so spread raises it."""
+        mean = self.prompt.mean + self.response.mean
+        length = self.tokens * (1 + (variance(self.prompt) + variance(self.response)) / mean**2)
+        return length if self.stack.stores_scores else length / 2
+
+    def activation_bytes(self, tp_size: int) -> float:
+        """What one layer makes for one token on one GPU."""
+        model = self.model
+        attention: float = (model.heads + model.kv_heads) * (model.head_dim + model.value_dim)
+        attention += model.heads * self.context if self.stack.stores_scores else 0
+        feed_forward = (4 if model.gated else 2) * model.ffn_width
+        return 4 * self.residual_bytes(tp_size) + self.value_bytes * (attention + feed_forward) / tp_size
+
+    def residual_bytes(self, tp_size: int) -> float:
+        """One token's input to a layer on one GPU."""
+        return self.value_bytes * self.model.hidden / (tp_size if self.stack.splits_residuals else 1)
+
+    def kv_bytes(self, tp_size: int) -> float:
+        """One layer's cache for one token on one GPU. It splits by head, and a latent cache not at all."""
+        ways = 1 if self.model.latent else min(tp_size, self.model.kv_heads)
+        return self.value_bytes * self.model.kv_values_per_layer / ways
+
+
+@cached(16384)
+def stages(stage_sizes: tuple[int, ...], layers: tuple[int, ...]) -> list[Stage]:
+    return [
+        Stage(size, count, place == 0, len(layers) - place)
+        for place, (size, count) in enumerate(zip(stage_sizes, layers, strict=True))
+    ]
+
+
+@cached(32768)
+def _gpu_memory(cost: TaskCost, choices: ParallelConfig, stage: Stage) -> Memory:
+    """Keyed on one stage, so that many pipelines share it."""
+    return cost.gpu_memory(choices, stage)
+
+
+@cached(1024)
+def with_memory_choices(cost: TaskCost, **choices: Any) -> TaskCost:
+    given = {name: choice for name, choice in choices.items() if choice}
+    return replace(cost, **given) if given else cost

@@ -1,0 +1,108 @@
+"""The time to bring a trainer's new weights to the tasks that use them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hetrl.cost.caching import cached
+from hetrl.cost.constants import REGION_LATENCY_SECONDS
+from hetrl.cost.layer_copies import ROUNDING, by_region, layer_bytes, segments
+from hetrl.cost.layout import Layout
+from hetrl.cost.topology import Floats, Topology
+from hetrl.spec.workload import Task
+
+WEIGHT_USERS: dict[Task, tuple[Task, ...]] = {
+    "actor_train": ("rollout", "actor_logprob"),
+    "critic_train": ("critic_value",),
+}
+
+
+class Receivers(NamedTuple):
+    """Layouts that take a trainer's weights. Every field has a row for each."""
+
+    weights: Floats  # bytes on each GPU
+    slice_key: Floats
+    copies: Floats  # by node and layer
+
+    @classmethod
+    def of(cls, layouts: Sequence[Layout]) -> Self:
+        fields = ((own.gpu_bytes.weights, own.gpu_bytes.slice_key, own.copies) for own in layouts)
+        return cls._make(map(np.array, zip(*fields, strict=True)))
+
+
+def weight_sync_seconds(trainer: Layout, users: Sequence[Layout]) -> float:
+    """Each layer enters each region once, then each node once, and is then copied to each GPU."""
+    weights, slice_key, copies = Receivers.of(users)
+    missing = weights * (slice_key != trainer.gpu_bytes.slice_key)
+    return float(_seconds(trainer, missing.sum(axis=0)[None], copies.sum(axis=0)[None], relayed=False)[0])
+
+
+def weight_sync_table(trainer: Layout, users: Receivers, has_more_users: bool) -> Floats:
+    """The sync to each of `users` alone; or, if the trainer `has_more_users`, the least that it can take."""
+    missing = users.weights * (users.slice_key != trainer.gpu_bytes.slice_key)
+    return _seconds(trainer, missing, users.copies, relayed=has_more_users)
+
+
+def _seconds(trainer: Layout, missing: Floats, copies: Floats, relayed: bool) -> Floats:
+    """Of several syncs, each with the bytes that every GPU is `missing` and the `copies` on every node.
+
+    With `relayed`, any region may pass weights on, as it would if it had another user.
+    """
+    topology, cost, corrections = trainer.topology, trainer.cost, trainer.topology.cluster.corrections
+    copying = (missing / topology.bus_rate[topology.node_of]).max(axis=1)
+    local = copying + cost.model.layers * cost.constants["weight_move_layer_seconds"]
+    seconds = local * ((corrections and corrections.weight_move) or 1.0)
+
+    held, sizes = np.minimum(trainer.copies, 1), layer_bytes(cost)
+    is_short = np.add.reduceat(missing, topology.first_gpus, axis=1) > 0
+    wanted = np.minimum(copies, 1) * is_short[:, :, None]
+    # The part of a layer that a node wants is cut another way than the part that it holds.
+    lacking = wanted * (1 - held)
+    receiving = (lacking @ sizes / topology.nic_rate).max(axis=1)
+    sending = lacking.max(axis=1) @ (sizes / (topology.nic_rate @ (held > 0)))
+    network = np.maximum(receiving, sending)
+    if len(topology.regions) > 1:
+        network = np.maximum(network, _crossing_seconds(topology, held, wanted, sizes, relayed))
+        has_user = copies.any(axis=2) @ topology.region_nodes.T > 0
+        latency = (has_user * topology.route_latency[list(trainer.regions)].max(axis=0)).max(axis=1)
+        network += latency * (latency > REGION_LATENCY_SECONDS)
+    found: Floats = (seconds + network) * (copying > 0)
+    return found
+
+
+def _crossing_seconds(
+    topology: Topology, held: Floats, wanted: Floats, sizes: Floats, relayed: bool
+) -> Floats:
+    """Layer after layer between regions. Sets of regions are bit masks, since few of them differ."""
+    bits, holds = 1 << np.arange(len(topology.regions), dtype=np.uint64), by_region(topology, held)
+    sources, holders = bits @ (holds >= 1 - ROUNDING), bits @ (holds > 0)
+    table = np.concatenate([[sources, holders], bits @ (by_region(topology, wanted) > 0) & ~sources])
+    seconds = np.zeros(len(wanted))
+    for (source, holder, *wants), size in segments(table, sizes):
+        seconds += [size / _broadcast_rate(topology, source, holder, own, relayed) for own in wants]
+    return seconds
+
+
+@cached(131072)
+def _broadcast_rate(topology: Topology, sources: int, holders: int, waiting: int, relayed: bool) -> float:
+    """The slowest hop of the widest tree from the regions that hold a layer to those that want it."""
+    if waiting and not sources:  # the layer is sharded across regions, which must all take part
+        sources = holders & -holders
+        waiting = (waiting | holders) & ~sources
+    regions, routes, slowest = range(len(topology.regions)), topology.routes, math.inf
+    senders, reachable = (
+        [region for region in regions if sources >> region & 1],
+        ~sources if relayed else waiting,
+    )
+    rates = {
+        region: max([routes[sender][region].rate for sender in senders])
+        for region in regions
+        if waiting and reachable >> region & 1
+    }
+    while waiting:
+        nearest = max(rates, key=rates.__getitem__)
+        slowest, waiting = min(slowest, rates.pop(nearest)), waiting & ~(1 << nearest)
+        rates = {region: max(rate, routes[nearest][region].rate) for region, rate in rates.items()}
+    return slowest

@@ -1,1 +1,0 @@
-"""The lowest price per step: which nodes to pay for, around the search for the quickest step on them."""
