@@ -1,6 +1,7 @@
 """Check `ilp`, with no gap and no warm start, against a brute force over the space on tiny seeded cases."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ ENGINES = ("torch", "torch", "torch", "torch", "torch", "verl-fsdp", "verl-megat
 class Checked(NamedTuple):
     seconds: float  # that `ilp` took
     difference: float  # of its step from the enumeration's
-    hybrid_excess: float | None
+    hybrid_excess: float | None  # infinite if it has no plan that fits as well; None if there is none
     faults: list[str]
 
 
@@ -40,7 +41,7 @@ def check(seed: int) -> Checked:
     if not best:
         return Checked(seconds, 0.0, None, ["ilp has a plan, and the enumeration has none"])
     others = dict(_other_solvers(specs, best))
-    excess = others["hybrid"] / best.seconds - 1 if "hybrid" in others else None
+    excess = others.get("hybrid", math.inf) / best.seconds - 1
     faults = [
         f"{name} is under the optimum" for name in others if others[name] < best.seconds * (1 - TOLERANCE)
     ]
@@ -83,8 +84,10 @@ def main() -> int:
             print(f"{seed:4}{figures}", *checked.faults, flush=True)
             done.append(checked)
     seconds, failed = [checked.seconds for checked in done], sum(bool(checked.faults) for checked in done)
-    excesses = [checked.hybrid_excess for checked in done if checked.hybrid_excess is not None]
+    solvable = [checked.hybrid_excess for checked in done if checked.hybrid_excess is not None]
+    excesses = list(filter(math.isfinite, solvable))
     print(f"ilp took a median of {median(seconds):.1f} s, and at most {max(seconds):.1f} s")
+    print(f"{len(solvable)} cases have a plan, and hybrid finds one that fits as well in {len(excesses)}")
     print(f"hybrid is over the optimum by {fmean(excesses):.2%} in the mean, and at most {max(excesses):.1%}")
     print(f"largest difference {max(abs(checked.difference) for checked in done):.1e}; {failed} cases failed")
     return 1 if failed else 0

@@ -52,9 +52,8 @@ def summarise(group: str, rows: Sequence[Row]) -> Iterator[str]:
     gaps, excess = [row.ilp.gap for row in rows], fmean(row.excess for row in rows)
     closed, seconds = sum(gap <= 0.01 for gap in gaps), median(row.ilp.seconds for row in rows)
     print(f"{group}: {closed} of {len(rows)} closed; gap, median {median(gaps):.2%}, worst {max(gaps):.2%}")
-    print(
-        f"  median {seconds:.0f} s, {max(row.ilp.mib for row in rows):.0f} MiB; hybrid is {excess:+.2%} in the mean"
-    )
+    mib = max(row.ilp.mib for row in rows)
+    print(f"  median {seconds:.0f} s, {mib:.0f} MiB; hybrid is {excess:+.2%} in the mean")
     if median(gaps) > TARGETS[group][0] or max(gaps) > TARGETS[group][1]:
         yield f"{group}: misses its gaps"
     if group in FINE and excess > HYBRID_EXCESS:

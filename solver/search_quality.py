@@ -63,9 +63,8 @@ def summarise(group: str, rows: Sequence[Row]) -> Iterator[str]:
     mib, gap = max(run.mib for run in runs), max(run.gap for run in runs)
     found = Figures(fmean(excesses), median(excesses), max(excesses), times, mib, gap)
     print(f"{group}: step, mean {found[0]:+.2%}, median {found[1]:+.2%}, worst {found[2]:+.2%}")
-    print(
-        f"  median {median(run.seconds for run in runs):.1f} s, {times:.2f} times as long; {mib:.0f} MiB; gap {gap:.1%}"
-    )
+    seconds = median(run.seconds for run in runs)
+    print(f"  median {seconds:.1f} s, {times:.2f} times as long; {mib:.0f} MiB; gap {gap:.1%}")
     for solver in BASELINES:
         if gains := [
             run.baselines[solver] / (run.step_seconds or math.inf) for run in runs if solver in run.baselines

@@ -31,7 +31,9 @@ _MOVES_PER_EVALUATION, _MOVES_PER_COLUMN = 40, 3
 _WORTH_PUBLISHING = 0.03  # before an epoch has ended, since looking for a simpler plan takes time
 _POPULATION = 4
 _THOROUGH_GAIN = 0.05  # about the most that such a variant gains
-_EVOLUTION_SHARE = 0.15
+_LEAST_EFFORT = 0.05  # however few the cells, each has its variants
+_EVOLUTION_SHARE, _LEAST_EVOLUTION = 0.15, 500
+_VARIED_SHARE = 0.4  # of the children. Only the evaluator sees the memory that a variant spares.
 _PATIENCE = 4  # epochs with no gain, after which a long search has converged
 
 
@@ -109,18 +111,20 @@ class HybridSearch:
 
     @property
     def has_hope(self) -> bool:
-        """Whether each column of some candidate fits by itself, so that other footprints might all fit."""
+        """Whether other footprints might fit. On many nodes, each column of some candidate must by itself."""
         columns = (map(self.space.column, member.candidate.placements) for member in self._population)
-        return any(all(column and not column.violation for column in own) for own in columns)
+        return not self.space.is_coarse or any(
+            all(column and not column.violation for column in own) for own in columns
+        )
 
     def run(self, effort: float) -> None:
         """With a share of the default effort. Where evaluations were asked for, they alone end it."""
         size = 2 ** (len(self.moves.cells) - 6) * len(self.space.evaluator.costs) / 6
-        effort *= self.restriction.effort * self.space.effort * min(1.0, size)
+        effort *= self.restriction.effort * max(_LEAST_EFFORT, self.space.effort * min(1.0, size))
         self._rank_starts()
         for moves in EPOCHS:
             stalled = int(not self._epoch(effort * moves))
-            if moves > EPOCHS[0] and not self._budget.step_seconds:
+            if effort * moves > EPOCHS[0] and not self._budget.step_seconds:
                 break
         while effort and self._limit and self.incumbent.fits and stalled < _PATIENCE:
             stalled = 0 if self._epoch(effort * EPOCHS[-1]) else stalled + 1
@@ -175,7 +179,7 @@ class HybridSearch:
             if member.loss < self._population[0].loss + 0.04:
                 self._polish(member)
         if effort and self._population:
-            self._evolve(_EVOLUTION_SHARE * effort)
+            self._evolve(max(_EVOLUTION_SHARE * effort, min(effort, _LEAST_EVOLUTION)))
             self._polish(self._population[0])
         self._publish()
         return self.incumbent.cutoff < before - 1e-4
@@ -193,7 +197,10 @@ class HybridSearch:
         refine = self.restriction.style == "free" and self.space.is_coarse
         for _ in self.spending(effort):
             parent = self._population[int(len(self._population) * self.rng.random() ** 3)]
-            if child := self.mutate(parent.candidate, refine and self.rng.random() < 0.7):
+            child = self.mutate(parent.candidate, refine and self.rng.random() < 0.7)
+            if not self.space.is_coarse and self.rng.random() < _VARIED_SHARE:
+                child = self.moves.varied(self.rng.choice((child or parent.candidate, parent.candidate)))
+            if child:
                 self._try(child, parent)
                 cutoff = self._population[0].loss + _THOROUGH_GAIN
                 if not self.space.inventory.is_large and self.surrogate(child, cutoff) < math.inf:

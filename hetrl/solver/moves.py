@@ -102,6 +102,19 @@ class Moves:
             order = self._order(lambda task: (-sizes[task,], parent.order.index(task)))
         return self._checked(Candidate(parent.placements, order), footprints)
 
+    def varied(self, parent: Candidate) -> Candidate:
+        """With any other variant of one unit or two, in any style that the restriction allows."""
+        rng, space, style = self.rng, self.space, self.restriction.style
+        for place in rng.sample(
+            range(len(parent.placements)), min(len(parent.placements), rng.choice((1, 1, 2)))
+        ):
+            unit, footprint, _ = own = parent.placements[place]
+            variants = space.variants(
+                unit, rng.choice(space.styles(unit, footprint)) if style == "free" else style
+            )
+            parent = _with(parent, place, own._replace(variant=rng.choice(variants)))
+        return rng.choice([parent, parent, *self._alignments(parent)])
+
     def variations(self, parent: Candidate, place: int) -> Iterator[Candidate]:
         """With each other variant of one unit. Those that are laid out like it follow."""
         unit, footprint, own = parent.placements[place]

@@ -3,7 +3,7 @@
 import pytest
 
 import hetrl
-from tests.cases import cluster, gpus_of, link, workload
+from tests.cases import TINY, cluster, gpus_of, link, workload
 from tests.verl.jobs import job
 
 NODES = [
@@ -71,7 +71,9 @@ def test_verl_cannot_part_the_tasks_of_one_pool():
 
 
 def test_one_that_leaves_too_little_memory_is_named_as_the_smallest_change():
-    rules = workload(actor="Qwen/Qwen3-14B", constraints={"max_pipeline_stages": 1})
+    heads = {"num_attention_heads": 7, "num_key_value_heads": 7}  # which five GPUs cannot split
+    actor = TINY | heads | {"num_hidden_layers": 20, "hidden_size": 7168, "intermediate_size": 21504}
+    rules = workload(actor=actor, constraints={"max_pipeline_stages": 1})
     with pytest.raises(hetrl.NoFitError, match=r"would fit: no `constraints\.max_pipeline_stages`"):
         hetrl.plan({"nodes": [LOOSE["nodes"][0] | {"count": 5}]}, rules, **QUICK)
 

@@ -146,3 +146,16 @@ def test_the_cheapest_plan_and_a_plan_from_an_earlier_one_keep_to_verl_too():
 def test_what_verl_cannot_do_is_said(changes, options, error, words):
     with pytest.raises(error, match=words):
         hetrl.plan(CLUSTERS["alike"], job(**changes), **options)
+
+
+def test_megatron_is_chosen_only_for_a_gain_of_a_tenth():
+    gains = []
+    for cluster, actor in product(("alike", "apart"), ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-4B", "Qwen/Qwen3-8B")):
+        fsdp, megatron, either = (
+            hetrl.plan(CLUSTERS[cluster], job(actor=actor), engine=engine, solver="grouped")
+            for engine in ("verl-fsdp", "verl-megatron", "verl")
+        )
+        gains.append(fsdp.estimate.step_seconds / megatron.estimate.step_seconds)
+        assert either.tasks == (megatron if gains[-1] >= 1.1 else fsdp).tasks
+    assert max(gains) >= 1.1
+    assert any(1 < gain < 1.1 for gain in gains)

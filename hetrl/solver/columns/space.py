@@ -84,7 +84,7 @@ class FreeSpace(Space):
     def variant_elsewhere(self, placement: Placement, style: Style) -> Variant:
         variant = _variant(placement)
         is_special = variant.trainer or variant.thorough or (variant.max_stages or 1) > 1
-        return Variant(style) if is_special else variant
+        return Variant(style) if is_special or variant.style != style else variant
 
     def thorough(self, placement: Placement) -> Placement:
         trains = KINDS[placement.unit[0]] == "train" and placement.variant == Variant("free")

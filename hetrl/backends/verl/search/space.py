@@ -28,7 +28,7 @@ _MOST_STAGES = 32
 _POOLS = 3  # of each footprint
 _NEGLIGIBLE = 0.004  # of a pool's time, which is not worth keeping a model on its GPUs for
 _NO_PLAN_OF_ITS_KIND = {
-    "uniform": "no degrees of verl's put every task on all of these GPUs",
+    "uniform": "no parallel sizes of verl's put every task on all of these GPUs",
     "split": "verl has rollout apart only in async mode, and each pool must be of one type in one region",
     "grouped": "no pools of verl's use all of these GPUs",
 }
