@@ -11,7 +11,7 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.plan_tasks import ReplicaChoice, gpu_rows, planned_cost, read_layout, write_task
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
-from hetrl.solver.columns.tuning import Fixed, Tuned, like_rows, shardings, tune
+from hetrl.solver.columns.tuning import Fixed, Tuned, equal_row_runs, shardings, tune
 from hetrl.solver.problem import Tasks
 from hetrl.solver.space import task_orders
 from hetrl.spec.plan import TaskPlan
@@ -174,7 +174,7 @@ class TypedTask:
         self, group: tuple[int, ...], sizes: tuple[int, ...], lockstep: int
     ) -> list[tuple[slice, Hardware]]:
         gpus = self._groups[group]
-        runs = like_rows(self.topology.class_of[gpus], lockstep)
+        runs = equal_row_runs(self.topology.class_of[gpus], lockstep)
         return [(rows, find_hardware(self.topology, gpus[rows], sizes, lockstep)) for rows in runs]
 
     def _choices(self, picked: Sequence[list[Tuned]]) -> Choices:

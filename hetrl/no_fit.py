@@ -15,7 +15,7 @@ from hetrl.cost.peak_memory import highest_peak
 from hetrl.cost.residency import peaks
 from hetrl.cost.topology import host_memory_gib
 from hetrl.errors import InputError, NoFitError
-from hetrl.solver.budget import Budget, SpentError
+from hetrl.solver.budget import Budget, BudgetExhaustedError
 from hetrl.solver.problem import Options, SearchResult
 from hetrl.solver.restrictions import BASELINES
 from hetrl.spec.cluster import Cluster
@@ -104,7 +104,7 @@ def _advice(evaluator: Evaluator, closest: EvaluatedPlan, options: Options, oute
         needs = held.hosts / SAFE_MEMORY_SHARE  # with which the closest plan itself fits
         size = math.ceil(needs[needs > topology.host_memory].max() / GIB)
         changes, peak = [_HOST_CHANGE.format(size)], peak._replace(needed=size * GIB)
-    with suppress(SpentError):
+    with suppress(BudgetExhaustedError):
         if not size and (options.solver in BASELINES or outer.cut_short) and fits(cluster, workload):
             changes.append("the hybrid solver, with no limit")
         else:
@@ -151,7 +151,7 @@ def _least(works: Callable[[int], bool], low: int, high: int) -> int | None:
         failed, trying = trying, high + 1 if trying == high else min(high, 2 * trying)
     if trying > high:
         return None
-    with suppress(SpentError):  # at a time limit, the least so far
+    with suppress(BudgetExhaustedError):  # at a time limit, the least so far
         while trying - failed > max(1, trying // 25):
             middle = (failed + trying) // 2
             failed, trying = (failed, middle) if works(middle) else (middle, trying)

@@ -14,7 +14,7 @@ from hetrl.arguments import (
     read_limits,
     read_solver,
 )
-from hetrl.backends.base import WORTH_MOVING, EngineTasks
+from hetrl.backends.base import WORTH_MOVING, ResolvedPlan
 from hetrl.backends.registry import backend_of, evaluator_for
 from hetrl.completion import complete
 from hetrl.cost.constraints import broken_constraints
@@ -107,12 +107,12 @@ def plan(
 def _for_workload(evaluator: Evaluator, options: Options, budget: Budget) -> Plan:
     backend, goal = backend_of(evaluator.workload), options.goal
     other = backend.compared_with if goal.objective == "time" else None
-    with budget.share(0.8 if other else 1.0):
+    with budget.time_slice(0.8 if other else 1.0):
         result = backend.search(evaluator, options, budget)
     if kept := _kept(evaluator, options, result):
         chosen, step = kept
     elif result.best and goal.allows(result.best.step):
-        chosen, step = EngineTasks(result.evaluator, result.best.space.write(result.best)), result.best.step
+        chosen, step = ResolvedPlan(result.evaluator, result.best.space.write(result.best)), result.best.step
     else:
         raise no_plan(evaluator, result, options, budget)
     result.stopped = result.how_it_stopped(budget)
@@ -122,9 +122,9 @@ def _for_workload(evaluator: Evaluator, options: Options, budget: Budget) -> Pla
 
 def _kept(
     evaluator: Evaluator, options: Options, result: SearchResult
-) -> tuple[EngineTasks, EvaluatedPlan] | None:
+) -> tuple[ResolvedPlan, EvaluatedPlan] | None:
     """What is left of the earlier plan, unless the search's is better by enough to be worth a move."""
-    if not options.earlier or not (kept := backend_of(evaluator.workload).kept(evaluator, options.earlier)):
+    if not options.earlier or not (kept := backend_of(evaluator.workload).reuse(evaluator, options.earlier)):
         return None
     step, goal = evaluate_tasks(kept.evaluator, kept.tasks), options.goal
     leeway = min(WORTH_MOVING, options.gap) if options.solver == "hybrid" else 0.0
@@ -169,13 +169,13 @@ def _for_launch(
     result, best = planner.best_launch(options, budget)
     if not options.goal.allows(best.step):
         raise too_slow(result, best.step, options)
-    result.stopped, chosen = result.how_it_stopped(budget), EngineTasks(best.evaluator, best.tasks())
+    result.stopped, chosen = result.how_it_stopped(budget), ResolvedPlan(best.evaluator, best.tasks())
     step = evaluate_tasks(chosen.evaluator, chosen.tasks)
     return planner.with_launch(_plan_of(chosen, step, result, options, budget.seconds_spent, {}), best)
 
 
 def _plan_of(
-    chosen: EngineTasks,
+    chosen: ResolvedPlan,
     step: EvaluatedPlan,
     result: SearchResult,
     options: Options,
@@ -210,7 +210,7 @@ def evaluate(plan: Source | Plan) -> Plan:
     loaded = load_plan(plan)
     with within("workload", source=source_name(plan, Plan)):
         evaluator = checked_evaluator(loaded.cluster, loaded.workload)
-    evaluator, given, refusals = backend_of(loaded.workload).typed(evaluator, loaded)
+    evaluator, given, refusals = backend_of(loaded.workload).resolve(evaluator, loaded)
     tasks, step = complete(evaluator, given)
     warnings = [
         *refusals,

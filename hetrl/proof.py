@@ -27,9 +27,16 @@ class Proof:
     def covering(self, step: EvaluatedPlan) -> Bound:
         """The highest bound that is about plans which fit as this one does."""
         bound = self._bound
+        if self._refutes_floor(step):
+            return Bound(0.0, 1.0, _EVERY_PLAN)
         if bound and bound.value > self._floor and step.violation <= bound.violation:
             return bound
         return Bound(self._floor, 1.0, _EVERY_PLAN)
+
+    def _refutes_floor(self, step: EvaluatedPlan) -> bool:
+        """Then a cost is under its own ideal, on which every bound rests, and so nothing is proven."""
+        pairs = (self.floor_seconds, step.seconds), (self._floor, self._goal.value(step))
+        return any(floor > value * (1 + TOLERANCE) for floor, value in pairs)
 
     def gap(self, step: EvaluatedPlan) -> float:
         value = self._goal.value(step)
@@ -45,7 +52,7 @@ class Proof:
             **self._goal._asdict(),
             "status": "optimal" if self.is_optimal(step, wanted_gap) else "feasible",
             _BOUND_FIELDS[self._goal.objective]: min(bound.value, self._goal.value(step)),
-            "floor_seconds": min(self.floor_seconds, step.seconds),
+            "floor_seconds": 0.0 if self._refutes_floor(step) else min(self.floor_seconds, step.seconds),
             "gap": self.gap(step),
             "wanted_gap": wanted_gap,
             "bound_holds_for": bound.holds_for,

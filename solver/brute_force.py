@@ -74,13 +74,13 @@ class _Enumeration:
     def _is_in_space(self, chosen: Sequence[Placement]) -> bool:
         space, footprints = self._space, {task: own.footprint for own in chosen for task in own.unit}
         ranks = {
-            cell: sum(space.twin_rank(own.unit) for own in chosen if own.footprint & cell)
+            cell: sum(space.symmetry_weight(own.unit) for own in chosen if own.footprint & cell)
             for cell in space.cells()
         }
         trainers = {user: trainer for trainer, users in WEIGHT_USERS.items() for user in users}
         used = [union(layout.mask for layout in space.layouts(own).values()) for own in chosen]
         return (
-            all(ranks[a] >= ranks[b] for cells in space.twins for a, b in pairwise(cells))
+            all(ranks[a] >= ranks[b] for cells in space.symmetry_classes for a, b in pairwise(cells))
             and all(
                 own.footprint == footprints[trainers[own.unit[0]]] for own in chosen if space.is_aligned(own)
             )

@@ -9,9 +9,9 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.software import Software
 from hetrl.errors import InputError
 from hetrl.solver.budget import Budget
-from hetrl.solver.columns.space import FreeSpace
-from hetrl.solver.earlier import kept_tasks
+from hetrl.solver.columns.space import PerTaskSpace
 from hetrl.solver.problem import Options, Problem, SearchResult, Tasks
+from hetrl.solver.replanning import kept_tasks
 from hetrl.solver.solve import solver_named
 from hetrl.solver.space import Space
 from hetrl.spec.cluster import Cluster
@@ -23,7 +23,7 @@ WORTH_MOVING = 0.005
 """An earlier plan stays as it is, unless another is better by this share."""
 
 
-class EngineTasks(NamedTuple):
+class ResolvedPlan(NamedTuple):
     """A plan's tasks as an engine would run them, and what to warn of."""
 
     evaluator: Evaluator
@@ -46,22 +46,22 @@ class Backend(ABC):
 
     def spaces(self, evaluator: Evaluator, budget: Budget) -> Iterable[Space]:
         """The plans that it can run, from the preferred ones to the last resorts."""
-        return FreeSpace.in_turn(evaluator, budget)
+        return PerTaskSpace.widening(evaluator, budget)
 
     def search(self, evaluator: Evaluator, options: Options, budget: Budget) -> SearchResult:
         spaces = cache(lambda own: list(self.spaces(own, budget)))
         return solver_named(options.solver).solve(Problem(evaluator, options, spaces), budget)
 
-    def typed(self, evaluator: Evaluator, plan: Plan) -> EngineTasks:
-        """With any choices made that a typed plan leaves out, and that the engine needs made its own way."""
-        return EngineTasks(evaluator, dict(plan.tasks))
+    def resolve(self, evaluator: Evaluator, plan: Plan) -> ResolvedPlan:
+        """With the choices made that a hand-written plan leaves out, where the engine has its own way."""
+        return ResolvedPlan(evaluator, dict(plan.tasks))
 
-    def kept(self, evaluator: Evaluator, earlier: Plan) -> EngineTasks | None:
+    def reuse(self, evaluator: Evaluator, earlier: Plan) -> ResolvedPlan | None:
         """What is left of an earlier plan on a changed cluster, if that is a plan."""
         tasks = (
             kept_tasks(evaluator, earlier) if earlier.workload.engine == evaluator.workload.engine else None
         )
-        return EngineTasks(evaluator, tasks) if tasks else None
+        return ResolvedPlan(evaluator, tasks) if tasks else None
 
     def check_runnable(self, plan: Plan) -> None:
         """Raises `InputError` if `hetrl apply` cannot run it."""

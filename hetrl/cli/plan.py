@@ -1,7 +1,7 @@
 """`hetrl plan`."""
 
 import shlex
-from typing import Annotated
+from typing import Annotated, get_args
 
 import typer
 
@@ -28,6 +28,7 @@ from hetrl.cli.shared_options import (
     spec_files,
 )
 from hetrl.errors import InputError
+from hetrl.spec.engines import Engine
 
 
 def plan(
@@ -49,9 +50,7 @@ def plan(
     ] = "hybrid",
     engine: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="torch, verl, verl-fsdp or verl-megatron. Default: the workload's."
-        ),
+        typer.Option(metavar="NAME", help=f"One of {', '.join(get_args(Engine))}. Default: the workload's."),
     ] = None,
     objective: Annotated[
         str,

@@ -95,7 +95,7 @@ def _busiest_link(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
 
 def _cause(topology: Topology, step: EvaluatedPlan, task: Task) -> str:
     layout, seconds = step.layouts[task], step.spans[task].seconds
-    streams, sync = layout.streams, layout.sync.loads
+    streams, sync = layout.compute_loads, layout.gradient_sync.loads
     if streams is not None and streams.max() >= layout.compute_seconds:
         return f"held up by activations or shards on {topology.link_name(int(streams.argmax()))}"
     if sync is not None and sync.max() > _NETWORK_BOUND * seconds:

@@ -95,7 +95,7 @@ class Evaluator:
         self.weight_sync_seconds = lru_cache(self.topology.cache_size)(weight_sync_seconds)
 
     @cached_property
-    def in_sync(self) -> "Evaluator":
+    def in_sync_mode(self) -> "Evaluator":
         """For the same job in sync mode. It shares all that is cached."""
         twin = copy(self)
         twin.workload, twin.asynchronous = self.workload.model_copy(update={"mode": "sync"}), False

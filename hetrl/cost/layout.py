@@ -88,19 +88,19 @@ class Layout:
         return node_copies(self.topology, self.cost, self.groups)
 
     @cached_property
-    def streams(self) -> Floats | None:
+    def compute_loads(self) -> Floats | None:
         """The load of the activations and shards that travel while the replicas compute."""
         return total([share.group.loads(share.largest) for share in self.shares])
 
     @cached_property
-    def sync(self) -> GradientSync:
+    def gradient_sync(self) -> GradientSync:
         if self.cost.kind != "train":
             return GradientSync(0.0, None)
         return gradient_sync(self.topology, self.cost, self.copies, self.gpu_bytes.weights, self.regions)
 
     @cached_property
     def loads(self) -> Floats | None:
-        return total([self.streams, self.sync.loads])
+        return total([self.compute_loads, self.gradient_sync.loads])
 
     @cached_property
     def host_copy_seconds(self) -> float:
@@ -132,33 +132,35 @@ class Layout:
     @cached_property
     def seconds(self) -> float:
         """With the links to itself."""
-        return self.seconds_beside([])
+        return self.seconds_with_contention([])
 
-    def seconds_beside(self, concurrent: Sequence[Floats]) -> float:
+    def seconds_with_contention(self, concurrent: Sequence[Floats]) -> float:
         """While other tasks put the `concurrent` loads on the links."""
-        sending = _busiest(self.streams, concurrent)
+        sending = _busiest(self.compute_loads, concurrent)
         if self.cost.stack.blocking_sends:
             working = sending + max(share.group.busy_seconds(share.largest) for share in self.shares)
         else:
             working = max(self.compute_seconds, sending)
-        return working + self.sync.fixed_seconds + _busiest(self.sync.loads, concurrent)
+        return working + self.gradient_sync.fixed_seconds + _busiest(self.gradient_sync.loads, concurrent)
 
 
 def exact_shares(
     topology: Topology, cost: TaskCost, config: ParallelConfig, gpus: Ints, sequences: Ints
 ) -> list[Share]:
     """Sort replicas into groups whose members cost the same, so that none is charged as a slower one."""
-    units = gpus.reshape(-1, config.lockstep * gpus.shape[1])
-    nodes = topology.node_of[units]
-    largest = sequences.reshape(len(units), -1).max(axis=1)
+    blocks = gpus.reshape(-1, config.lockstep * gpus.shape[1])
+    nodes = topology.node_of[blocks]
+    largest = sequences.reshape(len(blocks), -1).max(axis=1)
     alike: dict[bytes, list[int]] = {}
-    for unit, traits in enumerate(np.column_stack([largest, topology.class_of[units], nodes - nodes[:, :1]])):
-        alike.setdefault(traits.tobytes(), []).append(unit)
+    for block, traits in enumerate(
+        np.column_stack([largest, topology.class_of[blocks], nodes - nodes[:, :1]])
+    ):
+        alike.setdefault(traits.tobytes(), []).append(block)
     shares = []
     for members in alike.values():
-        rows = units[members].reshape(-1, gpus.shape[1])
+        rows = blocks[members].reshape(-1, gpus.shape[1])
         hardware = find_hardware(topology, rows, config.stage_sizes, config.lockstep)
-        share, given = int(largest[members[0]]), int(sequences.reshape(len(units), -1)[members].sum())
+        share, given = int(largest[members[0]]), int(sequences.reshape(len(blocks), -1)[members].sum())
         group = ReplicaGroup(topology, cost, config.trimmed(share, cost.updates), rows, hardware)
         shares.append(Share(group, max(given, group.count * (share - 1) + 1)))  # however uneven they are
     return shares

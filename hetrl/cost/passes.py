@@ -44,7 +44,7 @@ class ForwardCost(TaskCost):
     def _micro_batch_bytes(self, config: ParallelConfig, stage: Stage) -> tuple[float, float]:
         """One layer's activations, and one copy of the logits."""
         tokens, tp_size = self._micro_batch_tokens(config), stage.size // config.sequence_parallel
-        has_logits = self.has_logits and stage.to_go == 1 and not self.fused_logits
+        has_logits = self.has_logits and stage.stages_remaining == 1 and not self.fused_logits
         logits = self.value_bytes * tokens * self.model.vocab / tp_size * has_logits
         return tokens * self.activation_bytes(tp_size), logits
 
@@ -112,7 +112,8 @@ class TrainingCost(ForwardCost):
             optimizer_state=_ADAM_BYTES[self.value_bytes] * optimized,
             gradients=0.0 if self.lora else base.weights * self.gradient_bytes / self.value_bytes,
             # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
-            activations=stage.to_go * stage.layers * (inputs if config.recompute else layer) + layer,
+            activations=stage.stages_remaining * stage.layers * (inputs if config.recompute else layer)
+            + layer,
             logits=logits * (self.logit_copies or 3),  # the logits, their log-softmax and their gradient
             buffers=2 * base.buffers,
         )

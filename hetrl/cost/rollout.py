@@ -47,7 +47,7 @@ class RolloutCost(TaskCost):
             weights=base.weights - stage.layers * saved,
             activations=(self.prompt.max + config.micro_batch) * self.activation_bytes(stage.size),
             # Sampling holds fp32 logits and probabilities.
-            logits=8 * config.micro_batch * self.model.vocab / stage.size * (stage.to_go == 1),
+            logits=8 * config.micro_batch * self.model.vocab / stage.size * (stage.stages_remaining == 1),
             kv_cache=cached_tokens * stage.layers * self.kv_bytes(stage.size),
             # New weights arrive, a layer at a time, as the engine wakes and takes back its cache.
             buffers=base.buffers + layer,

@@ -51,7 +51,7 @@ class Stage(NamedTuple):
     size: int  # in GPUs
     layers: int
     first: bool
-    to_go: int  # stages from this one to the end
+    stages_remaining: int  # stages from this one to the end
 
 
 class Passes(NamedTuple):
@@ -166,7 +166,7 @@ class TaskCost(ABC):
 
     @cached(32768)
     def parameters(self, split: StateSplit, stage: Stage) -> Parameters:
-        whole = self._stage_parameters(stage.layers, stage.first, stage.to_go == 1)
+        whole = self._stage_parameters(stage.layers, stage.first, stage.stages_remaining == 1)
         elsewhere = stage.layers * self.model.routed_layer_parameters * (1 - 1 / split.expert_parallel)
         part = split.sequence_parallel / stage.size
         held = part * (whole - elsewhere) / split.weight_shards

@@ -22,7 +22,7 @@ class Progress(NamedTuple):
 Report = Callable[[Progress], None] | None
 
 
-class SpentError(Exception):
+class BudgetExhaustedError(Exception):
     """Unwinds a search to the end of its phase."""
 
 
@@ -60,7 +60,7 @@ class Budget:
         self._deadline -= min(seconds, 0.4 * self.seconds_left)
 
     @contextmanager
-    def share(self, share: float) -> Iterator[None]:
+    def time_slice(self, share: float) -> Iterator[None]:
         """Of the time left."""
         outer, self._deadline = self._deadline, time.monotonic() + share * self.seconds_left
         try:
@@ -77,7 +77,7 @@ class Budget:
         outer = self._phase, self._needs_a_plan
         self._phase, self._needs_a_plan = name, needs_a_plan
         try:
-            with self.share(share), suppress(SpentError):
+            with self.time_slice(share), suppress(BudgetExhaustedError):
                 yield
         except KeyboardInterrupt:
             self.cut_short = "interrupted"
@@ -85,16 +85,16 @@ class Budget:
             self._phase, self._needs_a_plan = outer
 
     def check(self) -> None:
-        """Reports progress. Raises `SpentError` if the phase is over."""
+        """Reports progress. Raises `BudgetExhaustedError` if the phase is over."""
         if self.interrupted:
-            raise SpentError
+            raise BudgetExhaustedError
         self.report()
         late = time.monotonic() - self._deadline
         if self._needs_a_plan and self.step_seconds is None:
             late -= _GRACE_SECONDS if self._best else math.inf
         if late > 0:
             self.cut_short = "time limit"
-            raise SpentError
+            raise BudgetExhaustedError
 
     def report(self) -> None:
         if self._report:

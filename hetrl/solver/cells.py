@@ -26,8 +26,8 @@ def union(masks: Iterable[int]) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
-    """Like GPUs in one region, with a row for each node."""
+class NodePool:
+    """Like GPUs on like nodes of one region, with a row for each node."""
 
     gpus: Ints
     gpu_class: GpuClass  # of the quickest
@@ -38,7 +38,7 @@ class Pool:
         return self.gpu_class.region
 
 
-def ideal_rate(cost: TaskCost, pools: Iterable[Pool]) -> float:
+def ideal_rate(cost: TaskCost, pools: Iterable[NodePool]) -> float:
     """Sequences a second."""
     return sum([pool.gpus.size * cost.ideal_speed(pool.gpu_class) for pool in pools])
 
@@ -49,7 +49,7 @@ class Inventory:
     def __init__(self, evaluator: Evaluator, allowed: Sequence[int]) -> None:
         """`allowed` has the GPUs of each task. A kind is all inside or all outside each."""
         self.topology = topology = evaluator.topology
-        self.usable, self.is_rounded = union(allowed), len(topology.classes) > _MOST_CLASSES
+        self.usable, self.merges_similar_gpus = union(allowed), len(topology.classes) > _MOST_CLASSES
         self.is_large = self.usable.bit_count() > _MANY_GPUS
         self.has_single_gpus = self.usable.bit_count() <= _MOST_CELLS  # for cells
         self.ring = lru_cache(4096)(self._ring)
@@ -68,7 +68,7 @@ class Inventory:
         self._price = np.array([machine.price_per_hour or 0.0 for machine in topology.machines])
 
     @cached_property
-    def kinds(self) -> list[Pool]:
+    def kinds(self) -> list[NodePool]:
         """Region by region round a good ring, and in each the quickest first. Names play no part."""
         pools = self.pools(self.usable)
         ring = self.ring(frozenset(pool.region for pool in pools))
@@ -108,12 +108,12 @@ class Inventory:
         return cells
 
     @staticmethod
-    def _distance(a: Pool, b: Pool) -> float:
+    def _distance(a: NodePool, b: NodePool) -> float:
         one, other = a.gpu_class.device, b.gpu_class.device
         ratios = a.speed / b.speed, one.memory_rate / other.memory_rate, one.memory / other.memory
         return 1 + sum(abs(math.log(ratio)) for ratio in ratios) + 20 * (a.region != b.region)
 
-    def _pools(self, mask: int) -> tuple[Pool, ...]:
+    def _pools(self, mask: int) -> tuple[NodePool, ...]:
         """The GPUs of a mask by kind, and by how many of a node it has."""
         gpus = indexes_of(mask)
         _, part, sizes = np.unique(self._part_of[gpus], return_inverse=True, return_counts=True)
@@ -123,11 +123,11 @@ class Inventory:
             for key in sorted(set(keys.tolist()))
         )
 
-    def _new_pool(self, listed: bytes, per_node: int) -> Pool:
+    def _new_pool(self, listed: bytes, per_node: int) -> NodePool:
         gpus = np.frombuffer(listed, np.intp)
         quickest = gpus[self._speed[gpus].argmax()]
         gpu_class = self.topology.classes[self.topology.class_of[quickest]]
-        return Pool(gpus.reshape(-1, per_node), gpu_class, float(self._speed[quickest]))
+        return NodePool(gpus.reshape(-1, per_node), gpu_class, float(self._speed[quickest]))
 
     def _ring(self, regions: frozenset[int], closed: bool = True) -> list[int]:
         """A tour that avoids slow links, by nearest neighbours and then 2-opt. An open one is a path."""

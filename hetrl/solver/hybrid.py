@@ -12,7 +12,7 @@ from itertools import chain
 from random import Random
 from typing import Protocol, TypeVar
 
-from hetrl.solver.budget import SpentError
+from hetrl.solver.budget import BudgetExhaustedError
 from hetrl.solver.incumbent import Incumbent
 from hetrl.solver.moves import Moves
 from hetrl.solver.problem import Options
@@ -30,7 +30,7 @@ _TEMPERATURE = 0.012  # a loss of this share is accepted one time in e, as a rou
 _MOVES_PER_EVALUATION, _MOVES_PER_COLUMN = 40, 3
 _WORTH_PUBLISHING = 0.03  # before an epoch has ended, since looking for a simpler plan takes time
 _POPULATION = 4
-_THOROUGH_GAIN = 0.05  # about the most that such a variant gains
+_LOCAL_SEARCH_GAIN = 0.05  # about the most that such a variant gains
 _LEAST_EFFORT = 0.05  # however few the cells, each has its variants
 _EVOLUTION_SHARE, _LEAST_EVOLUTION = 0.15, 500
 _VARIED_SHARE = 0.4  # of the children. Only the evaluator sees the memory that a variant spares.
@@ -66,7 +66,7 @@ class AnnealedStart:
     def pull(self, effort: float) -> None:
         search, current = self._search, self.best
         loss = self.fitness = search.surrogate(current, math.inf, self._weight)
-        for left in search.spending(effort):
+        for left in search.move_budget(effort):
             cutoff = loss + _TEMPERATURE * left * search.rng.expovariate(1)
             child = search.mutate(current, regroup=self._is_balanced)
             if (
@@ -77,7 +77,7 @@ class AnnealedStart:
                 current, loss = child, found
                 if loss < self.fitness:
                     self.best, self.fitness = child, loss
-            search.sample(self.best, current)
+            search.evaluate_periodically(self.best, current)
         self._is_balanced = True
 
 
@@ -110,7 +110,7 @@ class HybridSearch:
             self.incumbent.publish()
 
     @property
-    def has_hope(self) -> bool:
+    def may_become_feasible(self) -> bool:
         """Whether other footprints might fit. On many nodes, each column of some candidate must by itself."""
         columns = (map(self.space.column, member.candidate.placements) for member in self._population)
         return not self.space.is_coarse or any(
@@ -138,7 +138,7 @@ class HybridSearch:
         offloaded = self._population[0].step.offloaded if self._population else ()
         return self._surrogate.loss(candidate, offloaded, cutoff, work_weight)
 
-    def spending(self, effort: float) -> Iterator[float]:
+    def move_budget(self, effort: float) -> Iterator[float]:
         """The share of `effort` that is left, before each move. A new column costs as much as some moves."""
         gpus, kinds = self.space.inventory.usable.bit_count(), len(self.space.inventory.kinds)
         weight = _MOVES_PER_COLUMN * max(1.0, gpus / 64) ** 0.25 * max(1.0, kinds / 12)
@@ -147,7 +147,7 @@ class HybridSearch:
             self._moves_made += 1
             yield left / effort
 
-    def sample(self, best: Candidate, current: Candidate) -> None:
+    def evaluate_periodically(self, best: Candidate, current: Candidate) -> None:
         """Now and then the evaluator sees what an arm has found, so evaluations measure all of the work."""
         if self._moves_made % _MOVES_PER_EVALUATION == 0:
             self._budget.check()
@@ -171,7 +171,7 @@ class HybridSearch:
     def _epoch(self, effort: float) -> bool:
         """Return whether it has found a better plan."""
         before = self.incumbent.cutoff
-        # Where pools are apart, GPUs that one leaves idle are seldom of use to another.
+        # Where footprints are disjoint, GPUs that one leaves idle are seldom of use to another.
         for weight, share in ((0.0, 1.0),) if self.space.exclusive else _BRACKETS:
             self._halve(share * effort, weight)
         is_dear = self.restriction.style != "free" or self.space.inventory.is_large
@@ -195,16 +195,18 @@ class HybridSearch:
     def _evolve(self, effort: float) -> None:
         """A child replaces the least fit member, if it is fitter. Only those that may be are evaluated."""
         refine = self.restriction.style == "free" and self.space.is_coarse
-        for _ in self.spending(effort):
+        for _ in self.move_budget(effort):
             parent = self._population[int(len(self._population) * self.rng.random() ** 3)]
             child = self.mutate(parent.candidate, refine and self.rng.random() < 0.7)
             if not self.space.is_coarse and self.rng.random() < _VARIED_SHARE:
-                child = self.moves.varied(self.rng.choice((child or parent.candidate, parent.candidate)))
+                child = self.moves.with_random_variant(
+                    self.rng.choice((child or parent.candidate, parent.candidate))
+                )
             if child:
                 self._try(child, parent)
-                cutoff = self._population[0].loss + _THOROUGH_GAIN
+                cutoff = self._population[0].loss + _LOCAL_SEARCH_GAIN
                 if not self.space.inventory.is_large and self.surrogate(child, cutoff) < math.inf:
-                    placements = tuple(map(self.space.thorough, child.placements))
+                    placements = tuple(map(self.space.with_local_search, child.placements))
                     self._try(child._replace(placements=placements), parent)
                 self._publish(_WORTH_PUBLISHING)
 
@@ -214,11 +216,11 @@ class HybridSearch:
             return
         before = solution
         if not solution.step.violation < 1:  # shared memory is spared only if all units spare it
-            for candidate in self.moves.all_lean(solution.candidate):
+            for candidate in self.moves.all_low_memory(solution.candidate):
                 if (found := self._admit(candidate)) and found.loss < solution.loss:
                     solution = found
         for place in reversed(range(len(solution.candidate.placements))):
-            for child in self.moves.variations(solution.candidate, place):
+            for child in self.moves.variant_neighbours(solution.candidate, place):
                 if (found := self._try(child, solution, 0.01)) and found.loss < solution.loss:
                     solution = found
         self._polished.add(before.candidate)
@@ -253,7 +255,7 @@ class HybridSearch:
         if candidate in self._tried:
             return None
         if self.incumbent.fits and self.evaluations >= (self._limit or math.inf):
-            raise SpentError
+            raise BudgetExhaustedError
         self._budget.check()
         self._tried.add(candidate)
         self.evaluations = self.evaluations + 1 if self.incumbent.fits else 1

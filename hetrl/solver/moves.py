@@ -20,7 +20,7 @@ class Moves:
     def __init__(self, space: Space, restriction: Restriction, rng: Random) -> None:
         self.space, self.restriction, self.rng = space, restriction, rng
         self.cells = restriction.cells(space)
-        self._twins = [cells for cells in space.twins if len(cells) > 1]
+        self._symmetric = [cells for cells in space.symmetry_classes if len(cells) > 1]
         self._nodes = cache(self._nodes_of)
         regions: dict[int, int] = {}
         for pool in space.inventory.kinds:
@@ -28,10 +28,10 @@ class Moves:
         self._regions = [union(cell for cell in self.cells if cell & mask) for mask in regions.values()]
         weights: dict[Callable[[Footprints, bool], None], float] = {
             self._transfer: 5,
-            self._swap: 9,
+            self._swap_gpus: 9,
             self._toggle: 3,
             self._join: 2,
-            self._exchange: 0.5,
+            self._swap_footprints: 0.5,
         }
         self._moves, self._weights = list(weights), list(accumulate(weights.values()))
 
@@ -64,9 +64,9 @@ class Moves:
                 groups[unit] = rng.choice([groups[other] for other in long] + [-1] * (not may_overlap))
         work = dict.fromkeys(groups.values(), 0.0)
         for unit, group in groups.items():
-            seconds = sum(space.least_seconds(task, space.inventory.usable) for task in unit)
+            seconds = sum(space.task_lower_bound(task, space.inventory.usable) for task in unit)
             work[group] += seconds * rng.uniform(0.8, 1.25)
-        shares, speeds = dict.fromkeys(work, 0), list(map(space.share, cells))
+        shares, speeds = dict.fromkeys(work, 0), list(map(space.compute_fraction, cells))
         ends = [end / sum(work.values()) * sum(speeds) for end in accumulate(work.values())]
         for cell, speed, end in zip(cells, speeds, accumulate(speeds), strict=True):
             shares[list(work)[bisect_left(ends, end - speed / 2)]] |= cell
@@ -76,17 +76,22 @@ class Moves:
             order = self._order(lambda task: ((task,) in groups, (task,) in long, rng.random()))
         return self.candidate(units, footprints, order)
 
-    def mutate(self, parent: Candidate, refine: bool, lean: bool, regroup: bool = True) -> Candidate | None:
-        """With `refine`, parts of cells may move, and with `lean`, variants change."""
+    def mutate(
+        self, parent: Candidate, refine: bool, low_memory: bool, regroup: bool = True
+    ) -> Candidate | None:
+        """With `refine`, parts of cells may move, and with `low_memory`, variants change."""
         rng, chance = self.rng, self.rng.random()
         if chance < 0.08:
             return parent._replace(order=self._reordered(parent.order))
         if chance < 0.12:
             return rng.choice(list(self._alignments(parent)) or [None])
-        if chance < 0.25 and lean:
+        if chance < 0.25 and low_memory:
             place = rng.randrange(len(parent.placements))
             own, style = parent.placements[place], self.restriction.style
-            variants = self.space.variants(own.unit, style)[0], *self.space.lean_variants(own.unit, style)[:2]
+            variants = (
+                self.space.variants(own.unit, style)[0],
+                *self.space.low_memory_variants(own.unit, style)[:2],
+            )
             return _with(parent, place, own._replace(variant=rng.choice(variants)))
         if chance < 0.16 and self.space.inventory.has_single_gpus and not self.space.exclusive:
             place = rng.randrange(len(parent.placements))  # with one stage, it may need no weight sync
@@ -102,7 +107,7 @@ class Moves:
             order = self._order(lambda task: (-sizes[task,], parent.order.index(task)))
         return self._checked(Candidate(parent.placements, order), footprints)
 
-    def varied(self, parent: Candidate) -> Candidate:
+    def with_random_variant(self, parent: Candidate) -> Candidate:
         """With any other variant of one unit or two, in any style that the restriction allows."""
         rng, space, style = self.rng, self.space, self.restriction.style
         for place in rng.sample(
@@ -115,7 +120,7 @@ class Moves:
             parent = _with(parent, place, own._replace(variant=rng.choice(variants)))
         return rng.choice([parent, parent, *self._alignments(parent)])
 
-    def variations(self, parent: Candidate, place: int) -> Iterator[Candidate]:
+    def variant_neighbours(self, parent: Candidate, place: int) -> Iterator[Candidate]:
         """With each other variant of one unit. Those that are laid out like it follow."""
         unit, footprint, own = parent.placements[place]
         for variant in self.space.variants(unit, self.restriction.style):
@@ -125,10 +130,12 @@ class Moves:
                 yield from self._alignments(child, unit)
         yield from self._alignments(parent, unit)
 
-    def all_lean(self, parent: Candidate) -> Iterator[Candidate]:
+    def all_low_memory(self, parent: Candidate) -> Iterator[Candidate]:
         """With every unit in a variant that spares memory, from the mildest."""
-        lean = (self.space.lean_variants(own.unit, self.restriction.style) for own in parent.placements)
-        for variants in zip(*lean, strict=True):
+        low_memory = (
+            self.space.low_memory_variants(own.unit, self.restriction.style) for own in parent.placements
+        )
+        for variants in zip(*low_memory, strict=True):
             yield Candidate(tuple(map(Placement, parent.units, parent.footprints, variants)), parent.order)
 
     def simplifications(self, solution: Solution) -> Iterator[Candidate]:
@@ -148,24 +155,24 @@ class Moves:
 
     def _checked(self, parent: Candidate, footprints: Sequence[int]) -> Candidate | None:
         space, style, placements = self.space, self.restriction.style, []
-        footprints = self._in_order(parent.units, footprints)
+        footprints = self._canonical(parent.units, footprints)
         pairs = list(zip(parent.placements, footprints, strict=True))
         trainer_moves = any(own.footprint != new and own.unit[0] in TRAINING_TASKS for own, new in pairs)
         for placement, wanted in pairs:
             if not (footprint := wanted & space.usable(placement.unit)):
                 return None
             if footprint != placement.footprint or (trainer_moves and space.is_aligned(placement)):
-                placement = Placement(placement.unit, footprint, space.variant_elsewhere(placement, style))
+                placement = Placement(placement.unit, footprint, space.variant_after_move(placement, style))
             placements.append(placement)
         if space.exclusive and any(a.footprint & b.footprint for a, b in combinations(placements, 2)):
             return None
         is_admitted = self.restriction.admits(space, placements)
         return Candidate(tuple(placements), parent.order) if is_admitted else None
 
-    def _in_order(self, units: Sequence[Unit], footprints: Sequence[int]) -> Sequence[int]:
+    def _canonical(self, units: Sequence[Unit], footprints: Sequence[int]) -> Sequence[int]:
         """Interchangeable cells go in the space's order. Parts of cells stay where they are."""
-        ranked = dict(zip(map(self.space.twin_rank, units), footprints, strict=True))
-        for cells in self._twins:
+        ranked = dict(zip(map(self.space.symmetry_weight, units), footprints, strict=True))
+        for cells in self._symmetric:
             if all(own & cell in (0, cell) for own in footprints for cell in cells):
                 sums = [sum([rank for rank, own in ranked.items() if own & cell]) for cell in cells]
                 for cell, new in zip(cells, sorted(sums, reverse=True), strict=True):
@@ -178,7 +185,7 @@ class Moves:
         like = 0 if self.rng.random() < 0.15 else self.rng.choice(self.cells)
         footprints[:] = [own | gpus if own & like else own & ~gpus for own in footprints]
 
-    def _swap(self, footprints: Footprints, refine: bool) -> None:
+    def _swap_gpus(self, footprints: Footprints, refine: bool) -> None:
         """Two sets of GPUs change tasks."""
         one, other = self._gpus(footprints, refine), self._gpus(footprints, refine)
         footprints[:] = [
@@ -199,7 +206,7 @@ class Moves:
         place = self.rng.randrange(len(footprints))
         footprints[place] = self.rng.choice((others, others, used & ~others, used))
 
-    def _exchange(self, footprints: Footprints, _refine: bool) -> None:
+    def _swap_footprints(self, footprints: Footprints, _refine: bool) -> None:
         """The units on one footprint change places with those on another."""
         one, other = self.rng.choice(footprints), self.rng.choice(footprints)
         footprints[:] = [other if own == one else one if own == other else own for own in footprints]

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from hetrl.cost.floor import cannot_fit
 from hetrl.solver.budget import Budget
-from hetrl.solver.earlier import earlier_starts
 from hetrl.solver.hybrid import HybridSearch
 from hetrl.solver.incumbent import Incumbent
 from hetrl.solver.problem import Goal, Problem, SearchResult, Solver, SolverName
+from hetrl.solver.replanning import earlier_starts
 from hetrl.solver.restrictions import BASELINES, Restriction
 from hetrl.solver.space import Solution
 
@@ -33,7 +33,7 @@ def search(problem: Problem, budget: Budget, restriction: Restriction) -> Search
         with budget.phase("first fit", _FIRST_FIT_SHARE, needs_a_plan=True):
             run.first_fit(earlier_starts(space, options.earlier) if options.earlier else ())
         with budget.phase(restriction.name, 1.0 if incumbent.fits else _FIRST_FIT_SHARE):
-            if options.effort and (incumbent.fits or run.has_hope):
+            if options.effort and (incumbent.fits or run.may_become_feasible):
                 run.run(options.effort * (_REPLANNING_EFFORT if options.earlier else 1.0))
         result.space, result.evaluations, result.stopped = space, run.evaluations, run.stopped
         if incumbent.fits or budget.is_spent or cannot_fit(evaluator):
@@ -82,7 +82,7 @@ class HybridSolver:
     def _cheapest(self, problem: Problem, budget: Budget) -> SearchResult:
         """The quickest plan comes first, since it may be the only one within a limit on the step."""
         goal = problem.options.goal
-        with budget.share(0.5):
+        with budget.time_slice(0.5):
             quickest = self.solve(problem.with_options(goal=Goal("time", goal.max_step_seconds)), budget)
         if not quickest.best or quickest.best.step.violation > 1:
             return replace(quickest, bound=None)
@@ -108,7 +108,7 @@ class HybridSolver:
         if not evaluator.asynchronous or len(evaluator.topology.names) > _FEW_GPUS or budget.is_spent:
             return
         if result.space and not result.space.fixed_order:
-            best = self.solve(replace(problem, evaluator=evaluator.in_sync), budget).best
+            best = self.solve(replace(problem, evaluator=evaluator.in_sync_mode), budget).best
             if best and (step := evaluator.evaluate(best.step.layouts, best.step.order)):
                 result.best = _best(result.best, best._replace(loss=goal.loss_of(step), step=step))
 

@@ -24,7 +24,7 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.plan_tasks import write_tasks
 from hetrl.cost.price import price_per_second
 from hetrl.cost.residency import offload_seconds
-from hetrl.cost.schedule import makespan
+from hetrl.cost.schedule import Predecessors, ancestors, makespan
 from hetrl.cost.topology import indexes_of
 from hetrl.solver.budget import Budget
 from hetrl.solver.cells import Inventory, ideal_rate, union
@@ -88,7 +88,7 @@ class Column:
             self.tasks.append(TaskSummary(task, layout.mask, resident, offloaded))
 
 
-Built = tuple[Column, Mapping[Task, Layout]]
+BuiltColumn = tuple[Column, Mapping[Task, Layout]]
 
 
 class Solution(NamedTuple):
@@ -112,9 +112,12 @@ class Space(ABC):
         self.allowed = allowed_gpus(evaluator)
         self.inventory = inventory or Inventory(evaluator, list(self.allowed.values()))
         self.price = lru_cache(16384)(self._price)
-        self.least_seconds = lru_cache(65536)(self._least_seconds)
-        self.share, self._least_step = lru_cache(16384)(self._share), lru_cache(1024)(self._find_least_step)
-        self.twin_rank = cache(self._twin_rank)
+        self.task_lower_bound = lru_cache(65536)(self._task_lower_bound)
+        self.compute_fraction, self._step_lower_bound = (
+            lru_cache(16384)(self._compute_fraction),
+            lru_cache(1024)(self._find_step_lower_bound),
+        )
+        self.symmetry_weight = cache(self._symmetry_weight)
         self.usable = cache(self._usable)
         self._columns: dict[Placement, Column | None] = {}
         self._built = lru_cache(4 * evaluator.topology.cache_size)(self.build)
@@ -129,7 +132,7 @@ class Space(ABC):
         """The first is quick to build, and nearly the fastest."""
 
     @abstractmethod
-    def build(self, placement: Placement) -> Built | None:
+    def build(self, placement: Placement) -> BuiltColumn | None:
         """None if the engine's rules give no layout there. It may leave GPUs of the footprint idle."""
 
     def aligned(self, user: Unit, trainer: Placement) -> Placement | None:
@@ -140,15 +143,15 @@ class Space(ABC):
         """Such a column goes only with a trainer on the same footprint."""
         return False
 
-    def lean_variants(self, unit: Unit, style: Style) -> Sequence[Hashable]:
+    def low_memory_variants(self, unit: Unit, style: Style) -> Sequence[Hashable]:
         """Those to try for all units at once where memory is short, as many for each unit."""
         return ()
 
-    def variant_elsewhere(self, placement: Placement, style: Style) -> Hashable:
+    def variant_after_move(self, placement: Placement, style: Style) -> Hashable:
         """The variant that a unit has once it has moved to another footprint."""
         return placement.variant
 
-    def thorough(self, placement: Placement) -> Placement:
+    def with_local_search(self, placement: Placement) -> Placement:
         """The variant that is slow to build, and may be some percent faster."""
         return placement
 
@@ -187,6 +190,18 @@ class Space(ABC):
         """All that have each task after those that it needs."""
         return [self.fixed_order] if self.fixed_order else list(task_orders(self.evaluator))
 
+    @cached_property
+    def partial_orders(self) -> list[dict[Task, set[Task]]]:
+        """For each order, the tasks that end before each starts, even if no two share a GPU."""
+        apart = {task: 1 << bit for bit, task in enumerate(self.evaluator.costs)}
+        return [ancestors(self.evaluator.predecessors(order, apart)) for order in self.orders]
+
+    @cached_property
+    def precedences(self) -> Predecessors:
+        """Those that hold in every plan."""
+        order, partial = self.orders[0], self.partial_orders
+        return {b: [a for a in order if all(a in earlier[b] for earlier in partial)] for b in order}
+
     def evaluate(self, candidate: Candidate, goal: Goal, exact: bool = False) -> Solution | None:
         """None if it is no plan. With `exact`, it costs what it will when it is read from its file."""
         layouts: dict[Task, Layout] = {}
@@ -204,7 +219,11 @@ class Space(ABC):
     def exact_layouts(self, placement: Placement) -> Mapping[Task, Layout]:
         """Near classes stay charged as the slowest of them, since there may be thousands."""
         layouts = self.layouts(placement)
-        return layouts if self.inventory.is_rounded else {task: own.exact for task, own in layouts.items()}
+        return (
+            layouts
+            if self.inventory.merges_similar_gpus
+            else {task: own.exact for task, own in layouts.items()}
+        )
 
     def placements(self, unit: Unit) -> Iterator[Placement]:
         """Every column of a unit that a proof is about. On a large cluster a footprint has only its first."""
@@ -221,12 +240,12 @@ class Space(ABC):
         """Of cells that are interchangeable, the actor's trainer takes the first."""
         options: list[Sequence[int]] = [(0, cell) for cell in self.cells()]
         if "actor_train" in unit:
-            options = [[0, *accumulate(cells, or_)] for cells in self.twins]
+            options = [[0, *accumulate(cells, or_)] for cells in self.symmetry_classes]
         masks = dict.fromkeys(union(cells) & self.usable(unit) for cells in product(*options))
         return list(filter(None, masks))
 
     @cached_property
-    def twins(self) -> list[list[int]]:
+    def symmetry_classes(self) -> list[list[int]]:
         """The cells, in sets of interchangeable ones: like nodes at one price, or like parts of a node."""
         topology, found = self.evaluator.topology, defaultdict(list)
         for cell in self.cells():
@@ -238,7 +257,7 @@ class Space(ABC):
             found[cell if is_alone else (*traits, None if is_whole else node)].append(cell)
         return list(found.values())
 
-    def _twin_rank(self, unit: Unit) -> int:
+    def _symmetry_weight(self, unit: Unit) -> int:
         """Of interchangeable cells, each has units with at least as high a sum of these as the next."""
         tasks = sorted(self.evaluator.costs, key=lambda task: (task == "actor_train", task in TRAINING_TASKS))
         return sum(1 << tasks.index(task) for task in unit)
@@ -256,36 +275,38 @@ class Space(ABC):
         fits = "yes or marginal" if violation else "yes"
         return Bound(value, violation, f"{plans} whose `fits` is {fits}{limited}")
 
-    def least_step(self, placement: Placement) -> float:
+    def step_lower_bound(self, placement: Placement) -> float:
         """Of any plan that has the column, without building it."""
         unit, footprint, _ = placement
-        return self._least_step(footprint, *((task, self.least_seconds(task, footprint)) for task in unit))
+        return self._step_lower_bound(
+            footprint, *((task, self.task_lower_bound(task, footprint)) for task in unit)
+        )
 
     def _usable(self, unit: Unit) -> int:
         """The GPUs that the constraints allow all of its tasks."""
         return self.inventory.usable & ~union(~self.allowed[task] for task in unit)
 
-    def _least_seconds(self, task: Task, footprint: int) -> float:
+    def _task_lower_bound(self, task: Task, footprint: int) -> float:
         """No column of the task on the footprint is any quicker."""
         cost = self.evaluator.costs[task]
         return cost.sequences / ideal_rate(cost, self.inventory.pools(footprint))
 
-    def _find_least_step(self, footprint: int, *times: tuple[Task, float]) -> float:
+    def _find_step_lower_bound(self, footprint: int, *times: tuple[Task, float]) -> float:
         """Of any plan in which these tasks take so long on the footprint."""
         evaluator, usable = self.evaluator, self.inventory.usable
-        seconds = {task: self.least_seconds(task, usable) for task in evaluator.costs} | dict(times)
-        waits = evaluator.predecessors(self.orders[0], {task: 1 << bit for bit, task in enumerate(seconds)})
+        seconds = {task: self.task_lower_bound(task, usable) for task in evaluator.costs} | dict(times)
         # All of the work must fit in the step, even if each other task has the cells that suit it best.
         cells = self.cells()
         work = {
-            task: min(self.least_seconds(task, own) * self.share(own) for own in cells) for task in seconds
+            task: min(self.task_lower_bound(task, own) * self.compute_fraction(own) for own in cells)
+            for task in seconds
         }
-        work |= {task: own * self.share(footprint) for task, own in times if footprint}
-        return max(makespan(waits, seconds), sum(work.values())) + evaluator.other_seconds
+        work |= {task: own * self.compute_fraction(footprint) for task, own in times if footprint}
+        return max(makespan(self.precedences, seconds), sum(work.values())) + evaluator.other_seconds
 
-    def _share(self, gpus: int) -> float:
+    def _compute_fraction(self, gpus: int) -> float:
         """Of the cluster's speed at training."""
-        whole, own = (self.least_seconds("actor_train", mask) for mask in (self.inventory.usable, gpus))
+        whole, own = (self.task_lower_bound("actor_train", mask) for mask in (self.inventory.usable, gpus))
         return whole / own
 
     def _price(self, gpus: int) -> float:

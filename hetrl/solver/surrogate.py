@@ -56,10 +56,15 @@ class Surrogate:
             else:
                 unbuilt.append(placement)
                 for task in placement.unit:
-                    seconds[task], masks[task] = self._hopeful_seconds(task, placement), placement.footprint
+                    seconds[task], masks[task] = (
+                        self._optimistic_seconds(task, placement),
+                        placement.footprint,
+                    )
         step = makespan(evaluator.predecessors(candidate.order, masks), seconds) + evaluator.other_seconds
         rate = 1.0 if goal.objective == "time" else self._space.price(union(masks.values()))
-        slack = work_weight * sum([own * self._space.share(masks[task]) for task, own in seconds.items()])
+        slack = work_weight * sum(
+            [own * self._space.compute_fraction(masks[task]) for task, own in seconds.items()]
+        )
         if goal.loss(violation, step, rate * (step + slack)) > cutoff:
             return math.inf
         if unbuilt:
@@ -77,15 +82,15 @@ class Surrogate:
     def _build(self, placement: Placement) -> Column | None:
         column = self.columns[placement] = self._space.column(placement)
         for task, _, seconds, _ in column.tasks if column else ():
-            slowdown = seconds / self._space.least_seconds(task, placement.footprint)
+            slowdown = seconds / self._space.task_lower_bound(task, placement.footprint)
             insort(self._slowdowns[task, placement.variant, self._regions(placement.footprint)], slowdown)
         return column
 
-    def _hopeful_seconds(self, task: Task, placement: Placement) -> float:
+    def _optimistic_seconds(self, task: Task, placement: Placement) -> float:
         """As near to the ideal as the best column yet over as many regions."""
         seen = self._slowdowns[task, placement.variant, self._regions(placement.footprint)]
         slowdown = 0.98 * seen[0] if len(seen) >= _LEAST_SAMPLES else 1.0
-        return slowdown * self._space.least_seconds(task, placement.footprint)
+        return slowdown * self._space.task_lower_bound(task, placement.footprint)
 
     def _count_regions(self, footprint: int) -> int:
         return len({pool.region for pool in self._space.inventory.pools(footprint)})

@@ -7,6 +7,9 @@ from pytest import approx
 
 import hetrl
 from brute_force import optimum
+from hetrl.backends.torch.backend import TorchBackend
+from hetrl.cost.software import Software
+from hetrl.cost.task_cost import IdealSeconds, TaskCost
 from tests.cases import TINY, cluster, link, workload
 from tests.cost.figures import SLOW_ARITHMETIC
 from tiny_cases import tiny_case
@@ -172,3 +175,24 @@ def test_on_a_large_cluster_hybrid_has_a_bound_over_its_space():
     plan = hetrl.plan(nodes, job, evaluations=5)
     assert plan.search.floor_seconds < plan.search.lower_bound_seconds <= plan.estimate.step_seconds
     assert "search space" in plan.search.bound_holds_for
+
+
+@pytest.mark.parametrize("solver", ["hybrid", "ilp"])
+def test_a_plan_under_the_floor_is_not_called_optimal(solver, monkeypatch):
+    """A cost that is under its own ideal voids every bound."""
+    ideal = TaskCost.ideal_seconds
+    monkeypatch.setattr(
+        TaskCost, "ideal_seconds", lambda *given: IdealSeconds(*(99 * part for part in ideal(*given)))
+    )
+    search = hetrl.plan(*tiny_case(1), solver=solver, evaluations=5).search
+    assert (search.status, search.lower_bound_seconds, search.floor_seconds) == ("feasible", 0, 0)
+
+
+def test_where_tasks_take_turns_in_any_order_it_tries_every_order(monkeypatch):
+    monkeypatch.setattr(TorchBackend, "software", lambda *_: Software(pads=True, in_turn=True))
+    nodes = {"nodes": [{"name": "a", "gpu": "A100-SXM-80GB", "gpus": 1, "count": 2, "nic_gbps": 100}]}
+    job = workload(
+        actor="Qwen/Qwen2.5-1.5B", algorithm="ppo", mode="async", responses_per_prompt=1, response_tokens=1024
+    )
+    plan = hetrl.plan(nodes, job, solver="ilp", gap=0, warm_start=False, time_limit_seconds=900)
+    assert plan.estimate.step_seconds == approx(optimum(nodes, job).seconds)

@@ -12,11 +12,11 @@ from hetrl.solver.ilp.mip import Mip
 
 def split_evenly(programme):
     """How far 50 items miss halving six weights at once. Coming near is easy, and a proof is not."""
-    rng, taken, misses = Random(0), [programme.binary() for _ in range(50)], []
+    rng, taken, misses = Random(0), [programme.add_binary() for _ in range(50)], []
     for _ in range(6):
-        weights, over, under = [rng.randrange(100) for _ in taken], programme.number(), programme.number()
+        weights, over, under = [rng.randrange(100) for _ in taken], programme.add_var(), programme.add_var()
         total = sum(weight * flag for weight, flag in zip(weights, taken, strict=True))
-        programme.require(total + under - over == sum(weights) // 2)
+        programme.constrain(total + under - over == sum(weights) // 2)
         misses += [over, under]
     return sum(misses)
 
@@ -34,11 +34,11 @@ def test_a_solution_at_the_time_limit_is_not_its_own_bound(backend):
 @pytest.mark.parametrize("backend", ["highs", "cbc"])
 def test_a_finished_run_proves_its_answer_or_that_there_is_none(backend):
     programme = Mip(backend, Budget(600), gap=0)
-    count = programme.number(9, whole=True)
-    programme.require(2 * count >= 5)
+    count = programme.add_var(9, integer=True)
+    programme.constrain(2 * count >= 5)
     assert programme.solve(count)
     assert (count.value(), programme.bound) == approx((3, 3))
-    programme.require(2 * count <= 5)
+    programme.constrain(2 * count <= 5)
     assert not programme.solve(count)
     assert programme.bound == math.inf
 
@@ -53,7 +53,7 @@ def test_an_interrupt_reaches_a_solver_that_has_no_time_limit():
 
     programme = Mip("highs", Budget(report=interrupt), gap=0)
     miss = split_evenly(programme)
-    programme.require(miss <= 0.5)
+    programme.constrain(miss <= 0.5)
     with pytest.raises(KeyboardInterrupt):
         programme.solve(miss)
     assert programme.bound < 1

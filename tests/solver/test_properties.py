@@ -8,6 +8,8 @@ from functools import cache
 import pytest
 
 import hetrl
+from hetrl.arguments import read_job
+from hetrl.cost.floor import floor_seconds
 from tests.cases import gpus_of, random_case, without_choices
 
 EVALUATIONS = 120
@@ -112,13 +114,14 @@ def test_the_order_of_nodes_does_not_change_an_estimate(seed):
 
 def test_no_plan_is_under_the_bound(seed):
     search = planned(seed).search
-    assert 0 < search.lower_bound_seconds <= planned(seed).estimate.step_seconds
+    floor = floor_seconds(read_job(*random_case(seed)))
+    assert 0 < floor == search.lower_bound_seconds <= planned(seed).estimate.step_seconds
     assert search.gap == 1 - search.lower_bound_seconds / planned(seed).estimate.step_seconds
 
 
 def test_a_plan_is_no_slower_in_async_mode(seed):
     plan = planned(seed).to_dict()
     plan["workload"]["mode"] = "sync"
-    in_sync = hetrl.evaluate(plan).to_dict()
-    in_sync["workload"]["mode"] = "async"
-    assert step_seconds(in_sync) <= in_sync["estimate"]["step_seconds"]
+    in_sync_mode = hetrl.evaluate(plan).to_dict()
+    in_sync_mode["workload"]["mode"] = "async"
+    assert step_seconds(in_sync_mode) <= in_sync_mode["estimate"]["step_seconds"]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 
-from hetrl.backends.base import Backend, EngineTasks
+from hetrl.backends.base import Backend, ResolvedPlan
 from hetrl.backends.verl.software import WITH_FSDP, WITH_MEGATRON, verl_evaluator
 from hetrl.completion import is_complete
 from hetrl.cost.evaluator import Evaluator
@@ -34,20 +34,20 @@ class VerlBackend(Backend):
 
         return (VerlSpace(evaluator, budget, most, {}) for most in stage_limits(evaluator))
 
-    def typed(self, evaluator: Evaluator, plan: Plan) -> EngineTasks:
+    def resolve(self, evaluator: Evaluator, plan: Plan) -> ResolvedPlan:
         from hetrl.backends.verl.expressing import express
 
         given = dict(plan.tasks)
         if plan.launch:
-            return EngineTasks(evaluator, given)
+            return ResolvedPlan(evaluator, given)
         try:
             found = express(plan)
         except InputError as error:
-            return EngineTasks(evaluator, given, (f"`hetrl export` would refuse this plan: {error}.",))
+            return ResolvedPlan(evaluator, given, (f"`hetrl export` would refuse this plan: {error}.",))
         settled = is_complete(given) and given["rollout"].memory_share is not None
-        return EngineTasks(found.evaluator, given if settled else found.tasks)
+        return ResolvedPlan(found.evaluator, given if settled else found.tasks)
 
-    def kept(self, evaluator: Evaluator, earlier: Plan) -> EngineTasks | None:
+    def reuse(self, evaluator: Evaluator, earlier: Plan) -> ResolvedPlan | None:
         """verl cannot run on a part of a pool, so all of its GPUs must be there."""
         from hetrl.backends.verl.expressing import express
 
@@ -57,7 +57,7 @@ class VerlBackend(Backend):
             workload = evaluator.workload.model_copy(update={"engine": engine})
             with suppress(InputError):
                 found = express(Plan(cluster=topology.cluster, workload=workload, tasks=earlier.tasks))
-                return EngineTasks(found.evaluator, found.tasks)
+                return ResolvedPlan(found.evaluator, found.tasks)
         return None
 
     def check_runnable(self, plan: Plan) -> None:
@@ -73,7 +73,7 @@ class EitherVerlBackend(VerlBackend):
 
         def on(engine: Engine, options: Options, share: float) -> SearchResult:
             workload = evaluator.workload.model_copy(update={"engine": engine})
-            with budget.share(share):
+            with budget.time_slice(share):
                 return self.search(verl_evaluator(evaluator.topology.cluster, workload), options, budget)
 
         fsdp, megatron = on("verl-fsdp", options, 0.4), on("verl-megatron", options, 1.0)

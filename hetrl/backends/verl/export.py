@@ -14,6 +14,7 @@ from hetrl.cost.estimate import estimate
 from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.errors import InputError
 from hetrl.inputs.paths import search_folders
+from hetrl.spec.engines import FEATURES
 from hetrl.spec.plan import CHECK, Plan, SavedLaunch
 from hetrl.verl import VERSION
 from hetrl.verl.hook import pinning_overrides, pinning_variables
@@ -76,9 +77,10 @@ def export(plan: Plan, path: str | None = None) -> Export:
     ]
     if "data" not in (plan.workload.training or {}):
         warnings.append(NO_DATA)
-    if plan.workload.engine == "torch":
+    if not FEATURES[plan.workload.engine].verl_choices:
         warnings.append(
-            f"The plan is for the torch engine; with `engine: {launch.workload.engine}` its times differ."
+            f"The plan is for the {plan.workload.engine} engine; "
+            f"with `engine: {launch.workload.engine}` its times differ."
         )
     overrides = [*to_overrides(launch, search_folders(path)), *pinning_overrides(placement)]
     overrides += own_folder_overrides(overrides)

@@ -9,7 +9,7 @@ from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.text.server_config import is_vllm
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.errors import InputError
-from hetrl.spec.engines import Engine
+from hetrl.spec.engines import FEATURES, Engine
 from hetrl.verl import VERSION
 
 # verl's losses that are normalised over a mini-batch, and those that choose tokens within a micro-batch.
@@ -24,9 +24,11 @@ _UNPLANNED = {
 
 def check_plannable(reading: ParsedLaunch, engine: Engine | None) -> None:
     settings, launch = reading.settings, reading.launch
-    if engine == "torch":
+    if engine and not FEATURES[engine].verl_choices:
         remedy = "use verl-fsdp or verl-megatron, or write a workload"
-        raise InputError(f"the torch engine would not follow a launch's other settings; {remedy}", "engine")
+        raise InputError(
+            f"the {engine} engine would not follow a launch's other settings; {remedy}", "engine"
+        )
     if engine not in (None, launch.workload.engine) and any(role.lora for role in launch.roles.values()):
         raise InputError(
             "FSDP and Megatron read LoRA from different keys, so it would be lost; leave it out", "engine"

@@ -63,7 +63,8 @@ def _parts(step: EvaluatedPlan, task: Task) -> Iterator[str]:
     layout = step.layouts[task]
     if step.asynchronous and task == "rollout":
         yield "makes the next step's batch"
-    if sync := layout.sync.fixed_seconds + (0 if layout.sync.loads is None else layout.sync.loads.max()):
+    fixed, loads = layout.gradient_sync
+    if sync := fixed + (0 if loads is None else loads.max()):
         yield f"with {seconds(sync)} of gradient syncs"
     if task in step.offloaded and (copying := offload_seconds(task, layout)):
         yield f"with {seconds(copying)} of host copies"

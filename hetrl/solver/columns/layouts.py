@@ -11,23 +11,23 @@ from hetrl.cost.parallel import split_evenly
 from hetrl.cost.replica_group import ReplicaGroup
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import bit_mask
-from hetrl.solver.cells import Pool, ideal_rate
+from hetrl.solver.cells import NodePool, ideal_rate
 from hetrl.solver.columns.pipelines import (
     PipelineBuilder,
+    PipelineGrid,
     Replicas,
-    Rows,
-    Settings,
+    TuningTarget,
     consecutive,
     round_robin,
 )
 from hetrl.solver.columns.shares import balanced_shares
-from hetrl.solver.columns.tuning import like_rows
+from hetrl.solver.columns.tuning import equal_row_runs
 
-Chain = tuple[Pool, ...]
+Chain = tuple[NodePool, ...]
 Division = tuple[Chain, ...]
 """A footprint's pools in chains, each of which has one pipeline group."""
 
-Ranked = tuple[float, float, Layout]
+ScoredLayout = tuple[float, float, Layout]
 """With its violation and its seconds."""
 
 _NOTHING = math.inf, math.inf
@@ -40,81 +40,83 @@ class LayoutBuilder:
         self.pipelines, self.inventory, self.topology = pipelines, pipelines.inventory, pipelines.topology
         self._crosses_regions = crosses_regions
 
-    def free(self, settings: Settings, pools: Sequence[Pool], thorough: bool) -> Ranked | None:
-        """The best of some divisions of the pools. With `thorough`, it is then improved pool by pool."""
+    def free(
+        self, target: TuningTarget, pools: Sequence[NodePool], local_search: bool
+    ) -> ScoredLayout | None:
+        """The best of some divisions of the pools. With `local_search`, it is then improved pool by pool."""
         ordered = self._chain(pools)
-        divisions = self._training_divisions if settings.cost.kind == "train" else self._inference_divisions
+        divisions = self._training_divisions if target.cost.kind == "train" else self._inference_divisions
         tried: set[frozenset[Chain]] = set()
-        best = self._best_division(settings, divisions(settings, ordered), None, tried, thorough)
-        ideal = settings.cost.sequences / ideal_rate(settings.cost, pools)
-        for _ in range(_LOCAL_SEARCH_ROUNDS * thorough):
+        best = self._best_division(target, divisions(target, ordered), None, tried, local_search)
+        ideal = target.cost.sequences / ideal_rate(target.cost, pools)
+        for _ in range(_LOCAL_SEARCH_ROUNDS * local_search):
             if not (before := best) or (
                 len(pools) > 3 and not before[0][0] and before[0][1] > _HOPELESS * ideal
             ):
                 break
             if (
-                best := self._best_division(settings, self._neighbours(before[1]), before, tried, False)
+                best := self._best_division(target, self._neighbours(before[1]), before, tried, False)
             ) is before:
                 break
-        if best and thorough:
-            best = self._best_division(settings, [best[1]], best, set(), True)
+        if best and local_search:
+            best = self._best_division(target, [best[1]], best, set(), True)
         return best and best[0]
 
-    def regular(self, settings: Settings, pools: Sequence[Pool]) -> Ranked | None:
+    def regular(self, target: TuningTarget, pools: Sequence[NodePool]) -> ScoredLayout | None:
         """One DP, PP and TP size on all of the GPUs, with shares and layers balanced."""
-        best: Ranked | None = None
-        for ideal, (gpus, stage_sizes) in self._regular_arrangements(settings, self._chain(pools), False):
+        best: ScoredLayout | None = None
+        for ideal, (gpus, stage_sizes) in self._regular_arrangements(target, self._chain(pools), False):
             if (0.0, 1.03 * ideal) >= _score(best):
                 continue
-            runs = like_rows(self.inventory.kind_of[gpus])
-            parts = [self.pipelines.tuned(settings, (gpus[rows], stage_sizes)) for rows in runs]
-            best = self._better(settings.cost, Replicas.all_of(parts), best, may_drop=False) or best
+            runs = equal_row_runs(self.inventory.kind_of[gpus])
+            parts = [self.pipelines.tuned(target, (gpus[rows], stage_sizes)) for rows in runs]
+            best = self._better(target.cost, Replicas.all_of(parts), best, may_drop=False) or best
         return best
 
-    def even(self, settings: Settings, pools: Sequence[Pool]) -> list[Ranked]:
+    def even(self, target: TuningTarget, pools: Sequence[NodePool]) -> list[ScoredLayout]:
         """The best few DP, PP and TP sizes on all of the GPUs, with even shares and layers."""
-        found, forward = dict[tuple[int, ...], Ranked](), self._chain(pools)
+        found, forward = dict[tuple[int, ...], ScoredLayout](), self._chain(pools)
         # The first and last stages hold more than their layers, so the best sizes are tried in other orders.
         turned = [forward[cut:] + forward[:cut] for cut in (0, 1, len(forward) // 2, len(forward) - 1)]
         for place, ordered in enumerate(dict.fromkeys((*turned, forward[::-1]))):
-            for ideal, rows in self._regular_arrangements(settings, ordered, True):
+            for ideal, rows in self._regular_arrangements(target, ordered, True):
                 is_hopeful = (0.0, 0.9 * ideal) < min(map(_score, found.values()), default=_NOTHING)
                 if is_hopeful and (not place or rows[1] in found):
-                    new = self._even_layout(settings, rows)
+                    new = self._even_layout(target, rows)
                     found[rows[1]] = min(found.get(rows[1], new), new, key=_score)
             found = dict(sorted(found.items(), key=lambda entry: _score(entry[1]))[:4])
         return list(found.values())
 
-    def _even_layout(self, settings: Settings, rows: Rows) -> Ranked:
-        cost = settings.cost
-        fixed = settings.fixed._replace(layers=split_evenly(cost.model.layers, len(rows[1])))
-        violation, _, (group,) = self.pipelines.tuned(settings._replace(seconds=math.inf), rows, fixed)
+    def _even_layout(self, target: TuningTarget, rows: PipelineGrid) -> ScoredLayout:
+        cost = target.cost
+        fixed = target.fixed._replace(layers=split_evenly(cost.model.layers, len(rows[1])))
+        violation, _, (group,) = self.pipelines.tuned(target._replace(seconds=math.inf), rows, fixed)
         shares = [Share(group, cost.sequences)]
-        if not (self.inventory.is_rounded or self.inventory.is_large):
+        if not (self.inventory.merges_similar_gpus or self.inventory.is_large):
             shares = exact_shares(self.topology, cost, group.config, group.gpus, shares[0].each)
         layout = Layout(self.topology, cost, shares)
         return violation, layout.seconds, layout
 
-    def aligned(self, settings: Settings, trainer: Layout, even: bool) -> Ranked | None:
+    def aligned(self, target: TuningTarget, trainer: Layout, even: bool) -> ScoredLayout | None:
         """With the trainer's GPUs, stages, layers and shards of the weights."""
         parts = []
         for group in trainer.groups:
             config = group.config
             is_split = config.sharding == "full" or config.sequence_parallel > 1 or config.pp_size > 2
-            if settings.cost.kind == "rollout" and is_split:
+            if target.cost.kind == "rollout" and is_split:
                 return None
-            fixed = settings.fixed._replace(layers=config.layers, sequence_parallel=config.sequence_parallel)
+            fixed = target.fixed._replace(layers=config.layers, sequence_parallel=config.sequence_parallel)
             fixed = fixed._replace(sharding="full" if config.weight_shards > 1 else "none")
             fixed = fixed._replace(shard_size=config.shard_size) if config.weight_shards > 1 else fixed
-            parts.append(self.pipelines.tuned(settings, (group.gpus, config.stage_sizes), fixed))
+            parts.append(self.pipelines.tuned(target, (group.gpus, config.stage_sizes), fixed))
         replicas = Replicas.all_of(parts)
         if not even:
-            return self._better(settings.cost, replicas, None, may_drop=False)
+            return self._better(target.cost, replicas, None, may_drop=False)
         shares = map(Share, replicas.groups, (share.sequences for share in trainer.shares))
-        layout = Layout(self.topology, settings.cost, list(shares))
+        layout = Layout(self.topology, target.cost, list(shares))
         return replicas.violation, layout.seconds, layout
 
-    def _chain(self, pools: Iterable[Pool]) -> Chain:
+    def _chain(self, pools: Iterable[NodePool]) -> Chain:
         """Along quick links. Slow GPUs go first, where activations pile up, since they get few layers."""
         pools = sorted(pools, key=lambda pool: (pool.speed, pool.gpus[0, 0]))
         ring = self.inventory.ring(frozenset(pool.region for pool in pools), False)
@@ -122,27 +124,27 @@ class LayoutBuilder:
         path = ring if speed[ring[0]] <= speed[ring[-1]] else ring[::-1]
         return tuple(sorted(pools, key=lambda pool: path.index(pool.region)))
 
-    def _inference_divisions(self, settings: Settings, pools: Chain) -> Iterator[Division]:
+    def _inference_divisions(self, target: TuningTarget, pools: Chain) -> Iterator[Division]:
         """Each pool alone. Those too small for the model join others of their region, or else all join."""
         yield tuple((pool,) for pool in pools)
-        small = [pool for pool in pools if self._efficiency(settings, (pool,)) < 0.5]
+        small = [pool for pool in pools if self._efficiency(target, (pool,)) < 0.5]
         if len(small) > 1:
             yield *((pool,) for pool in pools if pool not in small), *_by_region(small)
         if len(small) == len(pools) > 1:
             yield (pools,)
 
-    def _training_divisions(self, settings: Settings, pools: Chain) -> Iterator[Division]:
+    def _training_divisions(self, target: TuningTarget, pools: Chain) -> Iterator[Division]:
         """Long chains sync few gradients between nodes, and short ones have short pipelines."""
         yield (pools,)
         yield tuple((pool,) for pool in pools)
         yield _by_region(pools)
         # Pools that are efficient alone stay so, and the rest form a chain, or one in each region.
-        alone = [pool for pool in pools if self._efficiency(settings, (pool,)) > 0.85]
+        alone = [pool for pool in pools if self._efficiency(target, (pool,)) > 0.85]
         if rest := [pool for pool in pools if pool not in alone]:
             yield *((pool,) for pool in alone), self._chain(rest)
             yield *((pool,) for pool in alone), *_by_region(rest)
         if len(pools) > 2:
-            strongest = max(pools, key=lambda own: self._rate(settings, (own,)))
+            strongest = max(pools, key=lambda own: self._rate(target, (own,)))
             yield (strongest,), self._chain(pool for pool in pools if pool is not strongest)
             yield from sorted(self._halves(pools), key=_imbalance)[:2]
 
@@ -154,7 +156,7 @@ class LayoutBuilder:
     def _neighbours(self, division: Division) -> Iterator[Division]:
         """With one chain reordered, a pool or half of one moved, or two pools exchanged."""
 
-        def changed(*chains: tuple[int, Iterable[Pool]]) -> Division:
+        def changed(*chains: tuple[int, Iterable[NodePool]]) -> Division:
             new = dict(enumerate(division)) | {at: self._chain(own) if own else () for at, own in chains}
             return tuple(filter(None, new.values()))
 
@@ -180,12 +182,12 @@ class LayoutBuilder:
 
     def _best_division(
         self,
-        settings: Settings,
+        target: TuningTarget,
         divisions: Iterable[Division],
-        best: tuple[Ranked, Division] | None,
+        best: tuple[ScoredLayout, Division] | None,
         tried: set[frozenset[Chain]],
-        thorough: bool,
-    ) -> tuple[Ranked, Division] | None:
+        local_search: bool,
+    ) -> tuple[ScoredLayout, Division] | None:
         options = []
         for division in divisions:
             if not self._crosses_regions:
@@ -193,19 +195,19 @@ class LayoutBuilder:
             if frozenset(division) not in tried:
                 tried.add(frozenset(division))
                 if parts := list(
-                    filter(None, (self.pipelines.best(settings, own, thorough) for own in division))
+                    filter(None, (self.pipelines.best(target, own, local_search) for own in division))
                 ):
                     options.append((Replicas.joined(parts), division))
         # Where each GPU is a cell, a trainer keeps all that it is given, which may spare a weight sync.
-        may_drop = settings.cost.kind != "train" or not self.inventory.has_single_gpus
+        may_drop = target.cost.kind != "train" or not self.inventory.has_single_gpus
         for replicas, division in sorted(options, key=lambda option: option[0].rank):
-            if found := self._better(settings.cost, replicas, best and best[0], may_drop):
+            if found := self._better(target.cost, replicas, best and best[0], may_drop):
                 best = found, division
         return best
 
     def _better(
-        self, cost: TaskCost, replicas: Replicas, best: Ranked | None, may_drop: bool
-    ) -> Ranked | None:
+        self, cost: TaskCost, replicas: Replicas, best: ScoredLayout | None, may_drop: bool
+    ) -> ScoredLayout | None:
         """The layout of these replicas, if it beats `best`. With `may_drop`, those that do not help idle."""
         if (replicas.violation, cost.sequences / replicas.rate) >= _score(best):
             return None
@@ -218,22 +220,22 @@ class LayoutBuilder:
         found = replicas.violation, layout.seconds, layout
         return found if _score(found) < _score(best) else None
 
-    def _efficiency(self, settings: Settings, pools: Chain) -> float:
-        return self._rate(settings, pools) / ideal_rate(settings.cost, pools)
+    def _efficiency(self, target: TuningTarget, pools: Chain) -> float:
+        return self._rate(target, pools) / ideal_rate(target.cost, pools)
 
-    def _rate(self, settings: Settings, pools: Chain) -> float:
-        replicas = self.pipelines.best(settings, pools, False)
+    def _rate(self, target: TuningTarget, pools: Chain) -> float:
+        replicas = self.pipelines.best(target, pools, False)
         return 0.0 if not replicas or replicas.violation else replicas.rate
 
     def _regular_arrangements(
-        self, settings: Settings, pools: Chain, even: bool
-    ) -> Iterator[tuple[float, Rows]]:
+        self, target: TuningTarget, pools: Chain, even: bool
+    ) -> Iterator[tuple[float, PipelineGrid]]:
         """Those that use every GPU, each with its ideal seconds."""
-        cost, gpus = settings.cost, np.concatenate([pool.gpus.ravel() for pool in pools])
-        split, most = settings.sequence_parallel, min(settings.max_stages, cost.model.layers)
+        cost, gpus = target.cost, np.concatenate([pool.gpus.ravel() for pool in pools])
+        split, most = target.sequence_parallel, min(target.max_stages, cost.model.layers)
         # Where shares are balanced, inference gains nothing from long pipelines but memory.
         is_plain = not even and cost.kind != "train"
-        if is_plain and all(self._efficiency(settings._replace(max_stages=1), (pool,)) for pool in pools):
+        if is_plain and all(self._efficiency(target._replace(max_stages=1), (pool,)) for pool in pools):
             most = min(most, 4 if cost.kind == "rollout" else 1)
         for size, pp_size in product(cost.tp_sizes(len(gpus)), range(1, most + 1)):
             count, left = divmod(len(gpus), size * pp_size)
@@ -249,11 +251,11 @@ class LayoutBuilder:
                     yield cost.sequences / ideal, rows
 
 
-def _score(ranked: Ranked | None) -> tuple[float, float]:
+def _score(ranked: ScoredLayout | None) -> tuple[float, float]:
     return ranked[:2] if ranked else _NOTHING
 
 
-def _by_region(pools: Sequence[Pool]) -> Division:
+def _by_region(pools: Sequence[NodePool]) -> Division:
     return tuple(tuple(own) for _, own in groupby(pools, lambda pool: pool.region))
 
 

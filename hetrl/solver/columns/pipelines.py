@@ -13,7 +13,7 @@ from hetrl.cost.replica_group import ReplicaGroup
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Ints, bit_mask
 from hetrl.solver.budget import Budget
-from hetrl.solver.cells import Inventory, Pool, ideal_rate
+from hetrl.solver.cells import Inventory, NodePool, ideal_rate
 from hetrl.solver.columns.tuning import Fixed, Tuned, shardings, tune
 
 _GOOD_ENOUGH = 0.97  # of the ideal rate, which no pipeline reaches
@@ -22,7 +22,7 @@ _HOST_VIOLATION = 1e-6  # for each host's worth, so that any GPU over its limit 
 _STAGE_PENALTY = 0.001  # a stage more must gain this share
 
 
-class Settings(NamedTuple):
+class TuningTarget(NamedTuple):
     """What all pipelines of one column are tuned for."""
 
     cost: TaskCost
@@ -66,7 +66,7 @@ class Replicas(NamedTuple):
         return cls(max(part.violation for part in parts), sum(part.rate for part in parts), groups)
 
 
-Rows = tuple[Ints, tuple[int, ...]]
+PipelineGrid = tuple[Ints, tuple[int, ...]]
 """Like pipelines, one to a row of GPUs, and the sizes of their stages."""
 
 
@@ -79,36 +79,36 @@ class PipelineBuilder:
         self._tuned = lru_cache(16 * self.topology.cache_size)(self._tune)
         self._hardware = lru_cache(16 * self.topology.cache_size)(self._find_hardware)
 
-    def tuned(self, settings: Settings, rows: Rows, fixed: Fixed | None = None) -> Replicas:
-        return self._tuned(settings, rows[0].tobytes(), rows[1], fixed or settings.fixed)
+    def tuned(self, target: TuningTarget, rows: PipelineGrid, fixed: Fixed | None = None) -> Replicas:
+        return self._tuned(target, rows[0].tobytes(), rows[1], fixed or target.fixed)
 
-    def _best(self, settings: Settings, chain: tuple[Pool, ...], thorough: bool) -> Replicas | None:
+    def _best(self, target: TuningTarget, chain: tuple[NodePool, ...], local_search: bool) -> Replicas | None:
         """The pipelines through a chain of pools that process the most sequences a second."""
         best: Replicas | None = None
-        for sizes, is_likely in self._stage_sizes(settings, chain):
+        for sizes, is_likely in self._stage_sizes(target, chain):
             if best and not best.violation and not is_likely:
                 continue
             stages = [_stages(pool.gpus, size) for pool, size in zip(chain, sizes, strict=True)]
             ideal = sum(
-                len(own) * settings.cost.ideal_speed(pool.gpu_class, size)
+                len(own) * target.cost.ideal_speed(pool.gpu_class, size)
                 for own, pool, size in zip(stages, chain, sizes, strict=True)
             )
-            spare = self._leftovers(settings, chain, sizes)
+            spare = self._leftovers(target, chain, sizes)
             ideal += sum(part.rate for part in spare)
-            for arrangement in self._arrangements(settings, chain, stages, thorough):
+            for arrangement in self._arrangements(target, chain, stages, local_search):
                 if best and not best.violation and best.rate >= _GOOD_ENOUGH * ideal:
                     break
-                found = Replicas.joined([*(self.tuned(settings, rows) for rows in arrangement), *spare])
+                found = Replicas.joined([*(self.tuned(target, rows) for rows in arrangement), *spare])
                 best = found if not best or found.rank < best.rank else best
         return best
 
     def _stage_sizes(
-        self, settings: Settings, chain: Sequence[Pool]
+        self, target: TuningTarget, chain: Sequence[NodePool]
     ) -> Iterator[tuple[tuple[int, ...], bool]]:
         """For each pool, and whether to try them even if the model fits without."""
-        cost, seen = settings.cost, set()
-        if settings.sequence_parallel > 1:
-            yield (settings.sequence_parallel,) * len(chain), True
+        cost, seen = target.cost, set()
+        if target.sequence_parallel > 1:
+            yield (target.sequence_parallel,) * len(chain), True
             return
         for most in cost.tp_sizes(max(pool.gpus.shape[1] for pool in chain)):
             largest = tuple(cost.tp_sizes(min(most, pool.gpus.shape[1]))[-1] for pool in chain)
@@ -122,21 +122,23 @@ class PipelineBuilder:
                     seen.add(sizes)
                     yield sizes, is_likely
 
-    def _leftovers(self, settings: Settings, chain: Sequence[Pool], sizes: Sequence[int]) -> list[Replicas]:
+    def _leftovers(
+        self, target: TuningTarget, chain: Sequence[NodePool], sizes: Sequence[int]
+    ) -> list[Replicas]:
         """Replicas of their own on the GPUs of each node that make no whole stage, where those fit."""
         found = []
         for pool, size in zip(chain, sizes, strict=True):
-            if (left := pool.gpus.shape[1] % size) and settings.sequence_parallel == 1:
-                found.append(self.best(settings, self.inventory.pools(bit_mask(pool.gpus[:, -left:])), False))
+            if (left := pool.gpus.shape[1] % size) and target.sequence_parallel == 1:
+                found.append(self.best(target, self.inventory.pools(bit_mask(pool.gpus[:, -left:])), False))
         return [part for part in found if part and not part.violation]
 
     def _arrangements(
-        self, settings: Settings, chain: Sequence[Pool], stages: Sequence[Ints], thorough: bool
-    ) -> Iterator[list[Rows]]:
+        self, target: TuningTarget, chain: Sequence[NodePool], stages: Sequence[Ints], local_search: bool
+    ) -> Iterator[list[PipelineGrid]]:
         """From short pipelines to long. In one pool a pipeline keeps to neighbouring GPUs."""
-        cost, total = settings.cost, sum(map(len, stages))
-        most_stages = min(settings.max_stages, cost.model.layers, total)
-        most = math.ceil(min(cost.sequences, 2 * settings.seconds * ideal_rate(cost, chain)))
+        cost, total = target.cost, sum(map(len, stages))
+        most_stages = min(target.max_stages, cost.model.layers, total)
+        most = math.ceil(min(cost.sequences, 2 * target.seconds * ideal_rate(cost, chain)))
         if not total:
             return
         if len(chain) == 1:
@@ -155,31 +157,31 @@ class PipelineBuilder:
         least = math.ceil(total / most_stages)
         common = math.gcd(*(regions.values() if len(regions) > 1 else map(len, stages)))
         counts = [count for count in range(least, common + 1) if common % count == 0][:2]
-        if not counts or thorough:
-            counts += [least, math.ceil(1.3 * least), 2 * least][: 3 if thorough else 1]
+        if not counts or local_search:
+            counts += [least, math.ceil(1.3 * least), 2 * least][: 3 if local_search else 1]
         for count in sorted({min(count, most, total) for count in counts}):
             yield round_robin(stages, count, most_stages)
 
     def _tune(
-        self, settings: Settings, listed: bytes, stage_sizes: tuple[int, ...], fixed: Fixed
+        self, target: TuningTarget, listed: bytes, stage_sizes: tuple[int, ...], fixed: Fixed
     ) -> Replicas:
         self._budget.check()
-        cost, topology = settings.cost, self.topology
+        cost, topology = target.cost, self.topology
         gpus = np.frombuffer(listed, np.intp).reshape(-1, sum(stage_sizes))
         classes = topology.class_of[gpus[0]].tolist()
         speed = sum([cost.ideal_speed(topology.classes[each]) for each in classes])
         most = cost.sequences / len(gpus)
-        fair = min(settings.seconds * speed, most)
+        fair = min(target.seconds * speed, most)
         share = math.ceil(min(2.0 ** round(math.log2(fair)), most))  # so that like loads share a tuning
         best: tuple[Tuned, ReplicaGroup] | None = None
         for sharding, size in shardings(cost, topology, gpus, fixed):
             hardware = self._hardware(listed, stage_sizes, size if sharding == "full" else 1)
             sharded = fixed._replace(sharding=sharding, shard_size=size)
-            tuned = tune(cost, stage_sizes, hardware, sharded, share, settings.memory_limit)
+            tuned = tune(cost, stage_sizes, hardware, sharded, share, target.memory_limit)
             group = ReplicaGroup(topology, cost, tuned.config, gpus, hardware)
             if sharding == "full":  # shards may keep a NIC busy for longer than the arithmetic takes
                 tuned = tuned._replace(seconds=group.seconds(share))
-            if settings.host_share and not tuned.violation and group.host_share > settings.host_share:
+            if target.host_share and not tuned.violation and group.host_share > target.host_share:
                 tuned = tuned._replace(violation=_HOST_VIOLATION * group.host_share)
             if best and not best[0].violation and best[0][:2] <= tuned[:2]:
                 break
@@ -202,7 +204,7 @@ class PipelineBuilder:
         return find_hardware(self.topology, gpus, stage_sizes, lockstep)
 
 
-def consecutive(stages: Ints, count: int) -> list[Rows]:
+def consecutive(stages: Ints, count: int) -> list[PipelineGrid]:
     """Neighbouring stages form one pipeline, which keeps activations inside a node."""
     (length, longer), size = divmod(len(stages), count), stages.shape[1]
     cut = longer * (length + 1)
@@ -210,7 +212,7 @@ def consecutive(stages: Ints, count: int) -> list[Rows]:
     return [(part.reshape(-1, length * size), (size,) * length) for part, length in parts if len(part)]
 
 
-def round_robin(stages: Sequence[Ints], count: int, max_stages: int) -> list[Rows]:
+def round_robin(stages: Sequence[Ints], count: int, max_stages: int) -> list[PipelineGrid]:
     """Neighbouring stages go to different pipelines, so a node holds few layers and syncs few gradients.
 
     Every pipeline runs through the pools in turn, and they differ where `count` does not divide a pool.

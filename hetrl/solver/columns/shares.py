@@ -16,8 +16,8 @@ class _Line(NamedTuple):
     fixed: float
     slope: float
 
-    def at(self, units: float) -> float:
-        return self.fixed + self.slope * units
+    def at(self, chunks: float) -> float:
+        return self.fixed + self.slope * chunks
 
 
 def balanced_shares(groups: Sequence[ReplicaGroup], sequences: int, may_drop: bool) -> list[Share]:
@@ -26,41 +26,44 @@ def balanced_shares(groups: Sequence[ReplicaGroup], sequences: int, may_drop: bo
         return [Share(groups[0], sequences)]
     counts = [group.count for group in groups]
     # An update waits for whole sequences, so shares are best in multiples of the updates.
-    unit = groups[0].cost.updates
-    if sum(counts) * unit > sequences:
-        unit = 1
-    total, least = math.ceil(sequences / unit), 0 if may_drop else 1
+    chunk = groups[0].cost.updates
+    if sum(counts) * chunk > sequences:
+        chunk = 1
+    total, least = math.ceil(sequences / chunk), 0 if may_drop else 1
 
-    units = [total / sum(counts)] * len(groups)
+    chunks = [total / sum(counts)] * len(groups)
     lines: list[_Line] = []
     for _ in range(_ROUNDS):
-        previous, lines = lines, [_line_near(group, n, unit) for group, n in zip(groups, units, strict=True)]
+        previous, lines = (
+            lines,
+            [_line_near(group, n, chunk) for group, n in zip(groups, chunks, strict=True)],
+        )
         if lines == previous:
             break
-        units = _fill(lines, counts, total, least)
+        chunks = _fill(lines, counts, total, least)
 
-    # A replica's last unit is given out afresh even if it is whole, since an idle group may finish it sooner.
-    given = _round(lines, counts, [max(least, math.ceil(n - 1e-9) - 1) for n in units], total)
-    given = [n * unit for n in given]
-    given[given.index(max(given))] -= total * unit - sequences
+    # A replica's last chunk is given out afresh even if whole, since an idle group may finish it sooner.
+    given = _round(lines, counts, [max(least, math.ceil(n - 1e-9) - 1) for n in chunks], total)
+    given = [n * chunk for n in given]
+    given[given.index(max(given))] -= total * chunk - sequences
     return [Share(group, n) for group, n in zip(groups, given, strict=True) if n]
 
 
-def _line_near(group: ReplicaGroup, units: float, unit: int) -> _Line:
+def _line_near(group: ReplicaGroup, chunks: float, chunk: int) -> _Line:
     """Through shares that recur, so that their times are costed only once."""
-    whole, full = max(1, int(units)), math.ceil(group.config.micro_batch * group.cost.updates / unit)
+    whole, full = max(1, int(chunks)), math.ceil(group.config.micro_batch * group.cost.updates / chunk)
     if whole >= full:  # past one full micro-batch, time grows in a straight line
         low, step = full, 32 * full
     else:  # the nearest two of 1, 2, 3, 4, 6, 8, 12, ...
         step = 1 << max(0, whole.bit_length() - 2)
         low = whole - whole % step
-    start, end = group.seconds(low * unit), group.seconds((low + step) * unit)
+    start, end = group.seconds(low * chunk), group.seconds((low + step) * chunk)
     slope = max((end - start) / step, 1e-6 * end / (low + step))
     return _Line(start - slope * low, slope)
 
 
 def _fill(lines: Sequence[_Line], counts: Sequence[int], total: int, least: int) -> list[float]:
-    """Each replica's units at the deadline that finishes `total`. Those too slow for one get `least`."""
+    """Each replica's chunks at the deadline that finishes `total`. Those too slow for one get `least`."""
     active = sorted(range(len(lines)), key=lambda i: lines[i].at(1))
     left = float(total)
     while True:
@@ -69,14 +72,14 @@ def _fill(lines: Sequence[_Line], counts: Sequence[int], total: int, least: int)
         if len(active) == 1 or lines[active[-1]].at(1) <= deadline:
             break
         left -= least * counts[active.pop()]
-    units = [float(least)] * len(lines)
+    chunks = [float(least)] * len(lines)
     for i in active:
-        units[i] = max(1.0, (deadline - lines[i].fixed) / lines[i].slope)
-    return units
+        chunks[i] = max(1.0, (deadline - lines[i].fixed) / lines[i].slope)
+    return chunks
 
 
 def _round(lines: Sequence[_Line], counts: Sequence[int], each: list[int], total: int) -> list[int]:
-    """Each group's units, after what rounding down left over has gone where it finishes soonest."""
+    """Each group's chunks, after what rounding down left over has gone where it finishes soonest."""
     given = [n * count for n, count in zip(each, counts, strict=True)]
     left = total - sum(given)
     while left > 0:

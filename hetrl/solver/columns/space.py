@@ -10,12 +10,12 @@ from hetrl.cost.constraints import DEFAULT_MAX_STAGES
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.residency import offload_seconds
 from hetrl.solver.budget import Budget
-from hetrl.solver.columns.layouts import LayoutBuilder, Ranked
-from hetrl.solver.columns.pipelines import PipelineBuilder, Settings
-from hetrl.solver.space import Built, Column, Placement, Space, Style, Unit
+from hetrl.solver.columns.layouts import LayoutBuilder, ScoredLayout
+from hetrl.solver.columns.pipelines import PipelineBuilder, TuningTarget
+from hetrl.solver.space import BuiltColumn, Column, Placement, Space, Style, Unit
 from hetrl.spec.workload import KINDS, Task
 
-_LEAN_SHARES = (0.6, 0.25)
+_LOW_MEMORY_SHARES = (0.6, 0.25)
 _HOST_SHARES = (0.25, 0.12)
 _FEWER_STAGES = (4, 2, 1)
 _MOST_GAIN = 0.25  # of a variant over the first, so that a proof need not build those of a slow one
@@ -24,8 +24,8 @@ _RUNNERS_UP = 3  # of the even layouts, since a slower one may spare an offload 
 
 class Variant(NamedTuple):
     style: Style
-    thorough: bool = False  # more ways to divide the footprint are tried
-    memory_share: float = 1.0  # of the limit. A lean layout lets other models stay on the GPU or the host.
+    local_search: bool = False  # more ways to divide the footprint are tried
+    memory_share: float = 1.0  # of the limit. Less lets other models stay on the GPU or the host.
     host_share: float | None = None  # of the hosts' memory
     max_stages: int | None = None
     uses_host: bool | None = None  # for the optimizer, or for a frozen model's weights. None is the faster.
@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     trainer: Placement | None = None  # that it is laid out like
 
 
-class FreeSpace(Space):
+class PerTaskSpace(Space):
     def __init__(
         self,
         evaluator: Evaluator,
@@ -41,7 +41,7 @@ class FreeSpace(Space):
         max_stages: int,
         last_resorts: bool = False,
         memory_limit: float | None = None,
-        like: "FreeSpace | None" = None,
+        like: "PerTaskSpace | None" = None,
     ) -> None:
         """The `last_resorts` are sequence parallelism and training with the weights on the host."""
         super().__init__(evaluator, budget, max_stages, like.inventory if like else None)
@@ -54,7 +54,7 @@ class FreeSpace(Space):
         self._regular = lru_cache(evaluator.topology.cache_size)(self._builder.regular)
 
     @classmethod
-    def in_turn(cls, evaluator: Evaluator, budget: Budget) -> Iterator["FreeSpace"]:
+    def widening(cls, evaluator: Evaluator, budget: Budget) -> Iterator["PerTaskSpace"]:
         """Each is wider than the one before, and has plans that people would like less."""
         given = evaluator.constraints.max_pipeline_stages
         most = given or max(cost.model.layers for cost in evaluator.costs.values())
@@ -72,23 +72,27 @@ class FreeSpace(Space):
     def variants(self, unit: Unit, style: Style) -> Sequence[Variant]:
         return _variants(unit[0], style)
 
-    def lean_variants(self, unit: Unit, style: Style) -> Sequence[Variant]:
+    def low_memory_variants(self, unit: Unit, style: Style) -> Sequence[Variant]:
         """For the hosts; so that every model stays on its GPUs; and for a trainer, with the hosts' help."""
         first, plain = Variant(style), Variant(style, uses_host=False)
         if KINDS[unit[0]] == "train":
-            lean = plain._replace(memory_share=_LEAN_SHARES[0])
+            lean = plain._replace(memory_share=_LOW_MEMORY_SHARES[0])
             return [first, plain, plain, lean, first._replace(uses_host=True)]
         on_hosts = [first._replace(host_share=share) for share in _HOST_SHARES]
-        return [*on_hosts, *(plain._replace(memory_share=share) for share in _LEAN_SHARES), on_hosts[-1]]
+        return [
+            *on_hosts,
+            *(plain._replace(memory_share=share) for share in _LOW_MEMORY_SHARES),
+            on_hosts[-1],
+        ]
 
-    def variant_elsewhere(self, placement: Placement, style: Style) -> Variant:
+    def variant_after_move(self, placement: Placement, style: Style) -> Variant:
         variant = _variant(placement)
-        is_special = variant.trainer or variant.thorough or (variant.max_stages or 1) > 1
+        is_special = variant.trainer or variant.local_search or (variant.max_stages or 1) > 1
         return Variant(style) if is_special or variant.style != style else variant
 
-    def thorough(self, placement: Placement) -> Placement:
+    def with_local_search(self, placement: Placement) -> Placement:
         trains = KINDS[placement.unit[0]] == "train" and placement.variant == Variant("free")
-        return placement._replace(variant=Variant("free", thorough=True)) if trains else placement
+        return placement._replace(variant=Variant("free", local_search=True)) if trains else placement
 
     def shortened(self, placement: Placement, stages: int) -> Placement | None:
         shorter = (
@@ -103,7 +107,7 @@ class FreeSpace(Space):
     def placements(self, unit: Unit) -> Iterator[Placement]:
         """With those that are laid out like a trainer."""
         placements = super().placements(unit)
-        yield from (own for own in placements if not (self.is_coarse and _variant(own).thorough))
+        yield from (own for own in placements if not (self.is_coarse and _variant(own).local_search))
         for trainer, users in self.evaluator.weight_users.items():
             if unit[0] in users:
                 yield from filter(None, (self.aligned(unit, own) for own in self.placements((trainer,))))
@@ -118,25 +122,25 @@ class FreeSpace(Space):
     def is_aligned(self, placement: Placement) -> bool:
         return bool(_variant(placement).trainer)
 
-    def least_step(self, placement: Placement) -> float:
-        least, source = super().least_step(placement), _variant(placement).trainer or placement
+    def step_lower_bound(self, placement: Placement) -> float:
+        least, source = super().step_lower_bound(placement), _variant(placement).trainer or placement
         first = source._replace(variant=Variant(_variant(source).style))
         if placement == first or not (column := self.column(first)) or column.violation:
             return least
         task, _, seconds, _ = column.tasks[0]
         # A variant may leave GPUs idle, so only its time is certain.
-        return max(least, self._least_step(0, (task, (1 - _MOST_GAIN) * seconds)))
+        return max(least, self._step_lower_bound(0, (task, (1 - _MOST_GAIN) * seconds)))
 
-    def build(self, placement: Placement) -> Built | None:
+    def build(self, placement: Placement) -> BuiltColumn | None:
         (task,), footprint, variant = placement.unit, placement.footprint, _variant(placement)
         plain = placement._replace(variant=(first := Variant(variant.style)))
-        if variant != first and self._suits(variant, plain):
+        if variant != first and self._is_satisfied_by(variant, plain):
             return Column(placement, self.layouts(plain), 0.0), self.layouts(plain)
         best = None
-        for settings in self._settings(task, footprint, variant):
-            if best and not self._may_help(settings, placement, best):
+        for target in self._targets(task, footprint, variant):
+            if best and not self._may_help(target, placement, best):
                 continue
-            found = self._layout(settings, footprint, variant)
+            found = self._layout(target, footprint, variant)
             best = min(filter(None, (best, found)), key=lambda own: _rank(task, own), default=None)
         if not best:
             return None
@@ -149,9 +153,9 @@ class FreeSpace(Space):
             placement, layouts, self.evaluator.violation(best[2].utilization) if is_over else 0.0
         ), layouts
 
-    def _suits(self, variant: Variant, plain: Placement) -> bool:
+    def _is_satisfied_by(self, variant: Variant, plain: Placement) -> bool:
         """Whether the footprint's first column already keeps to what a variant asks."""
-        if variant.thorough or variant.trainer or variant.rank or variant.uses_host:
+        if variant.local_search or variant.trainer or variant.rank or variant.uses_host:
             return False
         if not (column := self.column(plain)) or column.violation:
             return False
@@ -163,25 +167,25 @@ class FreeSpace(Space):
             and not (variant.host_share and any(own.host_share > variant.host_share for own in layout.groups))
         )
 
-    def _layout(self, settings: Settings, footprint: int, variant: Variant) -> Ranked | None:
+    def _layout(self, target: TuningTarget, footprint: int, variant: Variant) -> ScoredLayout | None:
         pools = self.inventory.pools(footprint)
         if trainer := variant.trainer:
             source = self.layouts(trainer)[trainer.unit[0]] if self.column(trainer) else None
-            return self._builder.aligned(settings, source, variant.style == "even") if source else None
+            return self._builder.aligned(target, source, variant.style == "even") if source else None
         if variant.style == "even":
-            return next(iter(self._even(settings, pools)[variant.rank :]), None)
+            return next(iter(self._even(target, pools)[variant.rank :]), None)
         if variant.style == "regular":
-            return self._regular(settings, pools)
-        return self._free(settings, pools, variant.thorough)
+            return self._regular(target, pools)
+        return self._free(target, pools, variant.local_search)
 
-    def _settings(self, task: Task, footprint: int, variant: Variant) -> Iterator[Settings]:
+    def _targets(self, task: Task, footprint: int, variant: Variant) -> Iterator[TuningTarget]:
         """From the likeliest to the last resorts."""
         cost, stages = self.evaluator.costs[task], min(self.max_stages, variant.max_stages or self.max_stages)
         # Footprints of about one speed share what is tuned. Only rollout is sensitive to its share.
-        least, ratio = self.least_seconds(task, self.inventory.usable), 2 if cost.kind == "rollout" else 8
-        steps = int(math.log(self.least_seconds(task, footprint) / least, ratio) + 1e-9)
+        least, ratio = self.task_lower_bound(task, self.inventory.usable), 2 if cost.kind == "rollout" else 8
+        steps = int(math.log(self.task_lower_bound(task, footprint) / least, ratio) + 1e-9)
         memory_limit, trains = variant.memory_share * self._memory_limit, cost.kind == "train"
-        plain = Settings(cost, least * ratio ** (steps + 1 / 3), memory_limit, stages, variant.host_share)
+        plain = TuningTarget(cost, least * ratio ** (steps + 1 / 3), memory_limit, stages, variant.host_share)
         options, is_free = [plain], cost.kind != "rollout" and not variant.trainer
         if is_free and variant.uses_host is not False:
             on_host = plain._replace(optimizer_on_cpu=trains, weights_on_cpu=not trains)
@@ -193,15 +197,15 @@ class FreeSpace(Space):
             sizes = cost.tp_sizes(max(pool.gpus.shape[1] for pool in self.inventory.pools(footprint)))
             yield from (option._replace(sequence_parallel=size) for size in sizes[1:] for option in options)
 
-    def _may_help(self, settings: Settings, placement: Placement, best: Ranked) -> bool:
+    def _may_help(self, target: TuningTarget, placement: Placement, best: ScoredLayout) -> bool:
         """Saving memory costs time, so it helps only where memory is short."""
         violation, seconds, layout = best
-        if violation or settings.sequence_parallel > 1 or settings.weights_on_cpu:
+        if violation or target.sequence_parallel > 1 or target.weights_on_cpu:
             return bool(violation)
-        if settings.cost.kind == "forward":  # streamed weights spare an offload, if they arrive in time
-            return seconds > 1.1 * self.least_seconds(placement.unit[0], layout.mask)
+        if target.cost.kind == "forward":  # streamed weights spare an offload, if they arrive in time
+            return seconds > 1.1 * self.task_lower_bound(placement.unit[0], layout.mask)
         configs = [group.config for group in layout.groups]
-        is_full = layout.utilization > 0.97 * settings.memory_limit
+        is_full = layout.utilization > 0.97 * target.memory_limit
         has_idle_gpus = layout.mask != placement.footprint
         waits_for_gradients = seconds > 1.3 * layout.compute_seconds  # which longer chains would spare
         is_cramped = any(config.recompute or (is_full and config.micro_batch == 1) for config in configs)
@@ -213,7 +217,7 @@ def _variant(placement: Placement) -> Variant:
     return placement.variant
 
 
-def _rank(task: Task, ranked: Ranked) -> tuple[float, float]:
+def _rank(task: Task, ranked: ScoredLayout) -> tuple[float, float]:
     violation, seconds, layout = ranked
     return violation, seconds + offload_seconds(task, layout)
 
@@ -223,15 +227,17 @@ def _variants(task: Task, style: Style) -> list[Variant]:
     first, kind = Variant(style), KINDS[task]
     variants = [first]
     if style == "free" and kind == "train":
-        variants.append(first._replace(thorough=True))
+        variants.append(first._replace(local_search=True))
     if style == "even":
-        others = product(range(1, 1 + _RUNNERS_UP), (1.0, _LEAN_SHARES[0]) if kind == "train" else (1.0,))
+        others = product(
+            range(1, 1 + _RUNNERS_UP), (1.0, _LOW_MEMORY_SHARES[0]) if kind == "train" else (1.0,)
+        )
         variants += [first._replace(rank=rank, memory_share=share, uses_host=False) for rank, share in others]
     if kind != "rollout":
         variants.append(first._replace(uses_host=False))
     if kind == "train":
         variants.append(first._replace(uses_host=True))
-    shares = _LEAN_SHARES[:1] if kind == "train" else _LEAN_SHARES
+    shares = _LOW_MEMORY_SHARES[:1] if kind == "train" else _LOW_MEMORY_SHARES
     variants += [first._replace(memory_share=share, uses_host=False) for share in shares]
     if kind != "train":
         variants += [first._replace(host_share=share) for share in _HOST_SHARES]

@@ -48,12 +48,12 @@ def shardings(cost: TaskCost, topology: Topology, gpus: Ints, fixed: Fixed) -> I
     yield ("optimizer", count) if cost.kind == "train" and many else ("none", 1)
     if cost.kind != "rollout" and many and fixed.expert_parallel == 1:
         # Over the replicas on one node, on two, on four, and over all.
-        local = math.gcd(*(rows.stop for rows in like_rows(topology.node_of[gpus])))
+        local = math.gcd(*(rows.stop for rows in equal_row_runs(topology.node_of[gpus])))
         sizes = sorted(own for own in {local, 2 * local, 4 * local, count} if own > 1 and count % own == 0)
         yield from (("full", size) for size in sizes or [1])
 
 
-def like_rows(traits: Ints, unit: int = 1) -> list[slice]:
+def equal_row_runs(traits: Ints, unit: int = 1) -> list[slice]:
     """The runs of rows, taken `unit` at a time, that are the same in every column."""
     units = traits.reshape(len(traits) // unit, -1)
     changes = (np.flatnonzero((units[1:] != units[:-1]).any(axis=1)) + 1) * unit

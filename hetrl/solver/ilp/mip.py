@@ -24,12 +24,12 @@ _GRACE_SECONDS = 0.5  # that a solver may go on once it has been told to stop, b
 _HEURISTICS = ("rins", "rens", "root_reduced_cost", "feasibility_jump")
 _HIGHS_OPTIONS: dict[str, object] = {f"mip_heuristic_run_{name}": False for name in _HEURISTICS}
 _HIGHS_OPTIONS |= {"mip_heuristic_effort": 0.0, "presolve": "off", "mip_detect_symmetry": False}
-# Any solution is scored at once, since a better plan prunes more rows than the solver would.
+# Any solution is scored at once, since a better plan prunes more choices than the solver would.
 _HIGHS_OPTIONS |= {"mip_max_improving_sols": 1, "mip_feasibility_tolerance": 1e-8}
 _STATUS = highspy.HighsModelStatus
 
 
-def weighted(variables: Iterable[Linear], weights: Iterable[float]) -> Linear:
+def dot(variables: Iterable[Linear], weights: Iterable[float]) -> Linear:
     """Of variables that each appear once. It is far quicker than adding them up."""
     return pulp.LpAffineExpression([term for term in zip(variables, weights, strict=True) if term[1]])
 
@@ -38,26 +38,26 @@ class Mip:
     """Minimises. After `solve`, no solution is under `bound`, which is infinite if there is none."""
 
     def __init__(self, solver: str, budget: Budget, gap: float, relaxed: bool = False) -> None:
-        """A `relaxed` one has no whole numbers, and its solution has prices."""
+        """A `relaxed` one has no integers, and its solution has prices."""
         self._solver, self._budget, self._relaxed = solver, budget, relaxed
         self._problem, self._variables = pulp.LpProblem("plan", pulp.LpMinimize), 0
         self.bound, self.gap = 0.0, gap
 
-    def number(self, most: float | None = None, whole: bool = False) -> Linear:
+    def add_var(self, most: float | None = None, integer: bool = False) -> Linear:
         self._variables += 1
-        category = pulp.LpInteger if whole and not self._relaxed else pulp.LpContinuous
+        category = pulp.LpInteger if integer and not self._relaxed else pulp.LpContinuous
         return self._problem.add_variable(f"x{self._variables}", 0, most, category)
 
-    def binary(self) -> Linear:
-        return self.number(1, whole=True)
+    def add_binary(self) -> Linear:
+        return self.add_var(1, integer=True)
 
-    def named(self, expression: Linear, whole: bool = False) -> Linear:
+    def add_aux_var(self, expression: Linear, integer: bool = False) -> Linear:
         """A variable for a long sum, which keeps the constraints that use it short."""
-        variable = self.number(1 if whole else None, whole)
-        self.require(expression == variable)
+        variable = self.add_var(1 if integer else None, integer)
+        self.constrain(expression == variable)
         return variable
 
-    def require(self, constraint: Linear) -> Linear:
+    def constrain(self, constraint: Linear) -> Linear:
         self._budget.check()
         self._problem += constraint
         return constraint

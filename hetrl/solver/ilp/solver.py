@@ -8,17 +8,17 @@ from hetrl.cost.floor import cannot_fit, floor_price, floor_seconds
 from hetrl.cost.residency import peaks
 from hetrl.cost.schedule import ancestors
 from hetrl.solver.budget import Budget
-from hetrl.solver.ilp.menu import Menu
+from hetrl.solver.ilp.column_pool import ColumnPool
 from hetrl.solver.ilp.mip import Mip
 from hetrl.solver.ilp.programme import Programme
-from hetrl.solver.ilp.tables import Tables
+from hetrl.solver.ilp.tables import ColumnTables
 from hetrl.solver.incumbent import Incumbent
 from hetrl.solver.problem import TOLERANCE, Bound, Options, Problem, SearchResult, Solver
 from hetrl.solver.space import Candidate, Solution, Space
 
 _WARM_START_SHARE = 0.5
 _FIRST_STEP = 0.006  # of the cutoff above the bound
-_FEW_OPTIONS = 400  # each of which then has a row to itself
+_FEW_OPTIONS = 400  # each of which is then a choice by itself
 _LONGEST = 1e4  # no step is so many times its slowest task, however slow its links
 _WORTH_PRUNING = 0.9  # another round is worth its time while one leaves no more than this share
 
@@ -32,7 +32,7 @@ class IlpSolver:
         evaluator, options = problem.evaluator, problem.options
         result, incumbent = SearchResult(evaluator), Incumbent(options)
         if options.warm_start:
-            with budget.share(_WARM_START_SHARE):
+            with budget.time_slice(_WARM_START_SHARE):
                 result = self._heuristic.solve(problem, budget)
         if result.best:
             incumbent.offer(result.best)
@@ -59,7 +59,9 @@ def relaxed_bound(space: Space, options: Options, best: Solution, budget: Budget
     """From the programme's relaxation alone."""
     prover = Prover(space, 0.0, options, Incumbent(options), 0.0)
     with budget.phase("bound"):
-        prover.pruned(Menu.of(Tables(space, 0.0, best.step.seconds)), best.step.seconds, has_syncs=False)
+        prover.pruned(
+            ColumnPool.of(ColumnTables(space, 0.0, best.step.seconds)), best.step.seconds, has_syncs=False
+        )
     return space.bound(prover.bound, 0.0, options.goal) if prover.bound else None
 
 
@@ -93,42 +95,42 @@ class Prover:
             known = incumbent.fastest
             horizon = known.step.seconds if known and self._counts(known) else math.inf
         with self._budget.phase("ilp, building columns"):
-            menu = Menu.of(Tables(self._space, self._violation, horizon))
-            self._longest = _LONGEST * float(menu.tables.options.seconds.max(initial=0))
+            pool = ColumnPool.of(ColumnTables(self._space, self._violation, horizon))
+            self._longest = _LONGEST * float(pool.tables.options.seconds.max(initial=0))
             dearest = self._longest * max(1.0, self._space.price(self._space.inventory.usable))
             # With no plan to beat, any will do, though a near cutoff is quicker to search.
             for cutoff in (1.5 * self._bound, 8 * self._bound, dearest):
                 while self._bound < cutoff and self._target(incumbent.fastest) == math.inf:
-                    self._search(menu, cutoff, math.inf)
+                    self._search(pool, cutoff, math.inf)
             self._bound = self._bound if self._bound < dearest else math.inf
             while goal := next(
                 (own for own in (incumbent.fastest, incumbent.simplest()) if not self.proves(own)), None
             ):
-                self._search(menu, self._target(goal))
+                self._search(pool, self._target(goal))
         return self.proves(incumbent.fastest)
 
-    def pruned(self, menu: Menu, cutoff: float, has_syncs: bool = True) -> Menu:
+    def pruned(self, pool: ColumnPool, cutoff: float, has_syncs: bool = True) -> ColumnPool:
         """By the relaxation's reduced costs: at first without the syncs, which are dear to work out."""
         horizon, size = self._horizon(cutoff), math.inf
-        menu = menu.within(horizon, has_syncs)
-        while menu.sets and menu.size < _WORTH_PRUNING * size:
-            size = menu.size if has_syncs else math.inf
+        pool = pool.pruned_by_horizon(horizon, has_syncs)
+        while pool.sets and pool.size < _WORTH_PRUNING * size:
+            size = pool.size if has_syncs else math.inf
             mip = Mip("highs", self._budget, self._options.gap / 2, relaxed=True)
-            programme = Programme(mip, menu, self._goal, horizon, self._full_gpus)
+            programme = Programme(mip, pool, self._goal, horizon, self._full_gpus)
             if not mip.solve(programme.objective) and mip.bound < math.inf:
-                return menu
+                return pool
             self._bound = max(self._bound, min(cutoff, mip.bound * horizon))
             if self._bound >= cutoff:
-                return Menu(menu.tables, [], [])
+                return ColumnPool(pool.tables, [], [])
             slack, (costs, extras) = cutoff / horizon - mip.bound + TOLERANCE, programme.reduced_costs()
             tables = [
                 np.where(extra <= slack, own.table, math.inf)
-                for own, extra in zip(menu.pairs, extras, strict=True)
+                for own, extra in zip(pool.pairs, extras, strict=True)
             ]
-            menu = menu.restricted(costs <= slack, tables)
-            menu, has_syncs = menu if has_syncs else menu.within(horizon, with_syncs=True), True
-        self._bound = self._bound if menu.sets else max(self._bound, cutoff)
-        return menu
+            pool = pool.filtered(costs <= slack, tables)
+            pool, has_syncs = pool if has_syncs else pool.pruned_by_horizon(horizon, with_syncs=True), True
+        self._bound = self._bound if pool.sets else max(self._bound, cutoff)
+        return pool
 
     def _target(self, solution: Solution | None) -> float:
         """The bound that would prove it optimal."""
@@ -148,49 +150,49 @@ class Prover:
         cheapest = min(machine.price_per_hour or 0.0 for machine in self._space.evaluator.topology.machines)
         return min(self._goal.limit, self._longest, 3600 * cutoff / cheapest if cheapest else math.inf)
 
-    def _search(self, everything: Menu, cutoff: float, step: float = _FIRST_STEP) -> None:
+    def _search(self, everything: ColumnPool, cutoff: float, step: float = _FIRST_STEP) -> None:
         """Raise the bound to `cutoff`, or find a better plan than the fastest.
 
-        Few rows are left under a cutoff near the bound, so it rises from there in ever larger steps.
+        Few choices are left under a cutoff near the bound, so it rises from there in ever larger steps.
         """
         before = self._incumbent.fastest
         everything = self.pruned(everything, cutoff, has_syncs=False)
         while self._bound < cutoff and self._incumbent.fastest is before:
-            menu, trial, step = everything, max(self._bound, cutoff / 2) * (1 + step), 2.5 * step
+            pool, trial, step = everything, max(self._bound, cutoff / 2) * (1 + step), 2.5 * step
             trial = cutoff if trial * (1 + step / 5) > cutoff else trial
             while self._bound < trial and self._incumbent.fastest is before:
                 self._budget.check()
-                menu = self.pruned(menu.split(self._split), trial)
-                if len(menu.sets) < sum(map(len, menu.sets)) <= _FEW_OPTIONS:
-                    self._split.update(int(own[0]) for own in menu.sets)
-                elif menu.sets:
+                pool = self.pruned(pool.split(self._split), trial)
+                if len(pool.sets) < sum(map(len, pool.sets)) <= _FEW_OPTIONS:
+                    self._split.update(int(own[0]) for own in pool.sets)
+                elif pool.sets:
                     with self._budget.phase("ilp, solving"):
-                        self._solve(menu, trial)
+                        self._solve(pool, trial)
 
-    def _solve(self, menu: Menu, cutoff: float) -> None:
+    def _solve(self, pool: ColumnPool, cutoff: float) -> None:
         """Score and exclude solutions until there is none, or the programme has something to learn."""
-        horizon, columns = self._horizon(cutoff), [int(menu.tables.column_of[own[0]]) for own in menu.sets]
+        horizon, columns = self._horizon(cutoff), [int(pool.tables.column_of[own[0]]) for own in pool.sets]
         mip = Mip(self._options.mip_solver, self._budget, self._options.gap / 2)
-        programme = Programme(mip, menu, self._goal, horizon, self._full_gpus)
-        mip.require(programme.objective <= cutoff / horizon)
+        programme = Programme(mip, pool, self._goal, horizon, self._full_gpus)
+        mip.constrain(programme.objective <= cutoff / horizon)
         before, excluded = (self._incumbent.cutoff, len(self._full_gpus)), 0
-        alone = {row: column for row, column in enumerate(columns) if len(menu.sets[row]) == 1}
+        alone = {choice: column for choice, column in enumerate(columns) if len(pool.sets[choice]) == 1}
         while (self._incumbent.cutoff, len(self._full_gpus)) == before:
             for scored in self._scored[excluded:]:
                 if set(scored) <= set(alone.values()):
-                    programme.exclude([row for row, column in alone.items() if column in scored], len(scored))
+                    programme.exclude([own for own, column in alone.items() if column in scored], len(scored))
             excluded = len(self._scored)
             try:
-                rows = programme.chosen() if mip.solve(programme.objective, cutoff / horizon) else []
+                choices = programme.chosen() if mip.solve(programme.objective, cutoff / horizon) else []
             finally:
                 self._bound = max(self._bound, min(cutoff, mip.bound * horizon))
-            if rows:
-                self._score(menu.tables, [columns[row] for row in rows])
-                self._split.update(int(menu.sets[row][0]) for row in rows)
-            if not rows or not alone.keys() >= set(rows):
+            if choices:
+                self._score(pool.tables, [columns[choice] for choice in choices])
+                self._split.update(int(pool.sets[choice][0]) for choice in choices)
+            if not choices or not alone.keys() >= set(choices):
                 return
 
-    def _score(self, tables: Tables, columns: list[int]) -> None:
+    def _score(self, tables: ColumnTables, columns: list[int]) -> None:
         """In every order."""
         space, topology = self._space, self._space.evaluator.topology
         masks = {task: own.mask for column in columns for task, own in tables.layouts[column].items()}

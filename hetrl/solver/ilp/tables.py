@@ -16,41 +16,42 @@ from hetrl.solver.space import Placement, Space
 from hetrl.spec.workload import Task
 
 
-class Rows(NamedTuple):
+class OptionArrays(NamedTuple):
     """Each field has a row for each option, or for each set of options with the least of their figures."""
 
     seconds: Floats  # by task; 0 for those of other units
     uses: NDArray[np.uint8]  # by GPU, with a bit for each task
-    ranks: Floats  # by cell: its unit's weight in the order of twins, where it is in the footprint
+    ranks: Floats  # by cell: its unit's weight in the order of symmetric cells, where it is in the footprint
     resident: Floats  # as shares of each GPU, as is the next
     running: Floats  # beside that, for its most demanding task
     on_host: Floats  # as shares of each host
 
 
 class Pairs(NamedTuple):
-    """A time for each pair of rows of two tasks: a weight sync, or what both trainers take together."""
+    """A time for each pair of choices of two tasks: a weight sync, or what both trainers take together."""
 
-    first: Task
-    second: Task
-    firsts: Ints
-    seconds: Ints
+    left: Task
+    right: Task
+    lefts: Ints
+    rights: Ints
     table: Floats  # infinite for a pair that is ruled out
 
 
-class Tables:
-    """An option is a column with a choice of the tasks that it offloads."""
+class ColumnTables:
+    """An option is a column with the tasks that it offloads."""
 
     def __init__(self, space: Space, violation: float, horizon: float) -> None:
         """Of the columns within that violation of memory, which might be part of a step within `horizon`."""
         self.space, self.tasks, self.violation = space, list(space.evaluator.costs), violation
         self.placements: list[Placement] = []
         self.layouts: list[Mapping[Task, Layout]] = []
-        found = [(len(self.layouts) - 1, row) for own in self._columns(horizon) for row in self._rows(own)]
+        found = [(len(self.layouts) - 1, row) for own in self._columns(horizon) for row in self._options(own)]
         self.column_of: Ints = np.array([column for column, _ in found], np.intp)
-        self.options = Rows._make(np.array([row[at] for _, row in found]) for at in range(len(Rows._fields)))
+        fields = range(len(OptionArrays._fields))
+        self.options = OptionArrays._make(np.array([row[field] for _, row in found]) for field in fields)
         self._syncs: dict[tuple[Task, Task], tuple[Ints, Ints, Receivers, Floats]] = {}
 
-    def alike(self) -> list[Ints]:
+    def grouped_by_gpus(self) -> list[Ints]:
         """The options in sets that give the same tasks the same GPUs, each from its quickest."""
         sets: dict[bytes, list[int]] = {}
         for option in sorted(range(len(self.column_of)), key=lambda own: self.options.seconds[own].sum()):
@@ -58,13 +59,13 @@ class Tables:
             sets.setdefault(key, []).append(option)
         return [np.array(options) for options in sets.values()]
 
-    def merged(self, sets: Sequence[Ints]) -> Rows:
+    def merged(self, sets: Sequence[Ints]) -> OptionArrays:
         options, starts = np.concatenate(sets), _starts(sets)
-        return Rows._make(np.minimum.reduceat(field[options], starts) for field in self.options)
+        return OptionArrays._make(np.minimum.reduceat(field[options], starts) for field in self.options)
 
     def syncs(self, pairs: Pairs, sets: Sequence[Ints]) -> Floats:
         """The least sync between the options of each pair of sets that is not ruled out."""
-        trainer, user = pairs.first, pairs.second
+        trainer, user = pairs.left, pairs.right
         if (trainer, user) not in self._syncs:
             (senders, sources), (takers, users) = self._distinct(trainer), self._distinct(user)
             unknown = np.full((len(sources), len(users)), math.nan)
@@ -77,18 +78,18 @@ class Tables:
         senders, takers, receivers, known = self._syncs[trainer, user]
         table = np.full(pairs.table.shape, math.inf)
         has_more = len(self.space.evaluator.weight_users[trainer]) > 1
-        for row, allowed in zip(range(len(table)), np.isfinite(pairs.table), strict=True):
-            if not (partners := [sets[place] for place in pairs.seconds[allowed].tolist()]):
+        for choice, allowed in zip(range(len(table)), np.isfinite(pairs.table), strict=True):
+            if not (partners := [sets[place] for place in pairs.rights[allowed].tolist()]):
                 continue
             wanted = takers[self.column_of[np.concatenate(partners)]]
-            for column in np.unique(self.column_of[sets[pairs.firsts[row]]]).tolist():
+            for column in np.unique(self.column_of[sets[pairs.lefts[choice]]]).tolist():
                 self.space.budget.check()
                 own = known[senders[column]]
                 if len(new := np.unique(wanted[np.isnan(own[wanted])])):
                     some = Receivers._make(field[new] for field in receivers)
                     own[new] = weight_sync_table(self.layouts[column][trainer], some, has_more)
                 least = np.minimum.reduceat(own[wanted], _starts(partners))
-                table[row, allowed] = np.minimum(table[row, allowed], least)
+                table[choice, allowed] = np.minimum(table[choice, allowed], least)
         return table
 
     def _distinct(self, task: Task) -> tuple[Ints, list[int]]:
@@ -108,7 +109,7 @@ class Tables:
         space, seen = self.space, set()
         for unit in dict.fromkeys(unit for units in space.groupings for unit in units):
             for placement in space.placements(unit):
-                is_hopeless = space.least_step(placement) > horizon
+                is_hopeless = space.step_lower_bound(placement) > horizon
                 if (
                     is_hopeless
                     or not (column := space.column(placement))
@@ -123,16 +124,18 @@ class Tables:
                     self.layouts.append(space.exact_layouts(placement))
                     yield column.offload
 
-    def _rows(self, given: Mapping[Task, bool]) -> Iterator[Rows]:
+    def _options(self, given: Mapping[Task, bool]) -> Iterator[OptionArrays]:
         """Of the last column. A task with no state on its GPUs has nothing to offload."""
         space, layouts, (unit, footprint, _) = self.space, self.layouts[-1], self.placements[-1]
         topology = space.evaluator.topology
-        ranks = np.array([float(space.twin_rank(unit) * bool(footprint & cell)) for cell in space.cells()])
-        choices = (
+        ranks = np.array(
+            [float(space.symmetry_weight(unit) * bool(footprint & cell)) for cell in space.cells()]
+        )
+        offloads = (
             [given[task]] if task in given else [False, True][: 1 + bool(layout.host_copy_seconds)]
             for task, layout in layouts.items()
         )
-        for flags in product(*choices):
+        for flags in product(*offloads):
             offloaded = {task for task, flag in zip(layouts, flags, strict=True) if flag}
             seconds, uses = np.zeros(len(self.tasks)), np.zeros(len(topology.names), np.uint8)
             resident, running, on_host = np.zeros((3, len(topology.names)))
@@ -143,7 +146,9 @@ class Tables:
                 resident += 0 if use.always is None else use.always
                 running, on_host = np.maximum(running, use.while_running), on_host + use.on_host
             hosts = np.add.reduceat(on_host, topology.first_gpus) / topology.host_memory
-            yield Rows(seconds, uses, ranks, resident / topology.memory, running / topology.memory, hosts)
+            yield OptionArrays(
+                seconds, uses, ranks, resident / topology.memory, running / topology.memory, hosts
+            )
 
 
 def _starts(sets: Sequence[Ints]) -> Ints:

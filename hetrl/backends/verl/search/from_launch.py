@@ -78,7 +78,7 @@ class LaunchPlanner(EitherVerlBackend):
 
     def best_launch(self, options: Options, budget: Budget) -> tuple[SearchResult, EvaluatedLaunch]:
         """Raises `NoFitError` if no layout is found with which the launch starts and fits."""
-        with budget.share(_SEARCH_SHARE):
+        with budget.time_slice(_SEARCH_SHARE):
             result = self.search(self.wanted, options, budget)
         best, goal = self._on_familiar_pools(result, options), options.goal
         if best and best.step.fits != "no":

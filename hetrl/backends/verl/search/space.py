@@ -21,7 +21,7 @@ from hetrl.cost.residency import peaks
 from hetrl.errors import InputError
 from hetrl.solver.budget import Budget
 from hetrl.solver.problem import Tasks
-from hetrl.solver.space import Built, Column, Placement, Solution, Space, Style, Unit
+from hetrl.solver.space import BuiltColumn, Column, Placement, Solution, Space, Style, Unit
 from hetrl.spec.workload import Task
 
 _MOST_STAGES = 32
@@ -93,10 +93,10 @@ class VerlSpace(Space):
             found += [first._replace(order=order) for order in (1, 2)] * uses_megatron(self.evaluator)
         return found
 
-    def variant_elsewhere(self, placement: Placement, style: Style) -> Variant:
+    def variant_after_move(self, placement: Placement, style: Style) -> Variant:
         return Variant(style)
 
-    def build(self, placement: Placement) -> Built | None:
+    def build(self, placement: Placement) -> BuiltColumn | None:
         unit, footprint, variant = placement
         assert isinstance(variant, Variant)
         if variant.resident and not self._offload_matters(placement._replace(variant=Variant(variant.style))):
@@ -178,7 +178,9 @@ class VerlSpace(Space):
     def _cuts(self, hosts: Sequence[Host]) -> Iterator[tuple[list[Host], list[Host]]]:
         """The reward model's GPUs and the rest: from either end, and about as many as its work needs."""
         total = gpu_count(hosts)
-        rollout, reward = (self.least_seconds(task, self.inventory.usable) for task in ("rollout", "reward"))
+        rollout, reward = (
+            self.task_lower_bound(task, self.inventory.usable) for task in ("rollout", "reward")
+        )
         fair = total * reward / (rollout + reward)
         sizes = {size for size in (1, 2, 4, *range(8, total, max(4, total // 64 * 4))) if size < total}
         nearest = sorted(sizes, key=lambda size: abs(math.log(size / fair)))[:2]

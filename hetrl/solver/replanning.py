@@ -38,11 +38,11 @@ def kept_tasks(evaluator: Evaluator, earlier: Plan) -> Tasks | None:
         whole = [replica for replica in task.replicas if all(gpu in topology.index for gpu in replica.gpus)]
         if not whole or any(replica.tokens for replica in whole):
             return None
-        kept[name] = task if len(whole) == len(task.replicas) else _shared_out(topology, cost, task, whole)
+        kept[name] = task if len(whole) == len(task.replicas) else _rebalanced(topology, cost, task, whole)
     return kept
 
 
-def _shared_out(topology: Topology, cost: TaskCost, task: TaskPlan, replicas: list[Replica]) -> TaskPlan:
+def _rebalanced(topology: Topology, cost: TaskCost, task: TaskPlan, replicas: list[Replica]) -> TaskPlan:
     """With its batch divided among `replicas` alone."""
     choices = written_choices(task.model_copy(update={"replicas": replicas}))
     groups = read_layout(topology, cost, replicas, choices).groups
