@@ -8,7 +8,8 @@ from hetrl.cost.constraints import check_constraints, names_in
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError
-from hetrl.solver.problem import SOLVERS, Goal, Objective, Options, SolverName
+from hetrl.solver.goal import Goal, Objective
+from hetrl.solver.problem import SOLVERS, Options, SolverName
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.fields import read_choice, read_flag, read_number, read_text, read_whole

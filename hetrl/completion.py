@@ -12,9 +12,8 @@ from hetrl.cost.plan_tasks import ReplicaChoice, gpu_rows, planned_cost, read_la
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
 from hetrl.solver.columns.tuning import Fixed, Tuned, equal_row_runs, shardings, tune
-from hetrl.solver.problem import Tasks
 from hetrl.solver.space import task_orders
-from hetrl.spec.plan import TaskPlan
+from hetrl.spec.plan import TaskPlan, Tasks
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import TRAINING_TASKS, Task
 

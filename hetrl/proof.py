@@ -8,7 +8,7 @@ from typing import Any
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.floor import floor_price, floor_seconds
 from hetrl.cost.price import price_per_second
-from hetrl.solver.problem import TOLERANCE, Bound, Goal
+from hetrl.solver.goal import TOLERANCE, Bound, Goal
 from hetrl.spec.plan import Search, TaskPlan
 from hetrl.spec.workload import Task
 

@@ -17,7 +17,7 @@ from hetrl.cost.topology import Floats, indexes_of
 from hetrl.cost.weight_sync import WEIGHT_USERS
 from hetrl.solver.budget import Budget
 from hetrl.solver.cells import union
-from hetrl.solver.problem import Goal
+from hetrl.solver.goal import Goal
 from hetrl.solver.space import Candidate, Placement, Space, Unit
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.load import Source

@@ -6,7 +6,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from hetrl.api import limits
 from hetrl.errors import InputError
-from hetrl.solver.problem import Objective, SolverName
+from hetrl.solver.goal import Objective
+from hetrl.solver.problem import SolverName
 from hetrl.spec.base import Spec
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.comparison import Comparison

@@ -10,13 +10,13 @@ from hetrl.cost.software import Software
 from hetrl.errors import InputError
 from hetrl.solver.budget import Budget
 from hetrl.solver.columns.space import PerTaskSpace
-from hetrl.solver.problem import Options, Problem, SearchResult, Tasks
+from hetrl.solver.problem import Options, Problem, SearchResult
 from hetrl.solver.replanning import kept_tasks
 from hetrl.solver.solve import solver_named
 from hetrl.solver.space import Space
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
-from hetrl.spec.plan import Plan
+from hetrl.spec.plan import Plan, Tasks
 from hetrl.spec.workload import Workload
 
 WORTH_MOVING = 0.005

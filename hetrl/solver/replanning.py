@@ -8,10 +8,9 @@ from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
 from hetrl.solver.cells import union
 from hetrl.solver.columns.shares import balanced_shares
-from hetrl.solver.problem import Tasks
 from hetrl.solver.restrictions import Start
 from hetrl.solver.space import Space
-from hetrl.spec.plan import Plan, Replica, TaskPlan
+from hetrl.spec.plan import Plan, Replica, TaskPlan, Tasks
 
 
 def earlier_starts(space: Space, earlier: Plan) -> Iterator[Start]:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from hetrl.cost.floor import cannot_fit
 from hetrl.solver.budget import Budget
+from hetrl.solver.goal import Goal
 from hetrl.solver.hybrid import HybridSearch
 from hetrl.solver.incumbent import Incumbent
-from hetrl.solver.problem import Goal, Problem, SearchResult, Solver, SolverName
+from hetrl.solver.problem import Problem, SearchResult, Solver, SolverName
 from hetrl.solver.replanning import earlier_starts
 from hetrl.solver.restrictions import BASELINES, Restriction
 from hetrl.solver.space import Solution

@@ -28,7 +28,8 @@ from hetrl.cost.schedule import Predecessors, ancestors, makespan
 from hetrl.cost.topology import indexes_of
 from hetrl.solver.budget import Budget
 from hetrl.solver.cells import Inventory, ideal_rate, union
-from hetrl.solver.problem import Bound, Goal, Tasks
+from hetrl.solver.goal import Bound, Goal
+from hetrl.spec.plan import Tasks
 from hetrl.spec.wording import counted
 from hetrl.spec.workload import NEEDS, TRAINING_TASKS, Task
 

@@ -11,7 +11,7 @@ import numpy as np
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.schedule import makespan
 from hetrl.solver.cells import union
-from hetrl.solver.problem import Goal
+from hetrl.solver.goal import Goal
 from hetrl.solver.space import Candidate, Column, Placement, Space
 from hetrl.spec.workload import Task
 

@@ -141,6 +141,9 @@ class SavedLaunch(Spec):
     digest: str  # of the workload and the tasks that the changes were made for
 
 
+Tasks = dict[Task, TaskPlan]
+
+
 class Plan(Spec):
     """Stands alone: it opens and evaluates anywhere, offline."""
 

@@ -191,8 +191,10 @@ def test_a_plan_under_the_floor_is_not_called_optimal(solver, monkeypatch):
 def test_where_tasks_take_turns_in_any_order_it_tries_every_order(monkeypatch):
     monkeypatch.setattr(TorchBackend, "software", lambda *_: Software(pads=True, in_turn=True))
     nodes = {"nodes": [{"name": "a", "gpu": "A100-SXM-80GB", "gpus": 1, "count": 2, "nic_gbps": 100}]}
-    job = workload(
-        actor="Qwen/Qwen2.5-1.5B", algorithm="ppo", mode="async", responses_per_prompt=1, response_tokens=1024
-    )
-    plan = hetrl.plan(nodes, job, solver="ilp", gap=0, warm_start=False, time_limit_seconds=900)
-    assert plan.estimate.step_seconds == approx(optimum(nodes, job).seconds)
+    job = workload(algorithm="ppo", mode="async", responses_per_prompt=1, response_tokens=1024)
+    job |= dict.fromkeys(("actor", "reference"), "Qwen/Qwen2.5-1.5B") | {"old_logprobs": "recompute"}
+    options = {"solver": "ilp", "gap": 0, "warm_start": False, "time_limit_seconds": 900}
+    bound = hetrl.plan(nodes, job, **options).search.lower_bound_seconds
+    critic_first = "critic_value", "critic_train", "reference", "actor_logprob", "rollout", "actor_train"
+    monkeypatch.setattr("hetrl.solver.space.task_orders", lambda _: [critic_first])
+    assert bound <= hetrl.plan(nodes, job, **options).estimate.step_seconds

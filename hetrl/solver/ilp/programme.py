@@ -33,10 +33,10 @@ from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.schedule import ancestors
 from hetrl.cost.topology import Floats, bit_mask
 from hetrl.solver.cells import union
+from hetrl.solver.goal import Goal
 from hetrl.solver.ilp.column_pool import ColumnPool
 from hetrl.solver.ilp.mip import Linear, Mip, dot
 from hetrl.solver.ilp.tables import Pairs
-from hetrl.solver.problem import Goal
 from hetrl.spec.workload import TRAINING_TASKS, Task
 
 _ROUNDING = 1e-6

@@ -8,12 +8,13 @@ from hetrl.cost.floor import cannot_fit, floor_price, floor_seconds
 from hetrl.cost.residency import peaks
 from hetrl.cost.schedule import ancestors
 from hetrl.solver.budget import Budget
+from hetrl.solver.goal import TOLERANCE, Bound
 from hetrl.solver.ilp.column_pool import ColumnPool
 from hetrl.solver.ilp.mip import Mip
 from hetrl.solver.ilp.programme import Programme
 from hetrl.solver.ilp.tables import ColumnTables
 from hetrl.solver.incumbent import Incumbent
-from hetrl.solver.problem import TOLERANCE, Bound, Options, Problem, SearchResult, Solver
+from hetrl.solver.problem import Options, Problem, SearchResult, Solver
 from hetrl.solver.space import Candidate, Solution, Space
 
 _WARM_START_SHARE = 0.5

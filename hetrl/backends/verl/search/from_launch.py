@@ -22,7 +22,8 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.peak_memory import highest_peak
 from hetrl.errors import InputError, NoFitError
 from hetrl.solver.budget import Budget
-from hetrl.solver.problem import Bound, Goal, Options, SearchResult
+from hetrl.solver.goal import Bound, Goal
+from hetrl.solver.problem import Options, SearchResult
 from hetrl.solver.space import Solution, Unit
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine

@@ -20,8 +20,8 @@ from hetrl.cost.layout import Layout
 from hetrl.cost.residency import peaks
 from hetrl.errors import InputError
 from hetrl.solver.budget import Budget
-from hetrl.solver.problem import Tasks
 from hetrl.solver.space import BuiltColumn, Column, Placement, Solution, Space, Style, Unit
+from hetrl.spec.plan import Tasks
 from hetrl.spec.workload import Task
 
 _MOST_STAGES = 32
