@@ -21,7 +21,7 @@ from hetrl.solver.space import Candidate, Solution, Space
 from hetrl.solver.surrogate import Surrogate
 
 # The moves of each epoch of a default search over eight cells. A longer search repeats the last.
-EPOCHS = (200, 2000, 14000)
+EPOCHS = (200, 2000, 26000)
 _MOVES_PER_ARM = 200
 # Each halving's weight on how long the GPUs are busy, and its share of the effort. The weight leads it to
 # give each task the GPUs that suit it, though the step gains nothing until the tasks are balanced again.
@@ -31,7 +31,7 @@ _MOVES_PER_EVALUATION, _MOVES_PER_COLUMN = 40, 3
 _WORTH_PUBLISHING = 0.03  # before an epoch has ended, since looking for a simpler plan takes time
 _POPULATION = 4
 _LOCAL_SEARCH_GAIN = 0.05  # about the most that such a variant gains
-_LEAST_EFFORT = 0.05  # however few the cells, each has its variants
+_LEAST_EFFORT = 0.03  # however few the cells, each has its variants
 _EVOLUTION_SHARE, _LEAST_EVOLUTION = 0.15, 500
 _VARIED_SHARE = 0.4  # of the children. Only the evaluator sees the memory that a variant spares.
 _PATIENCE = 4  # epochs with no gain, after which a long search has converged
@@ -119,7 +119,7 @@ class HybridSearch:
 
     def run(self, effort: float) -> None:
         """With a share of the default effort. Where evaluations were asked for, they alone end it."""
-        size = 2 ** (len(self.moves.cells) - 6) * len(self.space.evaluator.costs) / 6
+        size = 2 ** (len(self.moves.cells) - 7) * len(self.space.evaluator.costs) / 6
         effort *= self.restriction.effort * max(_LEAST_EFFORT, self.space.effort * min(1.0, size))
         self._rank_starts()
         for moves in EPOCHS:
@@ -198,7 +198,9 @@ class HybridSearch:
         for _ in self.move_budget(effort):
             parent = self._population[int(len(self._population) * self.rng.random() ** 3)]
             child = self.mutate(parent.candidate, refine and self.rng.random() < 0.7)
-            if not self.space.is_coarse and self.rng.random() < _VARIED_SHARE:
+            if (
+                self.space.inventory.has_single_gpus or parent.step.violation
+            ) and self.rng.random() < _VARIED_SHARE:
                 child = self.moves.with_random_variant(
                     self.rng.choice((child or parent.candidate, parent.candidate))
                 )

@@ -48,7 +48,7 @@ def stage_limits(evaluator: Evaluator) -> list[int]:
 
 
 class VerlSpace(Space):
-    exclusive, effort = True, 0.35
+    exclusive, effort = True, 0.6
 
     def __init__(self, evaluator: Evaluator, budget: Budget, max_stages: int, pins: Pins) -> None:
         for error in foreign_workload(evaluator.workload):
