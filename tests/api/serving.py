@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx2
@@ -20,9 +21,11 @@ from hetrl.catalog.example import CLUSTER
 
 SPECS = {key: EXAMPLES["PlanRequest"][key] for key in ("cluster", "workload")}
 QUICK = SPECS | {"evaluations": 5}
+PROFILES = Path(__file__).parents[2] / "profiles"
+# Six tasks on eight unlike nodes, with no gap allowed.
 ENDLESS = {
-    "cluster": yaml.safe_load(CLUSTER.read_text()),
-    "workload": SPECS["workload"] | {"actor": "Qwen/Qwen3-8B", "prompts_per_step": 1024},
+    "cluster": yaml.safe_load((PROFILES / "clusters/multi-continent.yaml").read_text()),
+    "workload": yaml.safe_load((PROFILES / "workloads/qwen3-4b-ppo-async.yaml").read_text()),
     "evaluations": 299,
     "solver": "ilp",
     "gap": 0,

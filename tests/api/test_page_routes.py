@@ -8,7 +8,7 @@ from hetrl.api.page import static_files
 from hetrl.api.spec_lines import line_of
 from hetrl.arguments import read_job
 from hetrl.catalog.example import CLUSTER, EXAMPLES, WORKLOAD
-from hetrl.solver.solve import SOLVERS
+from hetrl.solver.problem import SOLVERS
 from hetrl.spec.limits import SPEC_SIZE
 from hetrl.spec.load import validated
 from tests.api.serving import ASYNC, TOKEN, TRAINABLE, in_process, problem, reaching

@@ -62,7 +62,7 @@ def test_of_like_nodes_it_takes_the_cheaper():
 def test_among_free_nodes_it_takes_the_quickest_plan():
     own = ("own", 1, {"price_per_hour": 0, "count": 9}), ("pair", 2, {"price_per_hour": 0, "count": 4})
     nodes = cluster(*own, ("rented", 8, {"price_per_hour": 30}))
-    plan = hetrl.plan(nodes, workload(prompts_per_step=2048), objective="cost", evaluations=10)
+    plan = hetrl.plan(nodes, workload(prompts_per_step=2048), objective="cost")
     assert len(nodes_of(plan)) == 13
     assert (plan.estimate.price_per_step, plan.search.gap) == (0, 0)
 

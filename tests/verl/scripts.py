@@ -1,5 +1,6 @@
 """Launches as people write them: each is an experiment, in one of several styles of script."""
 
+import re
 import shlex
 import subprocess
 from itertools import cycle
@@ -95,7 +96,9 @@ SCRIPTS = {name: script(name, style) for name, style in zip(EXPERIMENTS, cycle(S
 
 
 def arguments_from_bash(text, *given):
-    """What bash itself hands to verl, with a function in the place of Python."""
+    """What bash hands to verl under sbatch, with a function in the place of Python."""
+    if nodes := re.search(r"(?m)^#SBATCH --nodes=(\d+)", text):
+        text = f"SLURM_NNODES={nodes[1]}\n{text}"
     program = f'python3() {{ shift 2; printf "%s\\0" "$@" >&3; }}\nexec 3>&1 >/dev/null\n{text}'
     done = subprocess.run(
         ["bash", "-c", program, "launch", *given], capture_output=True, text=True, check=True
