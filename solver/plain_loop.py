@@ -83,8 +83,10 @@ class PlainLoop:
         scores: Tensor = self.models["reward"](**batch.inputs(slice(None))).logits[:, -batch.after :, 0]
         return scores.gather(1, batch.answered.sum(1, keepdim=True) - 1)[:, 0]
 
-    def learn(self, batch: Padded, rewards: Tensor, old: Tensor | None = None) -> dict[str, float]:
-        """One step. It gives the mean of each loss."""
+    def learn(
+        self, batch: Padded, rewards: Tensor, old: Tensor | None = None, stale: Tensor | None = None
+    ) -> dict[str, float]:
+        """One step. It gives the mean of each loss. `stale` is from an earlier policy that drew it."""
         settings, mask = self.settings, batch.answered
         with torch.no_grad():
             old = self.log_probabilities("actor", batch) if old is None else old
@@ -105,6 +107,8 @@ class PlainLoop:
             ratio = torch.exp((new - old[rows]) * mask[rows])
             limited = torch.clamp(ratio, 1 - settings.clip, 1 + settings.clip)
             terms = {"policy_loss": torch.max(-advantages[rows] * ratio, -advantages[rows] * limited)}
+            if stale is not None:
+                terms["policy_loss"] = terms["policy_loss"] * torch.exp(old - stale).clamp(max=2)[rows]
             if reference is not None:
                 terms["kl"] = torch.exp(reference[rows] - new) - (reference[rows] - new) - 1
             if values is not None:

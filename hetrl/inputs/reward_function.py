@@ -64,11 +64,11 @@ class RewardFunction:
 
     module: str  # or the absolute path of a file
     name: str
-    folders: Sequence[str] = ()  # in which to look for a module too
+    folders: tuple[str, ...] = ()  # in which to look for a module too
 
     def load(self) -> LoadedReward:
         path = Path(self.module)
-        folders = [str(path.parent)] if path.is_absolute() else self.folders
+        folders = (str(path.parent),) if path.is_absolute() else self.folders
         sys.path.extend(folder for folder in folders if folder not in sys.path)
         try:
             if path.is_absolute():
@@ -100,7 +100,7 @@ def find_reward_function(given: str, folders: Sequence[Path]) -> RewardFunction:
     module, name = split_name(given)
     if module.endswith(".py"):
         return RewardFunction(str(find_path(module, folders)), name)
-    return RewardFunction(module, name, [str(folder) for folder in folders])
+    return RewardFunction(module, name, tuple(map(str, folders)))
 
 
 @contextmanager

@@ -17,6 +17,7 @@ class Training(Spec):
     prompt_key: Text = "prompt"
     shuffle: Flag = True
     reward_function: Text | None = None
+    reward_timeout_seconds: Annotated[float, number(1e-3, 1e6)] = 300.0
     steps: _Steps | None = None
     checkpoint_every: _Steps = 10
     seed: Annotated[int, whole(0, 2**63 - 1)] = 0

@@ -18,11 +18,11 @@ from tests.api.serving import TRAINABLE, reaching, served, until
 
 DASHBOARD = "http://127.0.0.1:8265"
 REWARD = """
-import itertools, pathlib, ray, time
+import itertools, os, pathlib, time
 calls = itertools.count()
 
 def reward(response, answer):
-    assert "working_dir" not in ray.get_runtime_context().runtime_env  # nodes would delete each other's
+    assert "working_dir_files" not in os.getcwd()  # Ray's, which nodes would delete for each other
     if next(calls) == 2 * 8:  # the first of step 3
         while pathlib.Path(__file__).with_name("hold").exists():
             time.sleep(0.05)

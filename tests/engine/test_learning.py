@@ -6,13 +6,16 @@ import numpy as np
 import torch
 from pytest import approx
 
+from hetrl.backends.torch.engine.batch import Episode
 from hetrl.backends.torch.engine.losses import (
+    actor_loss,
     generalised_advantages,
     group_advantages,
     policy_terms,
     value_terms,
     whitened,
 )
+from hetrl.spec.training import Training
 
 
 def test_a_ratio_is_clipped_only_where_that_makes_the_loss_larger():
@@ -31,6 +34,18 @@ def test_the_mean_of_the_kl_term_is_the_divergence():
 def test_a_value_gains_nothing_by_leaving_its_old_one_far():
     terms = value_terms(torch.tensor([2.0, 2.0, 0.25]), torch.zeros(3), torch.tensor([3.0, -1, 1]), clip=0.5)
     assert terms["value_loss"].tolist() == approx([2.5**2 / 2, 3**2 / 2, 0.75**2 / 2])
+
+
+def test_a_stale_token_counts_by_its_probability_now_over_then_up_to_two():
+    then, now = np.log(np.array([[0.4, 0.2, 0.1], [0.1, 0.3, 0.9]], np.float32))
+    batch = [Episode(np.zeros(1), np.zeros(3), then, reward=4.0, weights_step=0)]
+
+    def advantages(outputs, stale):
+        return actor_loss(batch, outputs, 1, Training(), stale).columns["advantages"][0].tolist()
+
+    assert advantages({"actor_logprob": [now]}, stale=True) == approx([1, 6, 8])
+    assert advantages({"actor_logprob": [now]}, stale=False) == [4, 4, 4]
+    assert advantages({}, stale=True) == [4, 4, 4]  # the ratio is then to the policy that drew them
 
 
 def test_group_advantages():

@@ -26,25 +26,18 @@ from tests.tiny_runs import REWARD, replica, typed_plan
 pytestmark = pytest.mark.xdist_group("ray")
 
 NODES = cluster(("x", 1), ("y", 1))
-# The reward function is the user's way into a worker. It halts one where a test is to strike.
+# The reward function is the user's way into a run. It halts one where a test is to strike.
 TRAPS = """
-import pathlib, sys, time
+import pathlib, time
 HERE = pathlib.Path(__file__).parent
 
-def halt(name):
-    if (HERE / name).exists():
-        (HERE / name).rename(HERE / "halted")
-        time.sleep(600)
-
-if saving := sys.modules.get("hetrl.backends.torch.engine.checkpoint"):
-    saving.make_durable = lambda path: halt("in-checkpoint") if len(steps()) >= 4 else None
-
-def steps():
-    return [line for path in HERE.glob("run/metrics.jsonl") for line in path.read_text().splitlines()]
-
 def halting(response, bonus):
-    if len(steps()) == 5:
-        halt("in-step")
+    steps = [line for path in HERE.glob("run/metrics.jsonl") for line in path.read_text().splitlines()]
+    if len(steps) == 3 and (HERE / "in-checkpoint").exists():
+        (HERE / "halt-at-fsync").touch()  # see tests/startup
+    if len(steps) == 5 and (HERE / "in-step").exists():
+        (HERE / "in-step").unlink()
+        time.sleep(600)
     return reward(response, bonus)
 """
 

@@ -179,7 +179,8 @@ def check(running, tolerance=1e-4):
             if "reward" in loop.models
             else torch.tensor([e.reward for e in episodes])
         )
-        losses = loop.learn(batch, rewards, None if "actor_logprob" in job.task_ranks else drawn)
+        old = None if "actor_logprob" in job.task_ranks else drawn
+        losses = loop.learn(batch, rewards, old, stale=drawn if job.asynchronous else None)
         expected = losses | {"reward": rewards.mean().item()}
         assert {name: figures[name] for name in expected} == approx(
             expected, rel=tolerance, abs=tolerance / 10

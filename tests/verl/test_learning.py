@@ -39,7 +39,13 @@ def test_the_documented_defaults_replace_verls():
 
 
 def test_every_key_of_training_reaches_verl():
-    assert Training.model_fields.keys() - keys.TRAINING.keys() == {"optimizer", "reward_function"}
+    assert Training.model_fields.keys() - keys.TRAINING.keys() == {
+        "optimizer",
+        "reward_function",
+        "reward_timeout_seconds",
+    }
+    with pytest.raises(hetrl.InputError, match="reward_timeout_seconds: only the torch engine"):
+        learnt(training={"reward_timeout_seconds": 5})
     found = learnt(training={"seed": 2**40 + 5, "gae_lambda": 1, "steps": 70})
     assert (found["data.seed"], found[f"{keys.ROLLOUT}.seed"]) == (2**40 + 5, 5)
     assert (found["algorithm.lam"], found[keys.STEPS], found[keys.EPOCHS]) == (1, 70, 70)

@@ -39,9 +39,9 @@ Batch = Sequence[Episode]
 """The responses to one prompt are adjacent."""
 
 
-def save_batch(batch: Batch, path: Path) -> None:
+def batch_arrays(batch: Batch) -> dict[str, NDArray[Any]]:
     prompts, responses, log_probabilities, rewards, steps = zip(*batch, strict=True)
-    arrays = {
+    return {
         "prompts": np.concatenate(prompts),
         "prompt_ends": np.cumsum([len(each) for each in prompts]),
         "responses": np.concatenate(responses),
@@ -50,11 +50,9 @@ def save_batch(batch: Batch, path: Path) -> None:
         "rewards": np.array(rewards),
         "weights_steps": np.array(steps),
     }
-    save_file(arrays, path)
 
 
-def load_batch(path: Path) -> Batch:
-    arrays = load_file(path)
+def batch_of(arrays: Mapping[str, NDArray[Any]]) -> Batch:
     columns = (
         np.split(arrays["prompts"], arrays["prompt_ends"][:-1]),
         np.split(arrays["responses"], arrays["response_ends"][:-1]),
@@ -63,6 +61,14 @@ def load_batch(path: Path) -> Batch:
         arrays["weights_steps"].tolist(),
     )
     return [Episode(*row) for row in zip(*columns, strict=True)]
+
+
+def save_batch(batch: Batch, path: Path) -> None:
+    save_file(batch_arrays(batch), path)
+
+
+def load_batch(path: Path) -> Batch:
+    return batch_of(load_file(path))
 
 
 def text_of(tokenizer: PreTrainedTokenizerBase, tokens: Tokens) -> str:

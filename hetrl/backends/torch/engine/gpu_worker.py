@@ -34,6 +34,7 @@ from hetrl.backends.torch.engine.weight_loader import WeightFiles, WeightReader,
 from hetrl.backends.torch.engine.weight_shards import Weight
 from hetrl.backends.torch.engine.world import World
 from hetrl.cost.weight_sync import WEIGHT_USERS
+from hetrl.inputs.reward_process import RewardProcess
 from hetrl.spec.workload import KINDS, NEEDS, Task
 
 _NEXT_BATCH = "next-batch.safetensors"
@@ -61,8 +62,9 @@ class GpuWorker:
         self._weight_syncs = {
             trainer: self._weight_sync(trainer) for trainer in WEIGHT_USERS if trainer in job.task_ranks
         }
-        function = job.setup.reward_function
-        self._reward = function.load() if function and "rollout" in self.runners else None
+        function, self._reward = job.setup.reward_function, None
+        if function and "rollout" in self.runners and self.runners["rollout"].parallel.is_output_rank:
+            self._reward = RewardProcess(function, job.setup.training.reward_timeout_seconds)
         self._next_batch = load_batch(checkpoint / _NEXT_BATCH) if checkpoint and job.asynchronous else []
         self._began, self._report = 0.0, StepReport({}, {}, None)
 
@@ -131,7 +133,7 @@ class GpuWorker:
         repeated, episodes = [prompt for prompt in prompts for _ in range(group)], {}
         for index, response, scores in generate(runner, [prompt.tokens for prompt in repeated], number):
             reward = 0.0
-            if self._reward and runner.parallel.is_output_rank:
+            if self._reward:
                 reward = self._reward(repeated[index], text_of(self.job.setup.tokenizer, response))
             episodes[index] = Episode(repeated[index].tokens, response, scores, reward, self.steps_done)
         self._send_output("rollout", episodes)
@@ -152,7 +154,7 @@ class GpuWorker:
     def _train(self, task: Task, batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> None:
         training, group = self.job.setup.training, self.job.plan.workload.responses_per_prompt
         if task == "actor_train":
-            loss = actor_loss(batch, outputs, group, training)
+            loss = actor_loss(batch, outputs, group, training, self.job.asynchronous)
             self._report.figures.update(_batch_figures(batch, outputs))
         else:
             loss = critic_loss(batch, outputs, training)

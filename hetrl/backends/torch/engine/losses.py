@@ -1,5 +1,6 @@
 """Advantages and losses for GRPO and PPO. Each loss term has a value per response token."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from hetrl.spec.workload import Task
 _EPSILON = 1e-6
 
 _LARGEST_LOG_RATIO = 20.0
+_LARGEST_IMPORTANCE_WEIGHT = 2.0  # verl's default `rollout_is_threshold`
 
 
 def group_advantages(rewards: Sequence[float], group: int) -> Floats:
@@ -44,6 +46,12 @@ def whitened(advantages: Sequence[Floats]) -> list[Floats]:
     flat = np.concatenate(advantages).astype(np.float64)
     mean, std = float(flat.mean()), float(flat.std())
     return [(each - np.float32(mean)) / np.float32(std + _EPSILON) for each in advantages]
+
+
+def importance_weights(old: Floats, drawn: Floats) -> Floats:
+    """Truncated importance sampling, from the policy that drew the tokens to the one that PPO starts at."""
+    weights: Floats = np.exp(np.minimum(old - drawn, math.log(_LARGEST_IMPORTANCE_WEIGHT)))
+    return weights
 
 
 class LossFunction(NamedTuple):
@@ -76,7 +84,7 @@ def rewards_of(batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> list[f
 
 
 def actor_loss(
-    batch: Batch, outputs: Mapping[Task, Sequence[Floats]], group: int, training: Training
+    batch: Batch, outputs: Mapping[Task, Sequence[Floats]], group: int, training: Training, stale: bool
 ) -> LossFunction:
     """Build the actor's loss. `outputs` are those of the workload's forward tasks."""
     if "critic_value" in outputs:
@@ -84,7 +92,10 @@ def actor_loss(
     else:
         each = zip(batch, group_advantages(rewards_of(batch, outputs), group), strict=True)
         advantages = [np.full(len(episode.response), advantage) for episode, advantage in each]
-    old = outputs.get("actor_logprob") or [episode.log_probabilities for episode in batch]
+    drawn = [episode.log_probabilities for episode in batch]
+    old = outputs.get("actor_logprob") or drawn
+    if stale:  # a positive weight on the advantage is one on the clipped loss
+        advantages = list(map(np.multiply, advantages, map(importance_weights, old, drawn)))
     columns, weights = {"old": old, "advantages": advantages}, {"policy_loss": 1.0}
     if "reference" in outputs:
         columns["reference"], weights["kl"] = outputs["reference"], training.kl_coefficient

@@ -3,14 +3,16 @@
 Transfers run on background threads, so a rank can relay one while it runs another task.
 """
 
-import pickle
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from safetensors.numpy import load, save
 
+from hetrl.backends.torch.engine.batch import batch_arrays, batch_of
 from hetrl.backends.torch.engine.rank_topology import Hop
 from hetrl.backends.torch.engine.training_job import TrainingJob
 from hetrl.backends.torch.engine.world import World
@@ -18,6 +20,24 @@ from hetrl.spec.workload import NEEDS, TASKS, Task
 
 Output = Mapping[int, Any]
 """A task's results, by the index of the sequence."""
+
+
+def encode_output(task: Task, output: Output) -> bytes:
+    """Plain arrays and no pickle, since gloo's sockets take no token."""
+    arrays, values = {}, list(output.values())
+    if values and task == "rollout":
+        arrays = batch_arrays(values)
+    elif values:
+        arrays = {"values": np.concatenate(values), "ends": np.cumsum([len(each) for each in values])}
+    return save(arrays | {"indexes": np.array(list(output), np.int64)})
+
+
+def decode_output(task: Task, data: bytes) -> Output:
+    arrays = load(data)
+    if not (indexes := arrays["indexes"].tolist()):
+        return {}
+    values = batch_of(arrays) if task == "rollout" else np.split(arrays["values"], arrays["ends"][:-1])
+    return dict(zip(indexes, values, strict=True))
 
 
 class OutputTransfer:
@@ -57,13 +77,13 @@ class OutputTransfer:
             targets = [hop.target for hop in hops if hop.source == rank]
             if sender == rank:
                 found |= own.result()
-                data = bytearray(pickle.dumps(own.result()) if targets else b" ")
+                data = bytearray(encode_output(task, own.result()) if targets else b" ")
             else:
                 (source,), size = [hop.source for hop in hops if hop.target == rank], torch.zeros(1).long()
                 dist.recv(size, source, group, tag)
                 data = bytearray(int(size))
                 dist.recv(torch.frombuffer(data, dtype=torch.uint8), source, group, tag)
-                found |= pickle.loads(data)
+                found |= decode_output(task, bytes(data))
             for target in targets:
                 for part in (torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)):
                     sending.append(dist.isend(part, target, group, tag))
