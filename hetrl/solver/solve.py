@@ -72,12 +72,12 @@ class HybridSolver:
             return self._cheapest(problem, budget)
         result = search(problem, budget, Restriction())
         if options.baselines and not options.earlier and result.best and result.best.step.violation <= 1:
-            self._add_baselines(result, problem, budget)
-            self._add_sync_plan(result, problem, budget)
             if result.space and result.space.inventory.is_large and options.solver == "hybrid":
                 from hetrl.solver.ilp.solver import relaxed_bound  # there the floor is far too low
 
                 result.bound = relaxed_bound(result.space, options, result.best, budget)
+            self._add_baselines(result, problem, budget)
+            self._add_sync_plan(result, problem, budget)
         return result
 
     def _cheapest(self, problem: Problem, budget: Budget) -> SearchResult:

@@ -22,8 +22,8 @@ class OptionArrays(NamedTuple):
     seconds: Floats  # by task; 0 for those of other units
     uses: NDArray[np.uint8]  # by GPU, with a bit for each task
     ranks: Floats  # by cell: its unit's weight in the order of symmetric cells, where it is in the footprint
-    resident: Floats  # as shares of each GPU, as is the next
-    running: Floats  # beside that, for its most demanding task
+    resident: NDArray[np.float32]  # as shares of each GPU, as is the next. They are large on a fleet.
+    running: NDArray[np.float32]  # beside that, for its most demanding task
     on_host: Floats  # as shares of each host
 
 
@@ -146,9 +146,8 @@ class ColumnTables:
                 resident += 0 if use.always is None else use.always
                 running, on_host = np.maximum(running, use.while_running), on_host + use.on_host
             hosts = np.add.reduceat(on_host, topology.first_gpus) / topology.host_memory
-            yield OptionArrays(
-                seconds, uses, ranks, resident / topology.memory, running / topology.memory, hosts
-            )
+            shares = ((own / topology.memory).astype(np.float32) for own in (resident, running))
+            yield OptionArrays._make((seconds, uses, ranks, *shares, hosts))
 
 
 def _starts(sets: Sequence[Ints]) -> Ints:
