@@ -12,7 +12,7 @@ from hetrl.cost.layout import Layout, Share, exact_shares
 from hetrl.cost.parallel import ParallelConfig
 from hetrl.cost.task_cost import TaskCost, with_memory_choices
 from hetrl.cost.topology import Ints, Topology
-from hetrl.spec.plan import VERL_CHOICES, Replica, Stage, TaskPlan
+from hetrl.spec.plan import VERL_CHOICES, Replica, Stage, TaskPlan, Tasks
 from hetrl.spec.workload import Task
 
 
@@ -100,7 +100,7 @@ def read_layout(
     return Layout(topology, cost, sorted(shares, key=lambda share: place[int(share.group.gpus[0, 0])]))
 
 
-def write_tasks(step: EvaluatedPlan) -> dict[Task, TaskPlan]:
+def write_tasks(step: EvaluatedPlan) -> Tasks:
     tasks = {}
     for task, layout in step.layouts.items():
         replicas, choices = zip(*_replicas(layout), strict=True)

@@ -26,7 +26,7 @@ from hetrl.profiler.phase_timers import MOVE, Timers, is_run_folder, run_timers,
 from hetrl.profiler.verl_log import TOKENS, TOTAL, read_log, typical_step
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.corrections import SUSPECT_FACTOR, Corrections, is_suspect
-from hetrl.spec.plan import OTHER, Plan, TaskPlan
+from hetrl.spec.plan import OTHER, Plan, TaskPlan, Tasks
 from hetrl.spec.workload import Lengths, Task, Workload
 
 _LEAST_OVERLAP = 0.01  # of a step
@@ -184,7 +184,7 @@ def logged_workload(workload: Workload, sizes: Mapping[str, float]) -> Workload:
     return workload.model_copy(update={"prompt_tokens": prompt, "response_tokens": response})
 
 
-def resized(tasks: Mapping[Task, TaskPlan], planned: Workload, logged: Workload) -> dict[Task, TaskPlan]:
+def resized(tasks: Mapping[Task, TaskPlan], planned: Workload, logged: Workload) -> Tasks:
     """Scale each replica's planned tokens to the logged lengths."""
     ratio = _tokens(logged) / _tokens(planned)
 

@@ -198,12 +198,10 @@ class HybridSearch:
         for _ in self.move_budget(effort):
             parent = self._population[int(len(self._population) * self.rng.random() ** 3)]
             child = self.mutate(parent.candidate, refine and self.rng.random() < 0.7)
-            if (
-                self.space.inventory.has_single_gpus or parent.step.violation
-            ) and self.rng.random() < _VARIED_SHARE:
-                child = self.moves.with_random_variant(
-                    self.rng.choice((child or parent.candidate, parent.candidate))
-                )
+            may_vary = self.space.inventory.has_single_gpus or parent.step.violation
+            if may_vary and self.rng.random() < _VARIED_SHARE:
+                source = self.rng.choice((child or parent.candidate, parent.candidate))
+                child = self.moves.with_random_variant(source)
             if child:
                 self._try(child, parent)
                 cutoff = self._population[0].loss + _LOCAL_SEARCH_GAIN

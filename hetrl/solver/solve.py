@@ -67,12 +67,14 @@ class HybridSolver:
     """Each search begins when the last has ended, so a time limit only cuts the same sequence short."""
 
     def solve(self, problem: Problem, budget: Budget) -> SearchResult:
-        options = problem.options
-        if options.goal.objective == "cost":
+        if problem.options.goal.objective == "cost":
             return self._cheapest(problem, budget)
-        result = search(problem, budget, Restriction())
+        return self._quickest(problem, budget, with_bound=problem.options.solver == "hybrid")
+
+    def _quickest(self, problem: Problem, budget: Budget, with_bound: bool = False) -> SearchResult:
+        options, result = problem.options, search(problem, budget, Restriction())
         if options.baselines and not options.earlier and result.best and result.best.step.violation <= 1:
-            if result.space and result.space.inventory.is_large and options.solver == "hybrid":
+            if result.space and result.space.inventory.is_large and with_bound:
                 from hetrl.solver.ilp.solver import relaxed_bound  # there the floor is far too low
 
                 result.bound = relaxed_bound(result.space, options, result.best, budget)
@@ -84,9 +86,9 @@ class HybridSolver:
         """The quickest plan comes first, since it may be the only one within a limit on the step."""
         goal = problem.options.goal
         with budget.time_slice(0.5):
-            quickest = self.solve(problem.with_options(goal=Goal("time", goal.max_step_seconds)), budget)
+            quickest = self._quickest(problem.with_options(goal=Goal("time", goal.max_step_seconds)), budget)
         if not quickest.best or quickest.best.step.violation > 1:
-            return replace(quickest, bound=None)
+            return quickest
         result = search(problem, budget, Restriction())
         result.best = _best(result.best, quickest.best._replace(loss=goal.loss_of(quickest.best.step)))
         return replace(result, baselines=quickest.baselines)
@@ -109,7 +111,7 @@ class HybridSolver:
         if not evaluator.asynchronous or len(evaluator.topology.names) > _FEW_GPUS or budget.is_spent:
             return
         if result.space and not result.space.fixed_order:
-            best = self.solve(replace(problem, evaluator=evaluator.in_sync_mode), budget).best
+            best = self._quickest(replace(problem, evaluator=evaluator.in_sync_mode), budget).best
             if best and (step := evaluator.evaluate(best.step.layouts, best.step.order)):
                 result.best = _best(result.best, best._replace(loss=goal.loss_of(step), step=step))
 

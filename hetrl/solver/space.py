@@ -199,7 +199,7 @@ class Space(ABC):
 
     @cached_property
     def precedences(self) -> Predecessors:
-        """Those that hold in every plan."""
+        """For each task, all that end before it starts in every plan."""
         order, partial = self.orders[0], self.partial_orders
         return {b: [a for a in order if all(a in earlier[b] for earlier in partial)] for b in order}
 

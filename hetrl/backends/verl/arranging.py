@@ -15,7 +15,7 @@ from hetrl.cost.parallel import ParallelConfig, split_evenly
 from hetrl.cost.plan_tasks import ReplicaChoice, write_task
 from hetrl.cost.task_cost import TaskCost, with_memory_choices
 from hetrl.cost.topology import Ints, Topology
-from hetrl.spec.plan import Replica, Sharding, Stage, TaskPlan
+from hetrl.spec.plan import Replica, Sharding, Stage, Tasks
 from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Task
 from hetrl.verl.placement import Placement, PoolName
@@ -193,7 +193,7 @@ def step_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> Evalu
     return evaluator.evaluate(layouts, list(arranged), offload)
 
 
-def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> dict[Task, TaskPlan]:
+def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> Tasks:
     step, names, tasks = step_of(evaluator, arranged), evaluator.topology.names, {}
     for task in evaluator.costs:
         own, replicas, choices = arranged[task], [], []
@@ -228,7 +228,7 @@ class EvaluatedLaunch(NamedTuple):
     placement: Placement
     step: EvaluatedPlan
 
-    def tasks(self) -> dict[Task, TaskPlan]:
+    def tasks(self) -> Tasks:
         ranks = ranks_of(self.evaluator.topology, self.placement)
         return tasks_of(self.evaluator, arrange(self.evaluator, self.launch, ranks))
 

@@ -16,7 +16,7 @@ from hetrl.backends.verl.software import verl_evaluator
 from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.spec.engines import Engine
-from hetrl.spec.plan import Plan, TaskPlan
+from hetrl.spec.plan import Plan, TaskPlan, Tasks
 from hetrl.spec.workload import Task
 from hetrl.verl.placement import Placement
 
@@ -25,7 +25,7 @@ class Expressed(NamedTuple):
     launch: Launch
     placement: Placement
     evaluator: Evaluator  # with the engine that its layout needs
-    tasks: dict[Task, TaskPlan]  # with every choice made
+    tasks: Tasks  # with every choice made
 
 
 def express(plan: Plan) -> Expressed:

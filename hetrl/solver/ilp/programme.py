@@ -30,7 +30,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
-from hetrl.cost.schedule import ancestors
 from hetrl.cost.topology import Floats, bit_mask
 from hetrl.solver.cells import union
 from hetrl.solver.goal import Goal
@@ -97,13 +96,12 @@ class Programme:
         mip, tasks = self.mip, self._tasks
         start = {task: mip.add_var() for task in tasks}
         end = {task: mip.add_aux_var(start[task] + self._sum(self._seconds[task])) for task in tasks}
-        waits = self._space.precedences
+        earlier = {task: set(own) for task, own in self._space.precedences.items()}
         for task in tasks:
             mip.constrain(self._sum(self._seconds[task] > 0) == 1)
             mip.constrain(end[task] <= self._end)
-            for other in waits[task]:
+            for other in self._space.precedences[task]:
                 mip.constrain(start[task] >= end[other])
-        earlier = ancestors(waits)
         if self._space.exclusive:
             for gpu in self._resources:
                 mip.constrain(self._sum(self._choices.uses[:, gpu] > 0) <= 1)
@@ -137,9 +135,8 @@ class Programme:
             (task, gpu): mip.add_aux_var(self._sum(self._uses[task][:, gpu]), integer=True)
             for task, gpu in product(self._tasks, self._resources)
         }
-        for cells, task in product(
-            self._space.symmetry_classes, self._tasks
-        ):  # counts are better to branch on
+        # Counts are better to branch on.
+        for cells, task in product(self._space.symmetry_classes, self._tasks):
             if len(gpus := [gpu for gpu in self._resources if union(cells) >> gpu & 1]) > 1:
                 mip.constrain(mip.add_var(len(gpus), integer=True) == sum(uses[task, gpu] for gpu in gpus))
         for a, b in combinations(self._tasks, 2):
