@@ -203,6 +203,10 @@ class Space(ABC):
         order, partial = self.orders[0], self.partial_orders
         return {b: [a for a in order if all(a in earlier[b] for earlier in partial)] for b in order}
 
+    def take_turns(self, a: Task, b: Task) -> bool:
+        """Whether one ends before the other starts in every plan."""
+        return all(a in earlier[b] or b in earlier[a] for earlier in self.partial_orders)
+
     def evaluate(self, candidate: Candidate, goal: Goal, exact: bool = False) -> Solution | None:
         """None if it is no plan. With `exact`, it costs what it will when it is read from its file."""
         layouts: dict[Task, Layout] = {}

@@ -67,13 +67,13 @@ class ColumnPool:
         return self.filtered(self.choices.seconds.max(axis=1) <= seconds, tables)
 
     def _timed(self, pairs: Pairs, most: float, with_syncs: bool) -> Floats:
-        """Two tasks take turns if one needs the other, or if they share a GPU."""
+        """Two tasks take turns if they do so in every plan, or if they share a GPU."""
         tables, choices, space = self.tables, self.choices, self.tables.space
         lefts, rights = choices.seconds[pairs.lefts], choices.seconds[pairs.rights]
         a, b = map(tables.tasks.index, pairs[:2])
         meet = (choices.uses[pairs.lefts] > 0).astype(np.float32) @ (choices.uses[pairs.rights] > 0).T > 0
         both_train = pairs.right in TRAINING_TASKS
-        in_turn = meet | (not both_train and not (space.evaluator.asynchronous and pairs.right == "rollout"))
+        in_turn = meet | space.take_turns(pairs.left, pairs.right)
         times = lefts[:, a, None], rights[:, b]
         span = np.where(in_turn, np.add(*times), np.maximum(*times))
         allowed = np.isfinite(pairs.table) & (span <= most)

@@ -143,7 +143,7 @@ class Programme:
             if a not in earlier[b] and b not in earlier[a]:
                 a_first, b_first = mip.add_binary(), mip.add_binary()
                 mip.constrain(a_first + b_first <= 1)
-                if all(a in own[b] or b in own[a] for own in self._space.partial_orders):
+                if self._space.take_turns(a, b):
                     mip.constrain(a_first + b_first >= 1)
                 mip.constrain(start[b] >= end[a] - (1 - a_first))
                 mip.constrain(start[a] >= end[b] - (1 - b_first))
