@@ -19,7 +19,7 @@ def node_copies(topology: Topology, cost: TaskCost, groups: Iterable[ReplicaGrou
     """Copies on each node (rows) of each layer, and in the last column of the embeddings."""
     copies = np.zeros((len(topology.machines), cost.model.layers + 1))
     for group in groups:
-        nodes, held = group.copies
+        nodes, held = group.weight_copies
         if held.shape[1] == 1:
             copies[nodes] += held
         else:

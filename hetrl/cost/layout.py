@@ -17,7 +17,7 @@ from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, Ints, Topology, total
 
 
-class Share(NamedTuple):
+class BatchShare(NamedTuple):
     """A replica group's part of the batch, divided evenly among its replicas."""
 
     group: ReplicaGroup
@@ -28,7 +28,7 @@ class Share(NamedTuple):
         return math.ceil(self.sequences / self.group.count)
 
     @property
-    def each(self) -> Ints:
+    def per_replica(self) -> Ints:
         smallest, more = divmod(self.sequences, self.group.count)
         return smallest + (np.arange(self.group.count) < more)
 
@@ -36,7 +36,7 @@ class Share(NamedTuple):
 class Layout:
     """A task's replicas with their shares. Nothing in it depends on another task."""
 
-    def __init__(self, topology: Topology, cost: TaskCost, shares: Sequence[Share]) -> None:
+    def __init__(self, topology: Topology, cost: TaskCost, shares: Sequence[BatchShare]) -> None:
         self.topology, self.cost, self.shares = topology, cost, shares
         self.groups = [share.group for share in shares]
         self.compute_seconds = max(share.group.seconds(share.largest) for share in shares)
@@ -84,7 +84,8 @@ class Layout:
         )
 
     @cached_property
-    def copies(self) -> Floats:
+    def weight_copies(self) -> Floats:
+        """How many copies of each layer's weights each node holds."""
         return node_copies(self.topology, self.cost, self.groups)
 
     @cached_property
@@ -96,10 +97,13 @@ class Layout:
     def gradient_sync(self) -> GradientSync:
         if self.cost.kind != "train":
             return GradientSync(0.0, None)
-        return gradient_sync(self.topology, self.cost, self.copies, self.gpu_bytes.weights, self.regions)
+        return gradient_sync(
+            self.topology, self.cost, self.weight_copies, self.gpu_bytes.weights, self.regions
+        )
 
     @cached_property
-    def loads(self) -> Floats | None:
+    def link_loads(self) -> Floats | None:
+        """Seconds for which it keeps each network link busy; None if nothing leaves a node."""
         return total([self.compute_loads, self.gradient_sync.loads])
 
     @cached_property
@@ -114,7 +118,7 @@ class Layout:
             own
             for share in self.shares
             for own in exact_shares(
-                self.topology, self.cost, share.group.config, share.group.gpus, share.each
+                self.topology, self.cost, share.group.config, share.group.gpus, share.per_replica
             )
         ]
         return Layout(self.topology, self.cost, shares)
@@ -146,7 +150,7 @@ class Layout:
 
 def exact_shares(
     topology: Topology, cost: TaskCost, config: ParallelConfig, gpus: Ints, sequences: Ints
-) -> list[Share]:
+) -> list[BatchShare]:
     """Sort replicas into groups whose members cost the same, so that none is charged as a slower one."""
     blocks = gpus.reshape(-1, config.lockstep * gpus.shape[1])
     nodes = topology.node_of[blocks]
@@ -162,7 +166,7 @@ def exact_shares(
         hardware = find_hardware(topology, rows, config.stage_sizes, config.lockstep)
         share, given = int(largest[members[0]]), int(sequences.reshape(len(blocks), -1)[members].sum())
         group = ReplicaGroup(topology, cost, config.trimmed(share, cost.updates), rows, hardware)
-        shares.append(Share(group, max(given, group.count * (share - 1) + 1)))  # however uneven they are
+        shares.append(BatchShare(group, max(given, group.count * (share - 1) + 1)))  # however uneven they are
     return shares
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
-from hetrl.cost.layout import Layout, Share, exact_shares
+from hetrl.cost.layout import BatchShare, Layout, exact_shares
 from hetrl.cost.parallel import ParallelConfig
 from hetrl.cost.task_cost import TaskCost, with_memory_choices
 from hetrl.cost.topology import Ints, Topology
@@ -88,7 +88,7 @@ def read_layout(
         )
         alike.setdefault((choices[members[0]].config, tokens), []).extend(unit)
 
-    shares: list[Share] = []
+    shares: list[BatchShare] = []
     for (config, tokens), rows in alike.items():
         sequences = np.array([replica.sequences for replica in rows])
         own_cost = cost if tokens == cost.tokens else cost.with_tokens(tokens)
@@ -119,7 +119,7 @@ def _replicas(layout: Layout) -> Iterator[tuple[Replica, ReplicaChoice]]:
         group = groups.setdefault(
             (config.stage_sizes, config.layers, config.sharding, config.shard_size), members
         )
-        for gpus, sequences in zip(share.group.gpus.tolist(), share.each.tolist(), strict=True):
+        for gpus, sequences in zip(share.group.gpus.tolist(), share.per_replica.tolist(), strict=True):
             # These need no second check, which would double the time to write a large plan.
             written = [
                 Stage.model_construct(gpus=tuple(names[g] for g in gpus[a:b]), layers=n)

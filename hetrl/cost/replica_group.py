@@ -106,7 +106,7 @@ class ReplicaGroup:
         return table
 
     @cached_property
-    def copies(self) -> tuple[slice, Floats]:
+    def weight_copies(self) -> tuple[slice, Floats]:
         """For a range of nodes, the copies of each stage's weights that each holds. A shard is a fraction."""
         config, pp_size = self.config, len(self.config.stage_sizes)
         first, end = int(self._nodes.min()), int(self._nodes.max()) + 1

@@ -39,8 +39,8 @@ class RolloutCost(TaskCost):
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         base, layer = self.weight_memory(config, stage), self.value_bytes * self.layer_parameters / stage.size
         # Long responses stay live for longer, so the mean live one may be longer than the mean one ends.
-        each = self.visible(max(self.tokens, self.decode_context))
-        cached_tokens = max(config.micro_batch * each, self.visible(self.longest))
+        each = self.attended_tokens(max(self.tokens, self.decode_context))
+        cached_tokens = max(config.micro_batch * each, self.attended_tokens(self.longest))
         # The embeddings and the head are not quantised.
         saved = layer * (1 - self.weight_bits / (8 * self.value_bytes)) if self.weight_bits else 0.0
         return Memory(
@@ -77,7 +77,7 @@ class RolloutCost(TaskCost):
         software, constants = self.software, self.constants
         flops, read = self.matmul(batch)
         attending = batch * self.attention_flops(self.decode_context)
-        cached_tokens = batch * self.visible(self.decode_context)
+        cached_tokens = batch * self.attended_tokens(self.decode_context)
         # A GPU computes while its operands stream in and its host launches more, so only the longer counts.
         both: Callable[[float, float], float] = add if software.on_cpu else max
         seconds = []

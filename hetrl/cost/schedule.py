@@ -48,7 +48,9 @@ def schedule(
         for other in waits[task]:
             sends = other in NEEDS[task] and other not in ahead
             start = max(start, spans[other].end + (batch_seconds(layouts[other], layout) if sends else 0.0))
-        concurrent: list[Floats] = [loads for other in others if (loads := layouts[other].loads) is not None]
+        concurrent: list[Floats] = [
+            loads for other in others if (loads := layouts[other].link_loads) is not None
+        ]
         seconds = layout.seconds_with_contention(concurrent) if concurrent else layout.seconds
         spans[task] = Span(start, seconds + (offload_seconds(task, layout) if task in offloaded else 0.0))
     end = max(span.end for span in spans.values())

@@ -246,14 +246,15 @@ class TaskCost(ABC):
         head = self.head_parameters if last and not (first and self.tied) else 0
         return self._heaviest_runs[layers] + first * self.model.embedding_parameters + head
 
-    def visible(self, context: float) -> float:
+    def attended_tokens(self, context: float) -> float:
         """How many of `context` earlier tokens the mean layer attends to."""
         windowed = self.model.windowed_layers / self.model.layers
         return context - windowed * max(0.0, context - (self.model.window or context))
 
     def attention_flops(self, context: float) -> float:
         """For one token in one layer."""
-        return 2 * self.model.heads * (self.model.head_dim + self.model.value_dim) * self.visible(context)
+        model = self.model
+        return 2 * model.heads * (model.head_dim + model.value_dim) * self.attended_tokens(context)
 
     @cached(4096)
     def matmul(self, tokens: float, expert_parallel: int = 1) -> tuple[float, float]:

@@ -32,7 +32,7 @@ def deliveries(step: EvaluatedPlan) -> dict[Task, Span]:
 def link_loads(step: EvaluatedPlan) -> dict[str, Floats]:
     """Seconds on each of the topology's links: by task, then for `batches` and for new `weights`."""
     layouts = step.layouts
-    loads: dict[str, Floats | None] = {task: layout.loads for task, layout in layouts.items()}
+    loads: dict[str, Floats | None] = {task: layout.link_loads for task, layout in layouts.items()}
     loads["batches"] = total([_batch_loads(layouts[task], _readers(step, task)) for task in deliveries(step)])
     loads["weights"] = total(
         [
@@ -62,7 +62,7 @@ def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
     topology = source.topology
     made, reads = np.zeros((2, len(topology.machines)))
     for share in source.shares:
-        np.add.at(made, topology.node_of[share.group.gpus[:, -1]], share.each)
+        np.add.at(made, topology.node_of[share.group.gpus[:, -1]], share.per_replica)
     made *= batch_bytes(source.cost) / made.sum()
     for group in (group for reader in readers for group in reader.groups):
         reads[topology.node_of[group.gpus]] = 1
@@ -78,9 +78,9 @@ def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
     """Once into each region and node that lacks a layer. Its holders send it in proportion to their NICs."""
     topology, sizes, key = trainer.topology, layer_bytes(trainer.cost), trainer.gpu_bytes.slice_key
     missing = np.sum([user.gpu_bytes.weights * (user.gpu_bytes.slice_key != key) for user in users], axis=0)
-    held = np.minimum(trainer.copies, 1)
+    held = np.minimum(trainer.weight_copies, 1)
     short = np.bincount(topology.node_of, missing, len(held))[:, None] > 0
-    wanted = np.minimum(np.sum([user.copies for user in users], axis=0), 1) * short
+    wanted = np.minimum(np.sum([user.weight_copies for user in users], axis=0), 1) * short
     lacking, rates = wanted * (1 - held), topology.nic_rate[:, None] * (held > 0)
     sent = rates / rates.sum(axis=0) @ (sizes * lacking.max(axis=0))
 

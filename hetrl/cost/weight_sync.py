@@ -28,7 +28,7 @@ class Receivers(NamedTuple):
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> Self:
-        fields = ((own.gpu_bytes.weights, own.gpu_bytes.slice_key, own.copies) for own in layouts)
+        fields = ((own.gpu_bytes.weights, own.gpu_bytes.slice_key, own.weight_copies) for own in layouts)
         return cls._make(map(np.array, zip(*fields, strict=True)))
 
 
@@ -55,7 +55,7 @@ def _seconds(trainer: Layout, missing: Floats, copies: Floats, relayed: bool) ->
     local = copying + cost.model.layers * cost.constants["weight_move_layer_seconds"]
     seconds = local * ((corrections and corrections.weight_move) or 1.0)
 
-    held, sizes = np.minimum(trainer.copies, 1), layer_bytes(cost)
+    held, sizes = np.minimum(trainer.weight_copies, 1), layer_bytes(cost)
     is_short = np.add.reduceat(missing, topology.first_gpus, axis=1) > 0
     wanted = np.minimum(copies, 1) * is_short[:, :, None]
     # The part of a layer that a node wants is cut another way than the part that it holds.

@@ -14,7 +14,7 @@ from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import GpuClass, Ints, bit_mask, indexes_of
 
 _MOST_CELLS = 8
-_MANY_GPUS = 256  # past which columns are so dear to build that there are two cells fewer
+_MANY_GPUS = 256  # past which columns are so costly to build that there are two cells fewer
 # Measured figures make no two nodes quite alike. Past this many classes, near ones form one kind.
 _MOST_CLASSES = 24
 _SPEED_RATIOS = (1.1, 1.3, 2.0, 4.0)
@@ -51,7 +51,7 @@ class Inventory:
         self.topology = topology = evaluator.topology
         self.usable, self.merges_similar_gpus = union(allowed), len(topology.classes) > _MOST_CLASSES
         self.is_large = self.usable.bit_count() > _MANY_GPUS
-        self.has_single_gpus = self.usable.bit_count() <= _MOST_CELLS  # for cells
+        self.has_one_gpu_cells = self.usable.bit_count() <= _MOST_CELLS
         self.ring = lru_cache(4096)(self._ring)
         self.cells = cache(self._cells)
         self.pools = lru_cache(4096)(self._pools)
@@ -60,15 +60,15 @@ class Inventory:
         trainer = evaluator.costs["actor_train"]
         speeds = {device: trainer.ideal_speed(each) for device, each in devices.items()}
         self._speed = np.array([speeds[each.device] for each in topology.classes])[topology.class_of]
-        keys = _near_classes(topology.classes)[topology.class_of] << len(allowed)
+        keys = _merged_classes(topology.classes)[topology.class_of] << len(allowed)
         for task, mask in enumerate(allowed):
             keys[indexes_of(mask)] |= 1 << task
         self.kind_of: Ints = np.unique(keys, return_inverse=True)[1]
-        self._part_of: Ints = topology.node_of * len(keys) + self.kind_of
+        self._node_kind_of: Ints = topology.node_of * len(keys) + self.kind_of
         self._price = np.array([machine.price_per_hour or 0.0 for machine in topology.machines])
 
     @cached_property
-    def kinds(self) -> list[NodePool]:
+    def all_pools(self) -> list[NodePool]:
         """Region by region round a good ring, and in each the quickest first. Names play no part."""
         pools = self.pools(self.usable)
         ring = self.ring(frozenset(pool.region for pool in pools))
@@ -80,7 +80,7 @@ class Inventory:
         Kinds are halved, first between nodes and then inside them. If there are too many kinds, and cells
         may be `mixed`, neighbouring ones are joined.
         """
-        kinds = [self.by_price(pool.gpus) for pool in self.kinds]
+        kinds = [self.by_price(pool.gpus) for pool in self.all_pools]
         most = _MOST_CELLS - 2 * self.is_large
         if mixed and len(kinds) > most:
             return self._joined(list(map(bit_mask, kinds)), most)
@@ -97,8 +97,8 @@ class Inventory:
 
     def _joined(self, cells: list[int], most: int) -> list[int]:
         """Ward's method along the ring: weak neighbours that are alike and well connected go first."""
-        weights = [float(self._speed[pool.gpus].sum()) for pool in self.kinds]
-        distances = [self._distance(a, b) for a, b in pairwise(self.kinds)]
+        weights = [float(self._speed[pool.gpus].sum()) for pool in self.all_pools]
+        distances = [self._distance(a, b) for a, b in pairwise(self.all_pools)]
         while len(cells) > most:
             losses = [far / (1 / a + 1 / b) for far, (a, b) in zip(distances, pairwise(weights), strict=True)]
             place = losses.index(min(losses))
@@ -116,7 +116,7 @@ class Inventory:
     def _pools(self, mask: int) -> tuple[NodePool, ...]:
         """The GPUs of a mask by kind, and by how many of a node it has."""
         gpus = indexes_of(mask)
-        _, part, sizes = np.unique(self._part_of[gpus], return_inverse=True, return_counts=True)
+        _, part, sizes = np.unique(self._node_kind_of[gpus], return_inverse=True, return_counts=True)
         keys = self.kind_of[gpus] * (len(gpus) + 1) + sizes[part]
         return tuple(
             self._pool(gpus[keys == key].tobytes(), key % (len(gpus) + 1))
@@ -155,7 +155,7 @@ class Inventory:
         return costs
 
 
-def _near_classes(classes: Sequence[GpuClass]) -> Ints:
+def _merged_classes(classes: Sequence[GpuClass]) -> Ints:
     """A number for each class, which those with nearly the same figures share if there are many."""
     numbers = np.arange(len(classes))
     for ratio in _SPEED_RATIOS:

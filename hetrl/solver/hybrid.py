@@ -33,7 +33,7 @@ _POPULATION = 4
 _LOCAL_SEARCH_GAIN = 0.05  # about the most that such a variant gains
 _LEAST_EFFORT = 0.03  # however few the cells, each has its variants
 _EVOLUTION_SHARE, _LEAST_EVOLUTION = 0.15, 500
-_VARIED_SHARE = 0.4  # of the children. Only the evaluator sees the memory that a variant spares.
+_VARIANT_MUTATION_RATE = 0.4  # only the evaluator sees the memory that a variant spares
 _PATIENCE = 4  # epochs with no gain, after which a long search has converged
 
 
@@ -131,7 +131,7 @@ class HybridSearch:
         self.stopped = "converged" if stalled else "effort"
 
     def mutate(self, parent: Candidate, refine: bool = False, regroup: bool = True) -> Candidate | None:
-        return self.moves.mutate(parent, refine, self._surrogate.hosts_are_short, regroup)
+        return self.moves.mutate(parent, refine, self._surrogate.host_memory_is_short, regroup)
 
     def surrogate(self, candidate: Candidate, cutoff: float, work_weight: float = 0.0) -> float:
         """With the tasks offloaded that the best plan has."""
@@ -140,7 +140,7 @@ class HybridSearch:
 
     def move_budget(self, effort: float) -> Iterator[float]:
         """The share of `effort` that is left, before each move. A new column costs as much as some moves."""
-        gpus, kinds = self.space.inventory.usable.bit_count(), len(self.space.inventory.kinds)
+        gpus, kinds = self.space.inventory.usable.bit_count(), len(self.space.inventory.all_pools)
         weight = _MOVES_PER_COLUMN * max(1.0, gpus / 64) ** 0.25 * max(1.0, kinds / 12)
         end = effort + self._moves_made + weight * len(self._surrogate.columns)
         while (left := end - self._moves_made - weight * len(self._surrogate.columns)) > 0:
@@ -174,8 +174,8 @@ class HybridSearch:
         # Where footprints are disjoint, GPUs that one leaves idle are seldom of use to another.
         for weight, share in ((0.0, 1.0),) if self.space.exclusive else _BRACKETS:
             self._halve(share * effort, weight)
-        is_dear = self.restriction.style != "free" or self.space.inventory.is_large
-        for member in self._population[: 1 if is_dear else None]:
+        is_costly = self.restriction.style != "free" or self.space.inventory.is_large
+        for member in self._population[: 1 if is_costly else None]:
             if member.loss < self._population[0].loss + 0.04:
                 self._polish(member)
         if effort and self._population:
@@ -198,8 +198,8 @@ class HybridSearch:
         for _ in self.move_budget(effort):
             parent = self._population[int(len(self._population) * self.rng.random() ** 3)]
             child = self.mutate(parent.candidate, refine and self.rng.random() < 0.7)
-            may_vary = self.space.inventory.has_single_gpus or parent.step.violation
-            if may_vary and self.rng.random() < _VARIED_SHARE:
+            may_vary = self.space.inventory.has_one_gpu_cells or parent.step.violation
+            if may_vary and self.rng.random() < _VARIANT_MUTATION_RATE:
                 source = self.rng.choice((child or parent.candidate, parent.candidate))
                 child = self.moves.with_random_variant(source)
             if child:

@@ -23,7 +23,7 @@ class Moves:
         self._symmetric = [cells for cells in space.symmetry_classes if len(cells) > 1]
         self._nodes = cache(self._nodes_of)
         regions: dict[int, int] = {}
-        for pool in space.inventory.kinds:
+        for pool in space.inventory.all_pools:
             regions[pool.region] = regions.get(pool.region, 0) | bit_mask(pool.gpus)
         self._regions = [union(cell for cell in self.cells if cell & mask) for mask in regions.values()]
         weights: dict[Callable[[Footprints, bool], None], float] = {
@@ -93,7 +93,7 @@ class Moves:
                 *self.space.low_memory_variants(own.unit, style)[:2],
             )
             return _with(parent, place, own._replace(variant=rng.choice(variants)))
-        if chance < 0.16 and self.space.inventory.has_single_gpus and not self.space.exclusive:
+        if chance < 0.16 and self.space.inventory.has_one_gpu_cells and not self.space.exclusive:
             place = rng.randrange(len(parent.placements))  # with one stage, it may need no weight sync
             shorter = self.space.shortened(parent.placements[place], 2)
             return _with(parent, place, shorter) if shorter else None

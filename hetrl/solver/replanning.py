@@ -48,7 +48,7 @@ def _rebalanced(topology: Topology, cost: TaskCost, task: TaskPlan, replicas: li
     shares = {
         topology.names[first]: sequences
         for share in balanced_shares(groups, cost.sequences, may_drop=False)
-        for first, sequences in zip(share.group.gpus[:, 0].tolist(), share.each.tolist(), strict=True)
+        for first, sequences in zip(share.group.gpus[:, 0].tolist(), share.per_replica.tolist(), strict=True)
     }
     shared = (replica.model_copy(update={"sequences": shares[replica.gpus[0]]}) for replica in replicas)
     return task.model_copy(update={"replicas": tuple(shared)})

@@ -12,7 +12,7 @@ from hetrl.solver.space import Placement, Space, Style, Unit
 Start = tuple[Sequence[Unit], Sequence[int]]
 """Units, and a footprint for each."""
 
-_LONE_KINDS = 8
+_MOST_START_POOLS = 8
 
 
 class Restriction:
@@ -32,14 +32,14 @@ class Restriction:
     def starts(self, space: Space) -> Iterator[Start]:
         """All tasks together: on the whole cluster, in one region, on one kind of GPU and on one node."""
         inventory = space.inventory
-        kinds = sorted(inventory.kinds, key=lambda pool: -pool.speed * pool.gpus.size)[:_LONE_KINDS]
+        kinds = sorted(inventory.all_pools, key=lambda pool: -pool.speed * pool.gpus.size)[:_MOST_START_POOLS]
         regions = dict.fromkeys(pool.region for pool in kinds)
-        nodes = {pool: bit_mask(inventory.by_price(pool.gpus)[0]) for pool in inventory.kinds}
-        thrifty = sorted(nodes, key=lambda pool: space.price(nodes[pool]) / pool.speed / pool.gpus.shape[1])
-        places = [nodes[pool] for pool in (*kinds, *thrifty[:2])]
+        nodes = {pool: bit_mask(inventory.by_price(pool.gpus)[0]) for pool in inventory.all_pools}
+        cheapest = sorted(nodes, key=lambda pool: space.price(nodes[pool]) / pool.speed / pool.gpus.shape[1])
+        places = [nodes[pool] for pool in (*kinds, *cheapest[:2])]
         places += [bit_mask(pool.gpus) for pool in kinds]
         places += [
-            union(bit_mask(p.gpus) for p in inventory.kinds if p.region == region) for region in regions
+            union(bit_mask(p.gpus) for p in inventory.all_pools if p.region == region) for region in regions
         ]
         # The first is quick to cost on any cluster, and the second is the likeliest to fit.
         for place, units in product(dict.fromkeys([places[0], inventory.usable, *places]), space.groupings):

@@ -4,6 +4,7 @@
 - A **unit** is the tasks that an engine places together: one task, or all those of one of verl's pools.
 - A **column** is a unit's layouts on a footprint. An engine's rules build a few **variants** of each.
 - A **candidate** is a column for each unit, and an order of the tasks. The evaluator scores it.
+- A **violation** is of memory: 0 within the limits, 1 if it barely fits, and more if it does not fit.
 
 A backend subclasses `Space` to give its units and to build its columns.
 """
@@ -36,7 +37,8 @@ from hetrl.spec.workload import NEEDS, TRAINING_TASKS, Task
 Unit = tuple[Task, ...]
 
 Style = Literal["free", "regular", "even"]
-"""`regular` has one DP, PP and TP size on all GPUs of a footprint. `even` has even shares and layers too."""
+"""In a `free` layout replicas may differ, and GPUs may idle. `regular` has one DP, PP and TP size on all GPUs
+of a footprint. `even` also divides the batch and the layers evenly."""
 
 
 class Placement(NamedTuple):
@@ -79,7 +81,7 @@ class Column:
     ) -> None:
         """The evaluator chooses whether to offload each task that `offload` leaves out."""
         self.placement, self.violation, self.offload = placement, violation, offload or {}
-        self.host_shares = sum(own.host_bytes / own.topology.host_memory for own in layouts.values())
+        self.host_utilization = sum(own.host_bytes / own.topology.host_memory for own in layouts.values())
         self.tasks = []
         for task, layout in layouts.items():
             resident, offloaded = (
@@ -136,7 +138,7 @@ class Space(ABC):
     def build(self, placement: Placement) -> BuiltColumn | None:
         """None if the engine's rules give no layout there. It may leave GPUs of the footprint idle."""
 
-    def aligned(self, user: Unit, trainer: Placement) -> Placement | None:
+    def aligned(self, receiver: Unit, trainer: Placement) -> Placement | None:
         """The column of a unit that holds its weights just as their trainer does, and so needs no sync."""
         return None
 
@@ -222,7 +224,7 @@ class Space(ABC):
         return solution if self.accepts(solution) else None
 
     def exact_layouts(self, placement: Placement) -> Mapping[Task, Layout]:
-        """Near classes stay charged as the slowest of them, since there may be thousands."""
+        """As costed from a plan file. Merged GPU classes, which may be thousands, cost as their slowest."""
         layouts = self.layouts(placement)
         return (
             layouts

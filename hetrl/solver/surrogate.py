@@ -25,7 +25,7 @@ class Surrogate:
 
     def __init__(self, space: Space, goal: Goal) -> None:
         self._space, self._evaluator, self._goal = space, space.evaluator, goal
-        self.hosts_are_short = False
+        self.host_memory_is_short = False
         # Its own record, so that a search does not depend on what others have built in the same space.
         self.columns: dict[Placement, Column | None] = {}
         self._sync_seconds, self._overflow = cache(self._weight_sync_seconds), cache(self._host_overflow)
@@ -39,7 +39,7 @@ class Surrogate:
         cutoff: float = math.inf,
         work_weight: float = 0.0,
     ) -> float:
-        """Infinite if it is over `cutoff`. Columns are dear, so one is built only while there is hope."""
+        """Infinite if it is over `cutoff`. Columns are costly, so one is built only while there is hope."""
         evaluator, goal, built = self._evaluator, self._goal, self.columns
         seconds: dict[Task, float] = {}
         masks: dict[Task, int] = {}
@@ -62,20 +62,20 @@ class Surrogate:
                     )
         step = makespan(evaluator.predecessors(candidate.order, masks), seconds) + evaluator.other_seconds
         rate = 1.0 if goal.objective == "time" else self._space.price(union(masks.values()))
-        slack = work_weight * sum(
+        penalty = work_weight * sum(
             [own * self._space.compute_fraction(masks[task]) for task, own in seconds.items()]
         )
-        if goal.loss(violation, step, rate * (step + slack)) > cutoff:
+        if goal.loss(violation, step, rate * (step + penalty)) > cutoff:
             return math.inf
         if unbuilt:
             longest = max(unbuilt, key=lambda own: max(map(seconds.__getitem__, own.unit)))
             return self.loss(candidate, offloaded, cutoff, work_weight) if self._build(longest) else math.inf
         for trainer, users in evaluator.weight_users.items():
             step += self._sync_seconds(trainer, columns[trainer], *map(columns.__getitem__, users))
-            if (loss := goal.loss(violation, step, rate * (step + slack))) > cutoff:
+            if (loss := goal.loss(violation, step, rate * (step + penalty))) > cutoff:
                 return math.inf
         if overflow := self._overflow(*dict.fromkeys(columns.values())):
-            self.hosts_are_short = True
+            self.host_memory_is_short = True
             loss += _OVERFLOW_LOSS + _OVERFLOW_LOSS_PER_HOST * overflow
         return loss if loss <= cutoff else math.inf
 
@@ -101,7 +101,7 @@ class Surrogate:
         return self._evaluator.weight_sync_seconds(layouts[0], tuple(layouts[1:]))
 
     def _host_overflow(self, *columns: Column) -> float:
-        if np.add.reduce([column.host_shares for column in columns]).max() <= SAFE_MEMORY_SHARE:
+        if np.add.reduce([column.host_utilization for column in columns]).max() <= SAFE_MEMORY_SHARE:
             return 0.0
         layouts = dict(item for column in columns for item in self._space.layouts(column.placement).items())
         offload = {task: own for column in columns for task, own in column.offload.items()}

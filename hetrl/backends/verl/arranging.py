@@ -217,7 +217,7 @@ def least_share(topology: Topology, cost: TaskCost, server: Server, ranks: Ranks
     cost, layers = with_memory_choices(cost, weight_bits=server.weight_bits), cost.model.layers
     memory = cost.stage_memory(ParallelConfig((server.tensor,), (layers,)))[0]
     if server.context:
-        cache = cost.visible(server.context) * layers * cost.kv_bytes(server.tensor)
+        cache = cost.attended_tokens(server.context) * layers * cost.kv_bytes(server.tensor)
         memory = memory._replace(kv_cache=cache)
     return math.ceil(100 * sum(memory) / float(topology.memory[list(ranks)].min())) / 100
 

@@ -8,7 +8,7 @@ from hetrl.backends.verl.gpu_rules import broken_gpu_rules
 from hetrl.backends.verl.launch import UNSET_CONTEXT, Launch, Server
 from hetrl.backends.verl.reading import ParsedLaunch
 
-_CUT = ("tensor", "layers", "sequence", "expert", "expert_tensor", "shard")
+_DEGREES = ("tensor", "layers", "sequence", "expert", "expert_tensor", "shard")
 _ROLE_CHOICES = (
     ("optimizer_on_cpu", "weights_on_cpu"),
     ("offloads_weights", "offloads_optimizer"),
@@ -58,7 +58,7 @@ def reverted(launch: Launch, own: Launch) -> Iterator[Launch]:
 
     everyone: list[str] = list(launch.roles)
     yield launch._replace(roles=own.roles)
-    yield roles(everyone, _CUT)
+    yield roles(everyone, _DEGREES)
     yield roles(everyone, ("training", "scoring"))
     yield from (roles([name], fields) for fields in _ROLE_CHOICES for name in everyone)
     for fields in (Server._fields, *_SERVER_CHOICES):

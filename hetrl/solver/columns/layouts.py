@@ -6,7 +6,7 @@ from itertools import chain, combinations, groupby, product
 
 import numpy as np
 
-from hetrl.cost.layout import Layout, Share, exact_shares
+from hetrl.cost.layout import BatchShare, Layout, exact_shares
 from hetrl.cost.parallel import split_evenly
 from hetrl.cost.replica_group import ReplicaGroup
 from hetrl.cost.task_cost import TaskCost
@@ -30,7 +30,7 @@ Division = tuple[Chain, ...]
 ScoredLayout = tuple[float, float, Layout]
 """With its violation and its seconds."""
 
-_NOTHING = math.inf, math.inf
+_WORST_SCORE = math.inf, math.inf
 _LOCAL_SEARCH_ROUNDS = 3
 _HOPELESS = 2.6  # times its ideal seconds, past which a layout on many pools is not worth improving
 
@@ -40,7 +40,7 @@ class LayoutBuilder:
         self.pipelines, self.inventory, self.topology = pipelines, pipelines.inventory, pipelines.topology
         self._crosses_regions = crosses_regions
 
-    def free(
+    def best_free(
         self, target: TuningTarget, pools: Sequence[NodePool], local_search: bool
     ) -> ScoredLayout | None:
         """The best of some divisions of the pools. With `local_search`, it is then improved pool by pool."""
@@ -62,7 +62,7 @@ class LayoutBuilder:
             best = self._best_division(target, [best[1]], best, set(), True)
         return best and best[0]
 
-    def regular(self, target: TuningTarget, pools: Sequence[NodePool]) -> ScoredLayout | None:
+    def best_regular(self, target: TuningTarget, pools: Sequence[NodePool]) -> ScoredLayout | None:
         """One DP, PP and TP size on all of the GPUs, with shares and layers balanced."""
         best: ScoredLayout | None = None
         for ideal, (gpus, stage_sizes) in self._regular_arrangements(target, self._chain(pools), False):
@@ -73,14 +73,14 @@ class LayoutBuilder:
             best = self._better(target.cost, Replicas.all_of(parts), best, may_drop=False) or best
         return best
 
-    def even(self, target: TuningTarget, pools: Sequence[NodePool]) -> list[ScoredLayout]:
+    def best_even(self, target: TuningTarget, pools: Sequence[NodePool]) -> list[ScoredLayout]:
         """The best few DP, PP and TP sizes on all of the GPUs, with even shares and layers."""
         found, forward = dict[tuple[int, ...], ScoredLayout](), self._chain(pools)
         # The first and last stages hold more than their layers, so the best sizes are tried in other orders.
         turned = [forward[cut:] + forward[:cut] for cut in (0, 1, len(forward) // 2, len(forward) - 1)]
         for place, ordered in enumerate(dict.fromkeys((*turned, forward[::-1]))):
             for ideal, rows in self._regular_arrangements(target, ordered, True):
-                is_hopeful = (0.0, 0.9 * ideal) < min(map(_score, found.values()), default=_NOTHING)
+                is_hopeful = (0.0, 0.9 * ideal) < min(map(_score, found.values()), default=_WORST_SCORE)
                 if is_hopeful and (not place or rows[1] in found):
                     new = self._even_layout(target, rows)
                     found[rows[1]] = min(found.get(rows[1], new), new, key=_score)
@@ -91,9 +91,9 @@ class LayoutBuilder:
         cost = target.cost
         fixed = target.fixed._replace(layers=split_evenly(cost.model.layers, len(rows[1])))
         violation, _, (group,) = self.pipelines.tuned(target._replace(seconds=math.inf), rows, fixed)
-        shares = [Share(group, cost.sequences)]
+        shares = [BatchShare(group, cost.sequences)]
         if not (self.inventory.merges_similar_gpus or self.inventory.is_large):
-            shares = exact_shares(self.topology, cost, group.config, group.gpus, shares[0].each)
+            shares = exact_shares(self.topology, cost, group.config, group.gpus, shares[0].per_replica)
         layout = Layout(self.topology, cost, shares)
         return violation, layout.seconds, layout
 
@@ -112,7 +112,7 @@ class LayoutBuilder:
         replicas = Replicas.all_of(parts)
         if not even:
             return self._better(target.cost, replicas, None, may_drop=False)
-        shares = map(Share, replicas.groups, (share.sequences for share in trainer.shares))
+        shares = map(BatchShare, replicas.groups, (share.sequences for share in trainer.shares))
         layout = Layout(self.topology, target.cost, list(shares))
         return replicas.violation, layout.seconds, layout
 
@@ -197,9 +197,9 @@ class LayoutBuilder:
                 if parts := list(
                     filter(None, (self.pipelines.best(target, own, local_search) for own in division))
                 ):
-                    options.append((Replicas.joined(parts), division))
+                    options.append((Replicas.least_violating(parts), division))
         # Where each GPU is a cell, a trainer keeps all that it is given, which may spare a weight sync.
-        may_drop = target.cost.kind != "train" or not self.inventory.has_single_gpus
+        may_drop = target.cost.kind != "train" or not self.inventory.has_one_gpu_cells
         for replicas, division in sorted(options, key=lambda option: option[0].rank):
             if found := self._better(target.cost, replicas, best and best[0], may_drop):
                 best = found, division
@@ -252,7 +252,7 @@ class LayoutBuilder:
 
 
 def _score(ranked: ScoredLayout | None) -> tuple[float, float]:
-    return ranked[:2] if ranked else _NOTHING
+    return ranked[:2] if ranked else _WORST_SCORE
 
 
 def _by_region(pools: Sequence[NodePool]) -> Division:

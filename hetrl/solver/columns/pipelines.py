@@ -56,7 +56,7 @@ class Replicas(NamedTuple):
         return self.violation, -self.rate * (1 - _STAGE_PENALTY * self.groups[0].config.pp_size)
 
     @classmethod
-    def joined(cls, parts: Sequence["Replicas"]) -> "Replicas":
+    def least_violating(cls, parts: Sequence["Replicas"]) -> "Replicas":
         least = min(part.violation for part in parts)
         return cls.all_of([part for part in parts if part.violation == least])
 
@@ -95,10 +95,10 @@ class PipelineBuilder:
             )
             spare = self._leftovers(target, chain, sizes)
             ideal += sum(part.rate for part in spare)
-            for arrangement in self._arrangements(target, chain, stages, local_search):
+            for grids in self._arrangements(target, chain, stages, local_search):
                 if best and not best.violation and best.rate >= _GOOD_ENOUGH * ideal:
                     break
-                found = Replicas.joined([*(self.tuned(target, rows) for rows in arrangement), *spare])
+                found = Replicas.least_violating([*(self.tuned(target, rows) for rows in grids), *spare])
                 best = found if not best or found.rank < best.rank else best
         return best
 

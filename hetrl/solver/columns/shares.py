@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hetrl.cost.layout import Share
+from hetrl.cost.layout import BatchShare
 from hetrl.cost.replica_group import ReplicaGroup
 
 _ROUNDS = 6
@@ -20,10 +20,10 @@ class _Line(NamedTuple):
         return self.fixed + self.slope * chunks
 
 
-def balanced_shares(groups: Sequence[ReplicaGroup], sequences: int, may_drop: bool) -> list[Share]:
+def balanced_shares(groups: Sequence[ReplicaGroup], sequences: int, may_drop: bool) -> list[BatchShare]:
     """With `may_drop`, a group that would only hold the others up gets nothing and is left out."""
     if len(groups) == 1:
-        return [Share(groups[0], sequences)]
+        return [BatchShare(groups[0], sequences)]
     counts = [group.count for group in groups]
     # An update waits for whole sequences, so shares are best in multiples of the updates.
     chunk = groups[0].cost.updates
@@ -46,7 +46,7 @@ def balanced_shares(groups: Sequence[ReplicaGroup], sequences: int, may_drop: bo
     given = _round(lines, counts, [max(least, math.ceil(n - 1e-9) - 1) for n in chunks], total)
     given = [n * chunk for n in given]
     given[given.index(max(given))] -= total * chunk - sequences
-    return [Share(group, n) for group, n in zip(groups, given, strict=True) if n]
+    return [BatchShare(group, n) for group, n in zip(groups, given, strict=True) if n]
 
 
 def _line_near(group: ReplicaGroup, chunks: float, chunk: int) -> _Line:

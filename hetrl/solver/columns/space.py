@@ -41,17 +41,17 @@ class PerTaskSpace(Space):
         max_stages: int,
         last_resorts: bool = False,
         memory_limit: float | None = None,
-        like: "PerTaskSpace | None" = None,
+        base: "PerTaskSpace | None" = None,
     ) -> None:
         """The `last_resorts` are sequence parallelism and training with the weights on the host."""
-        super().__init__(evaluator, budget, max_stages, like.inventory if like else None)
+        super().__init__(evaluator, budget, max_stages, base.inventory if base else None)
         self._last_resorts, self._memory_limit = last_resorts, memory_limit or evaluator.memory_limit
         crosses = evaluator.constraints.replicas_cross_regions
-        builder = like._builder if like else LayoutBuilder(PipelineBuilder(self.inventory, budget), crosses)
+        builder = base._builder if base else LayoutBuilder(PipelineBuilder(self.inventory, budget), crosses)
         self._builder: LayoutBuilder = builder
-        self._even = lru_cache(evaluator.topology.cache_size // 4)(self._builder.even)
-        self._free = lru_cache(4 * evaluator.topology.cache_size)(self._builder.free)
-        self._regular = lru_cache(evaluator.topology.cache_size)(self._builder.regular)
+        self._even = lru_cache(evaluator.topology.cache_size // 4)(self._builder.best_even)
+        self._free = lru_cache(4 * evaluator.topology.cache_size)(self._builder.best_free)
+        self._regular = lru_cache(evaluator.topology.cache_size)(self._builder.best_regular)
 
     @classmethod
     def widening(cls, evaluator: Evaluator, budget: Budget) -> Iterator["PerTaskSpace"]:
@@ -59,9 +59,9 @@ class PerTaskSpace(Space):
         given = evaluator.constraints.max_pipeline_stages
         most = given or max(cost.model.layers for cost in evaluator.costs.values())
         yield (first := cls(evaluator, budget, given or DEFAULT_MAX_STAGES))
-        yield cls(evaluator, budget, first.max_stages, last_resorts=True, like=first)
+        yield cls(evaluator, budget, first.max_stages, last_resorts=True, base=first)
         if most > first.max_stages:
-            yield cls(evaluator, budget, most, last_resorts=True, like=first)
+            yield cls(evaluator, budget, most, last_resorts=True, base=first)
         if evaluator.hard_memory_limit > evaluator.memory_limit:
             yield cls(evaluator, budget, first.max_stages, True, evaluator.hard_memory_limit, first)
 
@@ -100,9 +100,9 @@ class PerTaskSpace(Space):
         )
         return next(shorter, None) if _variant(placement).style == "free" else None
 
-    def aligned(self, user: Unit, trainer: Placement) -> Placement | None:
-        variant = Variant(_variant(trainer).style, trainer=trainer)
-        return None if trainer.footprint & ~self.usable(user) else Placement(user, trainer.footprint, variant)
+    def aligned(self, receiver: Unit, trainer: Placement) -> Placement | None:
+        footprint, variant = trainer.footprint, Variant(_variant(trainer).style, trainer=trainer)
+        return None if footprint & ~self.usable(receiver) else Placement(receiver, footprint, variant)
 
     def placements(self, unit: Unit) -> Iterator[Placement]:
         """With those that are laid out like a trainer."""
@@ -113,7 +113,7 @@ class PerTaskSpace(Space):
                 yield from filter(None, (self.aligned(unit, own) for own in self.placements((trainer,))))
 
     def styles(self, unit: Unit, footprint: int) -> Sequence[Style]:
-        """On many kinds of GPU the baselines' layouts are dear to build, and no match for the others."""
+        """On many kinds of GPU the baselines' layouts are costly to build, and no match for the others."""
         kinds, is_fine = len(self.inventory.pools(footprint)), not self.is_coarse
         has: dict[Style, bool] = {"free": True, "regular": is_fine and kinds <= 2}
         has["even"] = is_fine and (kinds == 1 or footprint == self.usable(unit))
@@ -186,14 +186,14 @@ class PerTaskSpace(Space):
         steps = int(math.log(self.task_lower_bound(task, footprint) / least, ratio) + 1e-9)
         memory_limit, trains = variant.memory_share * self._memory_limit, cost.kind == "train"
         plain = TuningTarget(cost, least * ratio ** (steps + 1 / 3), memory_limit, stages, variant.host_share)
-        options, is_free = [plain], cost.kind != "rollout" and not variant.trainer
-        if is_free and variant.uses_host is not False:
+        options, may_use_host = [plain], cost.kind != "rollout" and not variant.trainer
+        if may_use_host and variant.uses_host is not False:
             on_host = plain._replace(optimizer_on_cpu=trains, weights_on_cpu=not trains)
             options = [on_host] if variant.uses_host else [plain, on_host] if trains else [on_host, plain]
             if trains and self._last_resorts:
                 options.append(on_host._replace(weights_on_cpu=True))
         yield from options
-        if is_free and self._last_resorts:
+        if may_use_host and self._last_resorts:
             sizes = cost.tp_sizes(max(pool.gpus.shape[1] for pool in self.inventory.pools(footprint)))
             yield from (option._replace(sequence_parallel=size) for size in sizes[1:] for option in options)
 

@@ -53,10 +53,10 @@ def shardings(cost: TaskCost, topology: Topology, gpus: Ints, fixed: Fixed) -> I
         yield from (("full", size) for size in sizes or [1])
 
 
-def equal_row_runs(traits: Ints, unit: int = 1) -> list[slice]:
-    """The runs of rows, taken `unit` at a time, that are the same in every column."""
-    units = traits.reshape(len(traits) // unit, -1)
-    changes = (np.flatnonzero((units[1:] != units[:-1]).any(axis=1)) + 1) * unit
+def equal_row_runs(traits: Ints, block_size: int = 1) -> list[slice]:
+    """The runs of rows, taken `block_size` at a time, that are the same in every column."""
+    blocks = traits.reshape(len(traits) // block_size, -1)
+    changes = (np.flatnonzero((blocks[1:] != blocks[:-1]).any(axis=1)) + 1) * block_size
     return [slice(*ends) for ends in pairwise([0, *changes.tolist(), len(traits)])]
 
 
@@ -75,7 +75,7 @@ def tune(
 
     def tuned(recompute: bool) -> Tuned:
         chosen = fixed._replace(recompute=recompute)
-        violation, largest = _largest(cost, stage_sizes, bare, chosen, memory_limit)
+        violation, largest = _max_micro_batch_config(cost, stage_sizes, bare, chosen, memory_limit)
         if fixed.micro_batch or cost.kind == "rollout":
             return Tuned(violation, cost.replica_seconds(largest, hardware, sequences), largest)
         return Tuned(violation, *_best_micro_batch(cost, hardware, largest, sequences))
@@ -125,7 +125,7 @@ def _without_hop(stage: StageHardware) -> StageHardware:
 
 
 @cached(32768)
-def _largest(
+def _max_micro_batch_config(
     cost: TaskCost, stage_sizes: tuple[int, ...], hardware: Hardware, fixed: Fixed, memory_limit: float
 ) -> tuple[float, ParallelConfig]:
     """The config with the largest micro-batch that keeps to the limit, and its violation."""

@@ -63,10 +63,10 @@ class ColumnPool:
         if not self.sets:
             return self
         seconds = horizon - self.tables.space.evaluator.other_seconds
-        tables = [self._timed(own, seconds, with_syncs) for own in self.pairs]
+        tables = [self._pair_seconds(own, seconds, with_syncs) for own in self.pairs]
         return self.filtered(self.choices.seconds.max(axis=1) <= seconds, tables)
 
-    def _timed(self, pairs: Pairs, most: float, with_syncs: bool) -> Floats:
+    def _pair_seconds(self, pairs: Pairs, most: float, with_syncs: bool) -> Floats:
         """Two tasks take turns if they do so in every plan, or if they share a GPU."""
         tables, choices, space = self.tables, self.choices, self.tables.space
         lefts, rights = choices.seconds[pairs.lefts], choices.seconds[pairs.rights]

@@ -38,7 +38,7 @@ class Mip:
     """Minimises. After `solve`, no solution is under `bound`, which is infinite if there is none."""
 
     def __init__(self, solver: str, budget: Budget, gap: float, relaxed: bool = False) -> None:
-        """A `relaxed` one has no integers, and its solution has prices."""
+        """A `relaxed` one has no integers, and its solution has dual values."""
         self._solver, self._budget, self._relaxed = solver, budget, relaxed
         self._problem, self._variables = pulp.LpProblem("plan", pulp.LpMinimize), 0
         self.bound, self.gap = 0.0, gap
@@ -138,12 +138,12 @@ class _Highs(pulp.HiGHS):  # type: ignore[misc]
     def findSolutionValues(self, lp: Any) -> tuple[int, int]:  # noqa: N802
         if self.found:
             solution = lp.solverModel.getSolution()
-            values, reduced_costs, prices = solution.col_value, solution.col_dual, solution.row_dual
+            values, reduced_costs, duals = solution.col_value, solution.col_dual, solution.row_dual
             for variable in lp.variables():
                 variable.varValue = values[variable.index]
                 variable.dj = reduced_costs[variable.index] if self._relaxed else None
             for constraint in lp.constraints() if self._relaxed else ():
-                constraint.pi = prices[constraint.index]
+                constraint.pi = duals[constraint.index]
         return pulp.LpStatusNotSolved, pulp.LpSolutionNoSolutionFound
 
 

@@ -43,8 +43,8 @@ _MOST_PAIRS = 20_000  # in one table. A larger one is bounded by a term for each
 
 
 class Programme:
-    def __init__(self, mip: Mip, pool: ColumnPool, goal: Goal, horizon: float, full_gpus: set[int]) -> None:
-        """Memory is limited on a GPU of each resource, and on `full_gpus`."""
+    def __init__(self, mip: Mip, pool: ColumnPool, goal: Goal, horizon: float, overfilled: set[int]) -> None:
+        """Memory is limited on a GPU of each resource, and on the `overfilled` GPUs."""
         tables, choices, pairs = pool.tables, pool.choices, pool.pairs
         self.mip, self._space, self._evaluator = mip, tables.space, tables.space.evaluator
         self._tasks, self._choices, self._horizon, self._tables = tables.tasks, choices, horizon, pairs
@@ -55,7 +55,7 @@ class Programme:
         self._end = mip.add_var()
         self._training = mip.add_var()  # when the inputs that all trainers need are ready
         self._add_schedule()
-        self._add_memory(tables.violation, sorted({*self._resources, *full_gpus}))
+        self._add_memory(tables.violation, sorted({*self._resources, *overfilled}))
         self._break_symmetry()
         syncs = {trainer: mip.add_var() for trainer in self._evaluator.weight_users}
         training = self._end - self._training
@@ -82,8 +82,8 @@ class Programme:
                 extra[allowed] = [max(0.0, y.dj) for y in variables]
             else:
                 lefts, rights = _separable_bound(own.table)
-                price = abs(constraint.pi) / self._horizon
-                extra[allowed] = price * (own.table - lefts[:, None] - rights)[allowed]
+                dual = abs(constraint.pi) / self._horizon
+                extra[allowed] = dual * (own.table - lefts[:, None] - rights)[allowed]
             differ = own.lefts[:, None] != own.rights
             tables.append(extra + costs[own.lefts, None] + costs[own.rights] * differ)
         return costs, tables
@@ -163,9 +163,10 @@ class Programme:
             mip.constrain(self._sum(choices.on_host[:, node]) <= host_limit)
 
     def _break_symmetry(self) -> None:
+        weights = self._choices.symmetry
         for cells in self._space.symmetry_classes:
             for a, b in pairwise(map(self._space.cells().index, cells)):
-                self.mip.constrain(self._sum(self._choices.ranks[:, a] - self._choices.ranks[:, b]) >= 0)
+                self.mip.constrain(self._sum(weights[:, a] - weights[:, b]) >= 0)
 
     def _add_pair_costs(self, pairs: Pairs, seconds: Linear) -> tuple[Linear, list[Linear]]:
         """A transport problem, which is exact once x is whole. Returns its bound and variables."""

@@ -1,4 +1,4 @@
-"""The exact solver: prune columns by the relaxation's prices, solve the programme, and score its answer."""
+"""The exact solver: prune columns by the relaxation's duals, solve the programme, and score its answer."""
 
 import math
 
@@ -77,7 +77,7 @@ class Prover:
         self._bound, self._least_scored = floor, math.inf  # of the plans that have not been scored, and have
         self._scored: list[list[int]] = []
         self._split: set[int] = set()  # the first option of each set that a solution has chosen
-        self._full_gpus: set[int] = set()  # that a solution has overfilled
+        self._overfilled: set[int] = set()  # GPUs whose memory a solution has exceeded
         self._longest = math.inf
 
     @property
@@ -94,7 +94,7 @@ class Prover:
             return True
         if self._goal.objective == "time":
             known = incumbent.fastest
-            horizon = known.step.seconds if known and self._counts(known) else math.inf
+            horizon = known.step.seconds if known and self._is_feasible(known) else math.inf
         with self._budget.phase("ilp, building columns"):
             pool = ColumnPool.of(ColumnTables(self._space, self._violation, horizon))
             self._longest = _LONGEST * float(pool.tables.options.seconds.max(initial=0))
@@ -111,13 +111,13 @@ class Prover:
         return self.proves(incumbent.fastest)
 
     def pruned(self, pool: ColumnPool, cutoff: float, has_syncs: bool = True) -> ColumnPool:
-        """By the relaxation's reduced costs: at first without the syncs, which are dear to work out."""
+        """By the relaxation's reduced costs: at first without the syncs, which are costly to work out."""
         horizon, size = self._horizon(cutoff), math.inf
         pool = pool.pruned_by_horizon(horizon, has_syncs)
         while pool.sets and pool.size < _WORTH_PRUNING * size:
             size = pool.size if has_syncs else math.inf
             mip = Mip("highs", self._budget, self._options.gap / 2, relaxed=True)
-            programme = Programme(mip, pool, self._goal, horizon, self._full_gpus)
+            programme = Programme(mip, pool, self._goal, horizon, self._overfilled)
             if not mip.solve(programme.objective) and mip.bound < math.inf:
                 return pool
             self._bound = max(self._bound, min(cutoff, mip.bound * horizon))
@@ -135,11 +135,11 @@ class Prover:
 
     def _target(self, solution: Solution | None) -> float:
         """The bound that would prove it optimal."""
-        if not solution or not self._counts(solution):
+        if not solution or not self._is_feasible(solution):
             return math.inf
         return self._goal.value(solution.step) * (1 - 0.999 * max(self._options.gap, TOLERANCE))
 
-    def _counts(self, solution: Solution) -> bool:
+    def _is_feasible(self, solution: Solution) -> bool:
         step = solution.step
         is_in_time = self._goal.objective == "time" or step.seconds <= self._goal.limit
         return step.violation <= self._violation and is_in_time
@@ -174,11 +174,11 @@ class Prover:
         """Score and exclude solutions until there is none, or the programme has something to learn."""
         horizon, columns = self._horizon(cutoff), [int(pool.tables.column_of[own[0]]) for own in pool.sets]
         mip = Mip(self._options.mip_solver, self._budget, self._options.gap / 2)
-        programme = Programme(mip, pool, self._goal, horizon, self._full_gpus)
+        programme = Programme(mip, pool, self._goal, horizon, self._overfilled)
         mip.constrain(programme.objective <= cutoff / horizon)
-        before, excluded = (self._incumbent.cutoff, len(self._full_gpus)), 0
+        before, excluded = (self._incumbent.cutoff, len(self._overfilled)), 0
         alone = {choice: column for choice, column in enumerate(columns) if len(pool.sets[choice]) == 1}
-        while (self._incumbent.cutoff, len(self._full_gpus)) == before:
+        while (self._incumbent.cutoff, len(self._overfilled)) == before:
             for scored in self._scored[excluded:]:
                 if set(scored) <= set(alone.values()):
                     programme.exclude([own for own, column in alone.items() if column in scored], len(scored))
@@ -209,10 +209,10 @@ class Prover:
                 break
             self._incumbent.offer(solution)
             self._budget.found(step := solution.step)
-            if self._counts(solution):
+            if self._is_feasible(solution):
                 self._least_scored = min(self._least_scored, self._goal.value(step))
             elif step.violation > self._violation:  # in any order
                 held = peaks(topology, step.layouts, step.offloaded).gpus
-                self._full_gpus.add(int((held / topology.memory).argmax()))
+                self._overfilled.add(int((held / topology.memory).argmax()))
                 break
         self._scored.append(columns)

@@ -21,7 +21,7 @@ class OptionArrays(NamedTuple):
 
     seconds: Floats  # by task; 0 for those of other units
     uses: NDArray[np.uint8]  # by GPU, with a bit for each task
-    ranks: Floats  # by cell: its unit's weight in the order of symmetric cells, where it is in the footprint
+    symmetry: Floats  # by cell: its unit's `symmetry_weight`, where the cell is in the footprint
     resident: NDArray[np.float32]  # as shares of each GPU, as is the next. They are large on a fleet.
     running: NDArray[np.float32]  # beside that, for its most demanding task
     on_host: Floats  # as shares of each host
@@ -55,7 +55,7 @@ class ColumnTables:
         """The options in sets that give the same tasks the same GPUs, each from its quickest."""
         sets: dict[bytes, list[int]] = {}
         for option in sorted(range(len(self.column_of)), key=lambda own: self.options.seconds[own].sum()):
-            key = self.options.uses[option].tobytes() + self.options.ranks[option].tobytes()
+            key = self.options.uses[option].tobytes() + self.options.symmetry[option].tobytes()
             sets.setdefault(key, []).append(option)
         return [np.array(options) for options in sets.values()]
 
@@ -67,24 +67,24 @@ class ColumnTables:
         """The least sync between the options of each pair of sets that is not ruled out."""
         trainer, user = pairs.left, pairs.right
         if (trainer, user) not in self._syncs:
-            (senders, sources), (takers, users) = self._distinct(trainer), self._distinct(user)
+            (trainer_ids, sources), (user_ids, users) = self._distinct(trainer), self._distinct(user)
             unknown = np.full((len(sources), len(users)), math.nan)
             footprints = np.array([self.placements[column].footprint for column in sources], object)
             for number, column in enumerate(users):
                 if self.space.is_aligned(own := self.placements[column]):
                     unknown[footprints != own.footprint, number] = math.inf
             receivers = Receivers.of([self.layouts[column][user] for column in users])
-            self._syncs[trainer, user] = senders, takers, receivers, unknown
-        senders, takers, receivers, known = self._syncs[trainer, user]
+            self._syncs[trainer, user] = trainer_ids, user_ids, receivers, unknown
+        trainer_ids, user_ids, receivers, known = self._syncs[trainer, user]
         table = np.full(pairs.table.shape, math.inf)
         has_more = len(self.space.evaluator.weight_users[trainer]) > 1
         for choice, allowed in zip(range(len(table)), np.isfinite(pairs.table), strict=True):
             if not (partners := [sets[place] for place in pairs.rights[allowed].tolist()]):
                 continue
-            wanted = takers[self.column_of[np.concatenate(partners)]]
+            wanted = user_ids[self.column_of[np.concatenate(partners)]]
             for column in np.unique(self.column_of[sets[pairs.lefts[choice]]]).tolist():
                 self.space.budget.check()
-                own = known[senders[column]]
+                own = known[trainer_ids[column]]
                 if len(new := np.unique(wanted[np.isnan(own[wanted])])):
                     some = Receivers._make(field[new] for field in receivers)
                     own[new] = weight_sync_table(self.layouts[column][trainer], some, has_more)
@@ -97,10 +97,8 @@ class ColumnTables:
         numbers, found = np.zeros(len(self.layouts), np.intp), dict[object, tuple[int, int]]()
         for column, (place, layouts) in enumerate(zip(self.placements, self.layouts, strict=True)):
             if own := layouts.get(task):
-                held = (
-                    part.tobytes() for part in (own.gpu_bytes.weights, own.gpu_bytes.slice_key, own.copies)
-                )
-                key = place.footprint, self.space.is_aligned(place), *held
+                held = own.gpu_bytes.weights, own.gpu_bytes.slice_key, own.weight_copies
+                key = place.footprint, self.space.is_aligned(place), *(part.tobytes() for part in held)
                 numbers[column] = found.setdefault(key, (len(found), column))[0]
         return numbers, [column for _, column in found.values()]
 
@@ -128,7 +126,7 @@ class ColumnTables:
         """Of the last column. A task with no state on its GPUs has nothing to offload."""
         space, layouts, (unit, footprint, _) = self.space, self.layouts[-1], self.placements[-1]
         topology = space.evaluator.topology
-        ranks = np.array(
+        symmetry = np.array(
             [float(space.symmetry_weight(unit) * bool(footprint & cell)) for cell in space.cells()]
         )
         offloads = (
@@ -147,7 +145,7 @@ class ColumnTables:
                 running, on_host = np.maximum(running, use.while_running), on_host + use.on_host
             hosts = np.add.reduceat(on_host, topology.first_gpus) / topology.host_memory
             shares = ((own / topology.memory).astype(np.float32) for own in (resident, running))
-            yield OptionArrays._make((seconds, uses, ranks, *shares, hosts))
+            yield OptionArrays._make((seconds, uses, symmetry, *shares, hosts))
 
 
 def _starts(sets: Sequence[Ints]) -> Ints:

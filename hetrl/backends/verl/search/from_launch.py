@@ -81,7 +81,7 @@ class LaunchPlanner(EitherVerlBackend):
         """Raises `NoFitError` if no layout is found with which the launch starts and fits."""
         with budget.time_slice(_SEARCH_SHARE):
             result = self.search(self.wanted, options, budget)
-        best, goal = self._on_familiar_pools(result, options), options.goal
+        best, goal = self._prefer_existing_pools(result, options), options.goal
         if best and best.step.fits != "no":
             best = self._least_changed(best, goal, budget)
         if self._before and self._may_stay and not (best and _is_worth_it(best, self._before, goal)):
@@ -121,7 +121,7 @@ class LaunchPlanner(EitherVerlBackend):
         launch = saved_launch(parsed, changes, best.placement, plan.workload, plan.tasks, seconds)
         return plan.model_copy(update={"estimate": estimate.model_copy(update=notes), "launch": launch})
 
-    def _on_familiar_pools(self, result: SearchResult, options: Options) -> EvaluatedLaunch | None:
+    def _prefer_existing_pools(self, result: SearchResult, options: Options) -> EvaluatedLaunch | None:
         """The search's launch, unless the launch's own pools or an earlier plan's are about as good."""
         evaluator, parsed, best = result.evaluator, self._parsed, None
         if result.best and isinstance(result.best.space, VerlSpace):

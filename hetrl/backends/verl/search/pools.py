@@ -44,8 +44,8 @@ def hosts_of(inventory: Inventory, cost: TaskCost, footprint: int) -> list[Host]
     return sorted(hosts, key=lambda host: (-host.speed, -len(host.gpus), host.price))
 
 
-def runs(hosts: Sequence[Host]) -> Iterator[Sequence[Host]]:
-    """All of them, and then without each slower kind: verl gives every rank as much work."""
+def prefixes(hosts: Sequence[Host]) -> Iterator[Sequence[Host]]:
+    """All hosts, from the quickest, and then without each slower kind: verl gives every rank as much work."""
     slowest = 0.0
     for count in range(len(hosts), 0, -1):
         if hosts[count - 1].speed > _SPEED_STEP * slowest:
@@ -75,12 +75,12 @@ def gpu_count(hosts: Sequence[Host] | Groups) -> int:
     return sum(len(host.gpus) for host in hosts)
 
 
-def from_first_gpus(placement: Placement) -> Placement:
+def renumbered(placement: Placement) -> Placement:
     """Ray hands out a node's GPUs from the first. They are alike, so this changes no cost."""
     used = Counter[str]()
 
-    def renumbered(group: Group) -> Group:
+    def shifted(group: Group) -> Group:
         used[group.node] += len(group.gpus)
         return Group(group.node, tuple(range(used[group.node] - len(group.gpus), used[group.node])))
 
-    return {name: tuple(map(renumbered, groups)) for name, groups in placement.items()}
+    return {name: tuple(map(shifted, groups)) for name, groups in placement.items()}

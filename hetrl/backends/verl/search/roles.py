@@ -27,13 +27,13 @@ from hetrl.spec.workload import TRAINING_TASKS, Task
 Pins = Mapping[str, Mapping[str, Any]]
 """What a typed plan or a launch has settled: fields of a `Role` or a `Server`, by the name of each."""
 
-_CUT = ("tensor", "layers", "sequence", "expert", "shard")
+_DEGREES = ("tensor", "layers", "sequence", "expert", "shard")
 _MOST_TENSOR, _MOST_SEQUENCE = 16, 32
 _AMPLE_TOKENS = 32768  # on one GPU; a larger micro-batch is no quicker
-_SHORT_TOKENS = 2048  # no sequence is cut into smaller parts than this
+_SHORT_TOKENS = 2048  # no sequence is split into smaller parts than this
 
 
-class Fitted(NamedTuple):
+class TunedRoles(NamedTuple):
     """The actor, its reference and the critic, with every choice made."""
 
     score: Score
@@ -41,29 +41,29 @@ class Fitted(NamedTuple):
     resident: Floats  # bytes on each rank while other tasks run
 
 
-class _Pass(NamedTuple):
+class _ScoredRole(NamedTuple):
     score: Score
     role: Role
 
 
 def degrees(trained: Sequence[TaskCost], gpus: int, megatron: bool, max_stages: int) -> Iterator[Role]:
-    """Every cut of so many GPUs whose replicas divide an update. All of the models have the same one."""
+    """Every parallel strategy on so many GPUs whose replicas divide an update. All models share one."""
     sequences, longest = trained[0].sequences // trained[0].updates, trained[0].longest
     models, divisors = [cost.model for cost in trained], _divisors(gpus, _MOST_SEQUENCE)
     splits = [n for n in divisors if all(legal_tensor_parallel(model, n) for model in models)]
     if not megatron:
         yield from (Role(Batching(), sequence=n) for n in splits if sequences % (gpus // n) == 0)
         return
-    rings = [n for n in divisors if n == 1 or longest >= n * _SHORT_TOKENS]
+    cp_sizes = [n for n in divisors if n == 1 or longest >= n * _SHORT_TOKENS]
     pp_sizes = _divisors(gpus, min(max_stages, *(model.layers for model in models)))
-    for tensor, ring, pp_size in product((n for n in splits if n <= _MOST_TENSOR), rings, pp_sizes):
-        replicas, rest = divmod(gpus, tensor * ring * pp_size)
+    for tensor, cp_size, pp_size in product((n for n in splits if n <= _MOST_TENSOR), cp_sizes, pp_sizes):
+        replicas, rest = divmod(gpus, tensor * cp_size * pp_size)
         if not rest and sequences % replicas == 0:
-            # With a ring, Megatron would divide the experts over that first, which a plan cannot say.
-            common = math.gcd(replicas, *(model.experts or 1 for model in models)) if ring == 1 else 1
+            # With CP, Megatron would divide the experts over that first, which a plan cannot say.
+            common = math.gcd(replicas, *(model.experts or 1 for model in models)) if cp_size == 1 else 1
             layers = (1,) * pp_size if pp_size > 1 else ()
             for expert in _divisors(common, common):
-                yield Role(Batching(), tensor=tensor, layers=layers, sequence=ring, expert=expert)
+                yield Role(Batching(), tensor=tensor, layers=layers, sequence=cp_size, expert=expert)
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -75,7 +75,7 @@ def _at_longest(cost: TaskCost) -> TaskCost:
     return cost.with_tokens(cost.longest)
 
 
-class RoleFitter:
+class RoleTuner:
     def __init__(
         self, evaluator: Evaluator, ranks: Ranks, pins: Pins, even: bool, max_stages: int, budget: Budget
     ) -> None:
@@ -88,7 +88,7 @@ class RoleFitter:
         self._tasks = [task for task in ROLE_OF if task in self._costs]  # each model's training comes first
         self._trainings = [task for task in self._tasks if task in TRAINING_TASKS]
         self._hardware: dict[tuple[tuple[int, ...], int], Hardware] = {}
-        self._cut_is_pinned = "tensor" in pins.get("actor", {})
+        self._degrees_are_pinned = "tensor" in pins.get("actor", {})
         if not self._megatron:
             temperature = (evaluator.workload.training or {}).get("temperature")
             actor = {"logit_copies": logit_copies(temperature), **pins.get("actor", {})}
@@ -98,17 +98,17 @@ class RoleFitter:
             self._pins = {name: {**pins.get(name, {}), **plain} for name in ROLE_OF.values()}
         self._padded = any(own.get("padded") for own in self._pins.values())
 
-    def _best_of_all(self, offloaded: tuple[ModelRole, ...]) -> Fitted | None:
+    def _best_of_all(self, offloaded: tuple[ModelRole, ...]) -> TunedRoles | None:
         """The host does the optimizer's work only where nothing else fits."""
         best = self._best(offloaded, on_host=False)
         if best and best.score[0] and (last_resort := self._best(offloaded, on_host=True)):
             return last_resort if last_resort.score[0] < best.score[0] else best
         return best
 
-    def _best(self, offloaded: Collection[ModelRole], on_host: bool) -> Fitted | None:
-        """A replica's own time is quick to find, and leaves few cuts to be costed with their traffic."""
-        roughs, best = [self._fit(self._roles(cut, offloaded, on_host)) for cut in self._cuts()], None
-        for rough in sorted(roughs, key=lambda fitted: fitted.score):
+    def _best(self, offloaded: Collection[ModelRole], on_host: bool) -> TunedRoles | None:
+        """A replica's own time is quick to find, and leaves few strategies to cost with their traffic."""
+        roughs, best = [self._fit(self._roles(own, offloaded, on_host)) for own in self._strategies()], None
+        for rough in sorted(roughs, key=lambda tuned: tuned.score):
             if best and rough.score >= best.score:
                 break
             arranged = (self._arranged(task, rough.roles[ROLE_OF[task]]) for task in self._tasks)
@@ -117,34 +117,34 @@ class RoleFitter:
             best = whole if not best or whole.score < best.score else best
         return best
 
-    def _cuts(self) -> Iterator[Role]:
+    def _strategies(self) -> Iterator[Role]:
         """FSDP shards over the whole pool, or over a few GPUs with copies beyond them."""
         gpus, nodes = len(self._ranks), self._topology.node_of[list(self._ranks)]
         node, trained = int((nodes == nodes[0]).sum()), [self._costs[task] for task in self._trainings]
-        pinned = [Role(Batching())._replace(**self._pins["actor"])] if self._cut_is_pinned else None
-        cuts = degrees(trained, gpus, self._megatron, self._max_stages)
-        legal = (cut for cut in cuts if cut.sequence == 1 or not self._padded)
+        pinned = [Role(Batching())._replace(**self._pins["actor"])] if self._degrees_are_pinned else None
+        strategies = degrees(trained, gpus, self._megatron, self._max_stages)
+        legal = (strategy for strategy in strategies if strategy.sequence == 1 or not self._padded)
         sequence = self._pins.get("actor", {}).get("sequence")
-        for cut in pinned or (
-            cut for cut in legal if sequence in (None, cut.sequence) and self._may_lie(cut)
+        for strategy in pinned or (
+            own for own in legal if sequence in (None, own.sequence) and self._is_allowed(own)
         ):
-            yield cut
+            yield strategy
             for shard in (
-                () if self._megatron else sorted({cut.sequence, node // 2, node, 2 * node, 4 * node})
+                () if self._megatron else sorted({strategy.sequence, node // 2, node, 2 * node, 4 * node})
             ):
-                if 1 < shard < gpus and gpus % shard == shard % cut.sequence == 0:
-                    yield cut._replace(shard=shard)
+                if 1 < shard < gpus and gpus % shard == shard % strategy.sequence == 0:
+                    yield strategy._replace(shard=shard)
 
-    def _may_lie(self, cut: Role) -> bool:
+    def _is_allowed(self, strategy: Role) -> bool:
         """Whether its replicas keep to the constraints, and are as many as they must be."""
-        gpus = self._arranged("actor_train", cut._replace(training=Batching(1))).gpus
+        gpus = self._arranged("actor_train", strategy._replace(training=Batching(1))).gpus
         may_cross = self._evaluator.constraints.replicas_cross_regions
         replicas = self._pins.get("trainer", {}).get("replicas", len(gpus))
         return len(gpus) == replicas and (may_cross or not self._topology.crosses_regions(gpus))
 
-    def _roles(self, cut: Role, offloaded: Collection[ModelRole], on_host: bool) -> dict[ModelRole, Role]:
-        """With no micro-batches yet, unless they are pinned."""
-        roles, bare = {}, Role(Batching())._replace(**{key: getattr(cut, key) for key in _CUT})
+    def _roles(self, base: Role, offloaded: Collection[ModelRole], on_host: bool) -> dict[ModelRole, Role]:
+        """With the degrees of `base`, and no micro-batches yet, unless they are pinned."""
+        roles, bare = {}, Role(Batching())._replace(**{key: getattr(base, key) for key in _DEGREES})
         for task in self._trainings:
             name = ROLE_OF[task]
             role = bare._replace(
@@ -164,7 +164,7 @@ class RoleFitter:
         return roles
 
     def _layers(self, task: Task, role: Role) -> tuple[int, ...]:
-        if not role.layers or self._cut_is_pinned:
+        if not role.layers or self._degrees_are_pinned:
             return role.layers
         cost = self._costs[task]
         even = split_evenly(cost.model.layers, role.pipeline)
@@ -172,12 +172,12 @@ class RoleFitter:
         limit = self._evaluator.memory_limit
         return even if self._even else balanced_layers(cost, own.config, self._hardware_of(own), limit)
 
-    def _fit(self, roles: dict[ModelRole, Role]) -> Fitted:
+    def _fit(self, roles: dict[ModelRole, Role]) -> TunedRoles:
         """Its score has no traffic between replicas."""
         self._budget.check()
-        kept = {name: self._kept(name, role) for name, role in roles.items()}
+        kept = {name: self._resident_bytes(name, role) for name, role in roles.items()}
         resident, passes = sum(kept.values(), np.zeros(len(self._ranks))), []
-        counted = self._padded or any(
+        by_sequences = self._padded or any(
             batching.sequences for role in roles.values() for batching in (role.training, role.scoring)
         )
         for task in self._tasks:
@@ -189,14 +189,14 @@ class RoleFitter:
             ways = [roles[name]]
             if task in TRAINING_TASKS and "recompute" not in self._pins.get(name, {}):
                 ways.append(roles[name]._replace(recompute=True))
-            tried = (self._batched(task, way, beside, counted) for way in ways)
+            tried = (self._batched(task, way, beside, by_sequences) for way in ways)
             passes.append(min(tried, key=lambda own: own.score))
             roles[name] = passes[-1].role
         if not any(roles["actor"].scoring):  # verl wants one even for a pass that it skips
             roles["actor"] = roles["actor"]._replace(scoring=roles["actor"].training)
-        return Fitted((max(p.score[0] for p in passes), sum(p.score[1] for p in passes)), roles, resident)
+        return TunedRoles((max(p.score[0] for p in passes), sum(p.score[1] for p in passes)), roles, resident)
 
-    def _kept(self, name: ModelRole, role: Role) -> Floats:
+    def _resident_bytes(self, name: ModelRole, role: Role) -> Floats:
         """What a model leaves on each rank while others run."""
         own = self._arranged(next(task for task in self._tasks if ROLE_OF[task] == name), role)
         stages = np.array([(memory.weights, memory.state) for memory in own.cost.stage_memory(own.config)])
@@ -205,33 +205,33 @@ class RoleFitter:
         kept: Floats = weights * (not role.offloads_weights) + optimizer * (not role.offloads_optimizer)
         return kept
 
-    def _batched(self, task: Task, role: Role, beside: Floats, counted: bool) -> _Pass:
+    def _batched(self, task: Task, role: Role, beside: Floats, by_sequences: bool) -> _ScoredRole:
         """Micro-batches grow for as long as that helps."""
         cost, best = self._costs[task], None
         memory, taken = (each.reshape(role.pipeline, -1) for each in (self._memory, self._reserve + beside))
         given = role.training if (trains := cost.kind == "train") else role.scoring
-        for batching in [given] if any(given) else self._ladder(cost, role, counted):
+        for batching in [given] if any(given) else self._batchings(cost, role, by_sequences):
             tried = role._replace(training=batching) if trains else role._replace(scoring=batching)
             own = self._arranged(task, tried)
             held = _at_longest(own.cost) if role.padded else own.cost
             needs = np.array([[sum(stage)] for stage in held.stage_memory(own.config)])
             seconds = cost.replica_seconds(own.config, self._hardware_of(own), own.largest_share)
             utilization = float(((taken + needs) / memory).max())
-            found = _Pass((self._evaluator.violation(utilization), seconds), tried)
+            found = _ScoredRole((self._evaluator.violation(utilization), seconds), tried)
             if best and found.score >= best.score:
                 break
             best = found
         assert best
         return best
 
-    def _ladder(self, cost: TaskCost, role: Role, counted: bool) -> Iterator[Batching]:
-        """From the least that verl takes. In tokens, unless other passes are `counted` in sequences."""
+    def _batchings(self, cost: TaskCost, role: Role, by_sequences: bool) -> Iterator[Batching]:
+        """From the least that verl takes. In tokens, or `by_sequences` where other passes are."""
         share = max(1, cost.sequences // cost.updates // (len(self._ranks) // role.replica_gpus))
         for doubling in (2**power for power in count()):
             tokens = math.ceil(cost.longest / role.sequence) * doubling
-            if doubling > 1 and (tokens > _AMPLE_TOKENS or (counted and share % doubling)):
+            if doubling > 1 and (tokens > _AMPLE_TOKENS or (by_sequences and share % doubling)):
                 return
-            yield Batching(sequences=doubling) if counted else Batching(tokens=tokens)
+            yield Batching(sequences=doubling) if by_sequences else Batching(tokens=tokens)
 
     def _arranged(self, task: Task, role: Role) -> Arrangement:
         return arrange_role(self._costs[task], role, self._ranks, self._megatron)

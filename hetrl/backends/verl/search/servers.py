@@ -15,7 +15,7 @@ from hetrl.spec.workload import Task
 _MOST_TENSOR, _MOST_SEQUENCES, _MOST_SHARE = 32, 1024, 0.9
 
 
-class Served(NamedTuple):
+class ScoredServer(NamedTuple):
     score: Score
     server: Server
 
@@ -35,7 +35,7 @@ def best_server(
     group_size: int,
     resident: Floats | None,
     pins: Mapping[str, Any],
-) -> Served | None:
+) -> ScoredServer | None:
     """`resident` is what training leaves on each rank, where the engines share its pool."""
     topology, cost = evaluator.topology, evaluator.costs[task]
     memory = topology.memory[list(ranks)]
@@ -60,5 +60,5 @@ def best_server(
         layout = own.layout(topology)
         held = (layout.gpu_bytes.state + layout.gpu_bytes.working)[list(ranks)]
         utilization = float(((held + taken) / memory).max())
-        found.append(Served((evaluator.violation(utilization), layout.seconds), server))
+        found.append(ScoredServer((evaluator.violation(utilization), layout.seconds), server))
     return min(found, default=None)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from hetrl.backends.verl.arranging import ORDER, ROLE_OF, EvaluatedLaunch, arrange, ranks_of
 from hetrl.backends.verl.learning import foreign_workload
 from hetrl.backends.verl.rules import broken_rules
-from hetrl.backends.verl.search.pools import Groups, Host, from_first_gpus, gpu_count, hosts_of, packed, runs
+from hetrl.backends.verl.search.pools import Groups, Host, gpu_count, hosts_of, packed, prefixes, renumbered
 from hetrl.backends.verl.search.roles import Pins, degrees
 from hetrl.backends.verl.search.servers import tensor_sizes
-from hetrl.backends.verl.search.tuner import Part, Tuner, joined
+from hetrl.backends.verl.search.tuner import PartialLaunch, Tuner, joined
 from hetrl.backends.verl.software import uses_megatron
 from hetrl.cost.constraints import DEFAULT_MAX_STAGES, describe
 from hetrl.cost.evaluator import Evaluator
@@ -36,7 +36,7 @@ _NO_PLAN_OF_ITS_KIND = {
 
 class Variant(NamedTuple):
     style: Style
-    size: int = 0  # among the pools that the footprint can give, from the largest
+    pool_rank: int = 0  # among the pools that the footprint can give, from the largest
     resident: int = 0  # among the sets of models that stay on their GPUs, from none
     order: int = 0  # of its ranks: along quick links, backwards, or from the quickest GPUs
 
@@ -56,7 +56,7 @@ class VerlSpace(Space):
         super().__init__(evaluator, budget, max_stages)
         self.fixed_order = tuple(task for task in ORDER if task in evaluator.costs)
         self.tuners = {even: Tuner(evaluator, pins, even, max_stages, budget) for even in (False, True)}
-        self._parts: dict[Placement, Part] = {}
+        self._parts: dict[Placement, PartialLaunch] = {}
         self._divides, self._hosts = (
             cache(self._has_degrees),
             lru_cache(1024)(partial(hosts_of, self.inventory)),
@@ -85,7 +85,7 @@ class VerlSpace(Space):
     def variants(self, unit: Unit, style: Style) -> Sequence[Variant]:
         first, trains = Variant(style), "actor_train" in unit
         sizes = _POOLS if style == "free" and (trains or len(unit) > 1) else 1
-        found = [first._replace(size=size) for size in range(sizes)]
+        found = [first._replace(pool_rank=rank) for rank in range(sizes)]
         if trains:
             found += [
                 first._replace(resident=way) for way in range(1, len(self.tuners[False].ways_to_offload))
@@ -116,7 +116,7 @@ class VerlSpace(Space):
 
     def launch_of(self, solution: Solution) -> EvaluatedLaunch:
         evaluator, part = self.evaluator, joined([self._parts[own] for own in solution.candidate.placements])
-        placement = from_first_gpus(part.placement)
+        placement = renumbered(part.placement)
         return EvaluatedLaunch(evaluator, part.launch(evaluator.workload), placement, solution.step)
 
     def accepts(self, solution: Solution) -> bool:
@@ -130,7 +130,7 @@ class VerlSpace(Space):
             return "each node has a GPU that lacks bf16, and verl cannot choose among a node's GPUs"
         return _NO_PLAN_OF_ITS_KIND.get(solver, "no number of GPUs that verl can take divides the batch")
 
-    def _cost(self, part: Part, unit: Unit) -> tuple[dict[Task, Layout], float, dict[Task, bool]]:
+    def _cost(self, part: PartialLaunch, unit: Unit) -> tuple[dict[Task, Layout], float, dict[Task, bool]]:
         """Its layouts, their violation, and which are offloaded. Many footprints give the same pools."""
         evaluator, topology = self.evaluator, self.evaluator.topology
         ranks = ranks_of(topology, part.placement)
@@ -147,21 +147,21 @@ class VerlSpace(Space):
         offloading = sum(own - layouts[task].seconds for task, _, own, _ in column.tasks if task in ROLE_OF)
         return offloading > _NEGLIGIBLE * sum(own.seconds for own in column.tasks)
 
-    def _trainer(self, unit: Unit, hosts: Sequence[Host], variant: Variant) -> Part | None:
+    def _trainer(self, unit: Unit, hosts: Sequence[Host], variant: Variant) -> PartialLaunch | None:
         """On as many GPUs as divide the batch. The slowest are left out first."""
         most, kinds = gpu_count(hosts), {(host.speed, host.region) for host in hosts}
         if len(hosts) > len(kinds) == 1 and most <= min(host.node_gpus for host in hosts):
             return None  # any one of these nodes would hold it
         sizes = filter(self._divides, range(most, 0 if variant.style == "free" else most - 1, -1))
         pools = filter(None, (packed(self.inventory, hosts, gpus) for gpus in sizes))
-        if not (groups := next(islice(pools, variant.size, None), None)):
+        if not (groups := next(islice(pools, variant.pool_rank, None), None)):
             return None
         speeds = {host.name: host.speed for host in hosts}
         orders = groups, groups[::-1], tuple(sorted(groups, key=lambda group: -speeds[group.node]))
         tuner = self.tuners[variant.style == "even"]
         return tuner.trainer_pool(orders[variant.order], tuner.ways_to_offload[variant.resident], unit)
 
-    def _engines(self, unit: Unit, hosts: Sequence[Host], variant: Variant) -> Part | None:
+    def _engines(self, unit: Unit, hosts: Sequence[Host], variant: Variant) -> PartialLaunch | None:
         """Two engines run side by side, so the slower counts."""
         everywhere = variant.style != "free"
         if len(unit) == 1:
@@ -169,13 +169,13 @@ class VerlSpace(Space):
         else:
             pairs = (
                 (self._engine("rollout", rest, everywhere), self._engine("reward", own, everywhere))
-                for own, rest in self._cuts(hosts)
+                for own, rest in self._reward_splits(hosts)
             )
             found = [joined([rollout, reward]) for rollout, reward in pairs if rollout and reward]
         ranked = sorted(filter(None, found), key=lambda part: part.score)
-        return next(iter(ranked[variant.size :]), None)
+        return next(iter(ranked[variant.pool_rank :]), None)
 
-    def _cuts(self, hosts: Sequence[Host]) -> Iterator[tuple[list[Host], list[Host]]]:
+    def _reward_splits(self, hosts: Sequence[Host]) -> Iterator[tuple[list[Host], list[Host]]]:
         """The reward model's GPUs and the rest: from either end, and about as many as its work needs."""
         total = gpu_count(hosts)
         rollout, reward = (
@@ -193,13 +193,13 @@ class VerlSpace(Space):
                 rest += [host._replace(gpus=host.gpus[taken:])] * (taken < len(host.gpus))
             yield own, rest
 
-    def _engine(self, task: Task, hosts: Sequence[Host], everywhere: bool) -> Part | None:
+    def _engine(self, task: Task, hosts: Sequence[Host], everywhere: bool) -> PartialLaunch | None:
         cost, hosts = self.evaluator.costs[task], sorted(hosts, key=lambda host: -host.speed)
         pools: list[Groups | None] = []
-        for run in islice(runs(hosts), None if self.is_coarse and not everywhere else 1):
+        for kept in islice(prefixes(hosts), None if self.is_coarse and not everywhere else 1):
             # Without the GPUs that would keep its groups small, and so its TP size.
-            counts = {gpu_count(run) // size * size for size in ((1,) if everywhere else (1, 2, 4, 8))} - {0}
-            pools += [packed(self.inventory, run, min(own, cost.sequences)) for own in sorted(counts)[::-1]]
+            counts = {gpu_count(kept) // size * size for size in ((1,) if everywhere else (1, 2, 4, 8))} - {0}
+            pools += [packed(self.inventory, kept, min(own, cost.sequences)) for own in sorted(counts)[::-1]]
         legal = (own for own in pools if own and any(tensor_sizes(cost, gpu_count(own), len(own[0].gpus))))
         parts = filter(None, (self.tuners[False].engine_pool(task, groups) for groups in legal))
         return min(parts, key=lambda part: part.score, default=None)

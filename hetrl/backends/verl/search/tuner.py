@@ -14,8 +14,8 @@ from hetrl.backends.verl.arranging import (
 )
 from hetrl.backends.verl.launch import Launch, ModelRole, Pool, Role, Server
 from hetrl.backends.verl.search.pools import Groups
-from hetrl.backends.verl.search.roles import Fitted, Pins, RoleFitter
-from hetrl.backends.verl.search.servers import Served, best_server
+from hetrl.backends.verl.search.roles import Pins, RoleTuner, TunedRoles
+from hetrl.backends.verl.search.servers import ScoredServer, best_server
 from hetrl.backends.verl.software import uses_megatron
 from hetrl.cost.constraints import DEFAULT_MAX_STAGES
 from hetrl.cost.evaluator import Evaluator, Score
@@ -28,7 +28,7 @@ _ELSEWHERE = Server(1, 1.0, 1)  # stands for a rollout that is in another part
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class PartialLaunch:
     """Some pools of a launch, and what runs on them."""
 
     score: Score
@@ -42,10 +42,10 @@ class Part:
         return Launch(workload, pools, self.roles, rollout, reward)
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def joined(parts: Sequence[PartialLaunch]) -> PartialLaunch:
     """Its score is that of pools which run side by side."""
     placement = {name: groups for part in parts for name, groups in part.placement.items()}
-    return Part(
+    return PartialLaunch(
         (max(part.score[0] for part in parts), max(part.score[1] for part in parts)),
         {name: placement[name] for name in ("trainer", "rollout", "reward") if name in placement},
         {name: role for part in parts for name, role in part.roles.items()},
@@ -64,7 +64,7 @@ class Tuner:
     ) -> None:
         self.evaluator, self.pins, self._even, self._max_stages = evaluator, pins, even, max_stages
         self._budget = budget or Budget()
-        self._fitter = cache(self._new_fitter)
+        self._role_tuner = cache(self._new_role_tuner)
         self.trainer_pool, self.engine_pool = cache(self._trainer_pool), cache(self._engine_pool)
         models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.costs if task in ROLE_OF))
         # From all of them to none. Under FSDP the reference has no choice.
@@ -89,30 +89,30 @@ class Tuner:
 
     def _trainer_pool(
         self, groups: Groups, offloaded: tuple[ModelRole, ...], tasks: tuple[Task, ...]
-    ) -> Part | None:
+    ) -> PartialLaunch | None:
         """Every model that is trained or scored, and the engines of any of `tasks` that have them."""
-        fitted: Fitted | None = self._fitter(self._ranks(groups)).best(offloaded)
-        if not fitted:
+        tuned: TunedRoles | None = self._role_tuner(self._ranks(groups)).best(offloaded)
+        if not tuned:
             return None
         servers: dict[Task, Server] = {}
         for task in (task for task in tasks if task not in ROLE_OF):
-            if not (served := self._server(task, groups, fitted.resident)):
+            if not (scored := self._server(task, groups, tuned.resident)):
                 return None
-            servers[task] = served.server
-        return Part(fitted.score, {"trainer": groups}, fitted.roles, servers)
+            servers[task] = scored.server
+        return PartialLaunch(tuned.score, {"trainer": groups}, tuned.roles, servers)
 
-    def _engine_pool(self, task: Task, groups: Groups) -> Part | None:
-        served = self._server(task, groups, None)
+    def _engine_pool(self, task: Task, groups: Groups) -> PartialLaunch | None:
+        scored = self._server(task, groups, None)
         placement: Placement = {"rollout" if task == "rollout" else "reward": groups}
-        return served and Part(served.score, placement, {}, {task: served.server})
+        return scored and PartialLaunch(scored.score, placement, {}, {task: scored.server})
 
-    def _server(self, task: Task, groups: Groups, resident: Floats | None) -> Served | None:
+    def _server(self, task: Task, groups: Groups, resident: Floats | None) -> ScoredServer | None:
         self._budget.check()
         ranks, pins = self._ranks(groups), self.pins.get(task, {})
         return best_server(self.evaluator, task, ranks, len(groups[0].gpus), resident, pins)
 
-    def _new_fitter(self, ranks: Ranks) -> RoleFitter:
-        return RoleFitter(self.evaluator, ranks, self.pins, self._even, self._max_stages, self._budget)
+    def _new_role_tuner(self, ranks: Ranks) -> RoleTuner:
+        return RoleTuner(self.evaluator, ranks, self.pins, self._even, self._max_stages, self._budget)
 
     def _ranks(self, groups: Groups) -> Ranks:
         return ranks_of(self.evaluator.topology, {"trainer": groups})["trainer"]
