@@ -8,7 +8,7 @@ TRAINING := .venv/.training-installed
 DEVELOPMENT := .venv/.development-installed
 VERL := .venv-verl/.installed
 
-.PHONY: plan train test test-verl lint openapi
+.PHONY: plan train test test-vllm test-verl lint openapi
 
 plan: $(RUNTIME)
 	@$(BIN)/hetrl plan --example
@@ -20,6 +20,10 @@ train: $(TRAINING)
 
 test: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# vLLM apart from training, with each kind of model, and in a run that resumes and loses a node.
+test-vllm: $(DEVELOPMENT) $(VERL)
+	$(BIN)/pytest -q -m long tests/on_ray tests/launcher
 
 # The long runs of verl's training: PPO, async, resuming, and an export by itself.
 test-verl: $(DEVELOPMENT) $(VERL)

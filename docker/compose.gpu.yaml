@@ -1,9 +1,8 @@
 # An override of compose.yaml that gives each worker one NVIDIA GPU.
 
-# The head has no GPU, and takes the same build so that the three share their layers.
+# The head has no GPU, and takes the same build, since every node must have the same versions.
 x-cuda: &cuda
-  args:
-    TORCH_INDEX: ${TORCH_INDEX-}
+  target: ray-gpu
 
 x-worker: &worker
   build: *cuda

@@ -70,7 +70,8 @@ def plain_step(loop: PlainLoop, inputs: TrainingInputs, number: int) -> None:
 
 def step_seconds(plan: hetrl.Plan, steps: int) -> list[tuple[float, float]]:
     """The engine's and the plain loop's, after a step of warm-up."""
-    from hetrl.launcher.worker_group import WorkerGroup, reserved  # once Ray's settings are made
+    from hetrl.launcher.reservation import reserved  # once Ray's settings are made
+    from hetrl.launcher.worker_group import WorkerGroup
 
     inputs = prepare_inputs(plan.workload, load_training(plan.workload), [], lambda _: None)
     job = TrainingJob(dataclasses.replace(inputs.setup, stop_tokens=frozenset()), plan, "fp32")

@@ -93,8 +93,11 @@ class PlainLoop:
             reference = self.log_probabilities("reference", batch) if "reference" in self.models else None
             values = self.values(batch) if "critic" in self.models else None
         if values is None:
-            groups = rewards.view(-1, settings.group)
-            advantages = ((groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-6)).view(-1, 1)
+            groups = rewards.view(
+                -1, settings.group
+            ).double()  # or equal rewards would differ from their mean
+            standard = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-6)
+            advantages = standard.float().view(-1, 1)
         else:
             advantages = self._gae(rewards, values, mask)
             returns = advantages + values

@@ -1,4 +1,7 @@
-"""Plan every case with `hybrid`, here and at an earlier commit, and compare the steps and the times."""
+"""Plan every case with `hybrid`, here and at an earlier commit, and compare the steps and the times.
+
+The earlier plan is evaluated here, so both steps are of one cost model. One that no longer fits is left out.
+"""
 
 import compileall
 import math
@@ -6,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
@@ -49,7 +53,8 @@ class Row(NamedTuple):
 
 def run_case(case: Case, earlier: Path, plans: Path) -> Row:
     arguments = case.arguments(plans)
-    before = hetrl("plan", *arguments, source=earlier)
+    before = hetrl("plan", *arguments, "-o", saved := plans / f"{case.name}.earlier.json", source=earlier)
+    before = replace(before, step_seconds=hetrl("evaluate", saved).step_seconds if saved.exists() else None)
     row = Row(case, hetrl("plan", *arguments, "-o", plans / f"{case.name}.hybrid.json"), before)
     times = f"{row.now.seconds:6.1f}{before.seconds:6.1f}{row.now.mib:6.0f}"
     print(f"{case.name:60}{times}{row.now.step_seconds or 0:9.1f}{row.excess:+8.1%}", flush=True)
@@ -58,11 +63,15 @@ def run_case(case: Case, earlier: Path, plans: Path) -> Row:
 
 def summarise(group: str, rows: Sequence[Row]) -> Iterator[str]:
     """Prints its figures, and yields its faults and the targets that it misses."""
-    excesses, runs = [row.excess for row in rows], [row.now for row in rows]
+    excesses, runs = (
+        [row.excess for row in rows if row.before.step_seconds] or [0.0],
+        [row.now for row in rows],
+    )
     times = median(row.now.seconds / row.before.seconds for row in rows)
     mib, gap = max(run.mib for run in runs), max(run.gap for run in runs)
     found = Figures(fmean(excesses), median(excesses), max(excesses), times, mib, gap)
     print(f"{group}: step, mean {found[0]:+.2%}, median {found[1]:+.2%}, worst {found[2]:+.2%}")
+    print(f"  {sum(not row.before.step_seconds for row in rows)} of {len(rows)} earlier plans do not fit")
     seconds = median(run.seconds for run in runs)
     print(f"  median {seconds:.1f} s, {times:.2f} times as long; {mib:.0f} MiB; gap {gap:.1%}")
     for solver in BASELINES:

@@ -40,6 +40,9 @@ KINDS = {
     "ministral": {"model_type": "ministral", "head_dim": 8, "sliding_window": 9},
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 3},
 }
+# vLLM's kernels for CPUs need heads of 32 or more.
+KINDS |= {f"wide-{name}": keys | {"head_dim": 32} for name, keys in KINDS.items()}
+KINDS["wide-experts"] |= {"moe_intermediate_size": 64}
 STOPS = [0, 5, 20]
 THREE_REGIONS = cluster(
     *((name, 2, {"region": name}) for name in "abc"), links=[link("a", "b", 10), link("b", "c", 1)]

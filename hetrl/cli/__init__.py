@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 
 _INTERRUPTED = 130
@@ -10,6 +11,8 @@ _INTERRUPTED = 130
 def main() -> None:
     # A search fills its caches with small tuples, which the collector would go through again and again.
     gc.set_threshold(100_000)
+    # The products here are small, and on a busy machine BLAS's threads spin for seconds past a time limit.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)
     try:
         from hetrl.cli.app import run

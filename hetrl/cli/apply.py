@@ -83,7 +83,7 @@ def apply(
         console.tell(f"Warning: {warning}")
     if dry_run:
         with sigterm_as_interrupt(), redirect_stdout(sys.stderr):
-            rows = placement_rows(loaded, entrypoint.dry_run(loaded, target))
+            rows = placement_rows(loaded, entrypoint.dry_run(loaded, target, folder))
         console.print_json({"placement": rows}) if as_json else console.print_view(placement_view(rows))
         return
     # Ray and reward functions print.

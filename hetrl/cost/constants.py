@@ -37,6 +37,9 @@ ON_CPU = {
 }
 STAGE_LAUNCHES_ON_CPU = 6.0
 
+# The torch engine moves weights and gradients about so many values at a time, and at most twice as many.
+SLAB_VALUES = 2**26
+
 # verl's default `update_weights_bucket_megabytes`.
 VERL_BUCKET_BYTES = 2 * GIB
 

@@ -128,6 +128,11 @@ class Layout:
         """Whether any one replica does."""
         return any(self.topology.crosses_regions(group.gpus) for group in self.groups)
 
+    @property
+    def has_unequal_stages(self) -> bool:
+        """Whether any one replica's stages differ in their number of GPUs."""
+        return any(len(set(group.config.stage_sizes)) > 1 for group in self.groups)
+
     @cached_property
     def pp_size(self) -> int:
         """Of its longest pipeline."""

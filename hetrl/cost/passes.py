@@ -1,10 +1,12 @@
 """The cost of scoring finished sequences, and of training on them."""
 
 import math
+from operator import add
 from typing import ClassVar
 
 from hetrl.cost import constants
 from hetrl.cost.caching import cached
+from hetrl.cost.engine_memory import saved_bytes, with_pass_buffers
 from hetrl.cost.hardware import Channel, Hardware, StageHardware
 from hetrl.cost.layer import layer_times
 from hetrl.cost.parallel import ParallelConfig, StateSplit
@@ -33,7 +35,11 @@ class ForwardCost(TaskCost):
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         """Logits are held with their log-softmax."""
         activations, logits = self._micro_batch_bytes(config, stage)
-        return self.weight_memory(config, stage)._replace(activations=activations, logits=2 * logits)
+        memory = self.weight_memory(config, stage)._replace(activations=activations, logits=2 * logits)
+        return with_pass_buffers(self, config, stage, memory) if self.software.native else memory
+
+    def token_budget(self, micro_batch: int) -> int:
+        return math.ceil(self.longest + (micro_batch - 1) * self.tokens)
 
     def _micro_batch_tokens(self, config: ParallelConfig) -> float:
         """On one GPU. Micro-batches are packed to like sizes, so one has at most one longest sequence."""
@@ -77,9 +83,11 @@ class ForwardCost(TaskCost):
             layer = arithmetic * (forward + times.launch)
             layer += exchanges * (tokens * times.exchange + times.exchange_latency)
             if shards > 1 or config.weights_on_cpu:
-                # The next layer is fetched while this one runs, which hides all but the first.
+                # The next layer is fetched while this one runs, which hides all but the first. FSDP2 with a
+                # group of one fetches nothing ahead.
                 fetch = gathers * self._gather_seconds(config, stage, part)
-                seconds.append(layers * max(layer, fetch) + min(layer, fetch))
+                hidden = min(layer, fetch) * (shards > 1 or not self.software.native)
+                seconds.append(layers * (layer + fetch - hidden) + hidden)
             else:
                 seconds.append(layers * layer)
             seconds[-1] += self.software.stage_launches * times.launch
@@ -99,24 +107,30 @@ class TrainingCost(ForwardCost):
     kind = "train"
 
     def passes(self, config: ParallelConfig) -> Passes:
-        return Passes(3 + config.recompute, 2 + config.recompute, 3)
+        """Weights are gathered for each pass, and gradients, which may be wider, are scattered."""
+        return Passes(3 + config.recompute, 2 + config.recompute, 2 + self.gradient_bytes // self.value_bytes)
 
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         base, (layer, logits) = self.weight_memory(config, stage), self._micro_batch_bytes(config, stage)
-        inputs = self._micro_batch_tokens(config) * self.residual_bytes(
-            stage.size // config.sequence_parallel
-        )
+        tp_size = stage.size // config.sequence_parallel
+        kept = self._micro_batch_tokens(config) * self.kept_bytes(tp_size, config.recompute)
         optimized = 0.0 if config.uses_host or self.lora else self.parameters(config.split, stage).optimized
-        return Memory(
+        memory = Memory(
             weights=base.weights,
             optimizer_state=_ADAM_BYTES[self.value_bytes] * optimized,
             gradients=0.0 if self.lora else base.weights * self.gradient_bytes / self.value_bytes,
             # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
-            activations=stage.stages_remaining * stage.layers * (inputs if config.recompute else layer)
-            + layer,
+            activations=stage.stages_remaining * stage.layers * kept + layer,
             logits=logits * (self.logit_copies or 3),  # the logits, their log-softmax and their gradient
             buffers=2 * base.buffers,
         )
+        return with_pass_buffers(self, config, stage, memory) if self.software.native else memory
+
+    def kept_bytes(self, tp_size: int, recompute: bool) -> float:
+        """What one layer keeps of one token until its backward pass, on one GPU."""
+        if recompute:
+            return self.residual_bytes(tp_size)
+        return saved_bytes(self, tp_size) if self.software.native else self.activation_bytes(tp_size)
 
     def host_bytes(self, config: ParallelConfig, parameters: Parameters) -> float:
         streamed = (self.value_bytes + self.gradient_bytes) * parameters.held * config.weights_on_cpu
@@ -138,6 +152,8 @@ class TrainingCost(ForwardCost):
         round_trip = sum(computing) + 2 * (sum(sending) + sum([stage.hop.latency for stage in hardware[:-1]]))
         # Only one micro-batch a stage is in flight, so slow hops cap the rate as well.
         period = max(*computing, *sending, round_trip / len(hardware))
+        if self.software.native:  # where a stage does not compute while its gradients arrive
+            period = max([period, *map(add, computing, sending)])
         return round_trip + self._optimizer_seconds(
             config.split, config.uses_host, config.stage_sizes, config.layers, hardware
         ), period
@@ -154,10 +170,8 @@ class TrainingCost(ForwardCost):
         slowest = 0.0
         for place, stage in zip(stages(stage_sizes, layers), hardware, strict=True):
             if on_host:
-                each = (
-                    2 * self.value_bytes / stage.slowest.host_rate
-                    + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
-                )
+                moved = self.value_bytes + (self.gradient_bytes if self.software.native else self.value_bytes)
+                each = moved / stage.slowest.host_rate + 1 / constants.HOST_ADAM_PARAMETERS_PER_SECOND
             else:
                 each = (
                     self.correction.on_stage(stage.devices) * _ADAM_TRAFFIC_BYTES / stage.slowest.memory_rate

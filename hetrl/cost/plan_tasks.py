@@ -1,5 +1,6 @@
 """Between the tasks of a plan file and the evaluator's layouts, in both directions."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, count, pairwise, repeat
@@ -65,6 +66,14 @@ def written_choices(task: TaskPlan) -> list[ReplicaChoice]:
     ]
 
 
+def token_budget(cost: TaskCost, replica: Replica) -> int:
+    """Its `max_tokens`, or what its micro-batch comes to. The longest sequence always has room."""
+    if replica.max_tokens:
+        return max(replica.max_tokens, cost.longest)
+    own = cost.with_tokens(replica.tokens / replica.sequences) if replica.tokens else cost
+    return own.token_budget(min(replica.micro_batch or 1, math.ceil(replica.sequences / cost.updates)))
+
+
 def gpu_rows(topology: Topology, replicas: Sequence[Replica]) -> Ints:
     """Of replicas with the same number of GPUs."""
     return np.array([[topology.index[name] for name in replica.gpus] for replica in replicas], dtype=np.intp)
@@ -80,19 +89,27 @@ def read_layout(
             index
         )
 
-    alike: dict[tuple[ParallelConfig, float], list[Replica]] = {}
+    alike: dict[tuple[ParallelConfig, float, int], list[Replica]] = {}
     for members in units.values():
         unit = [replicas[index] for index in members]
         tokens = max(
             replica.tokens / replica.sequences if replica.tokens else cost.tokens for replica in unit
         )
-        alike.setdefault((choices[members[0]].config, tokens), []).extend(unit)
+        budget = (
+            max((token_budget(cost, replica) for replica in unit if replica.max_tokens), default=0)
+            * cost.software.native
+        )
+        alike.setdefault((choices[members[0]].config, tokens, budget), []).extend(unit)
 
     shares: list[BatchShare] = []
-    for (config, tokens), rows in alike.items():
+    for (config, tokens, budget), rows in alike.items():
         sequences = np.array([replica.sequences for replica in rows])
         own_cost = cost if tokens == cost.tokens else cost.with_tokens(tokens)
-        shares += exact_shares(topology, own_cost, config, gpu_rows(topology, rows), sequences)
+        # Where sequences have grown, fewer go at once.
+        most = max(1, int(budget / own_cost.budgeted_tokens + 1e-9)) if budget else config.micro_batch
+        own_cost = with_memory_choices(own_cost, max_tokens=budget)
+        own = config._replace(micro_batch=min(config.micro_batch, most))
+        shares += exact_shares(topology, own_cost, own, gpu_rows(topology, rows), sequences)
     # The ring of regions follows the plan's own order, so the groups must too.
     place: Mapping[int, int] = {
         topology.index[replica.stages[0].gpus[0]]: i for i, replica in enumerate(replicas)
@@ -143,15 +160,18 @@ def write_task(
         sequence_parallel=None if kind == "rollout" else first.sequence_parallel,
         expert_parallel=first.expert_parallel if first.expert_parallel > 1 else None,
         **{name: getattr(cost, name) for name in VERL_CHOICES},
-        replicas=tuple(
-            replica.model_copy(
-                update={
-                    "micro_batch": config.micro_batch,
-                    "recompute": config.recompute if kind == "train" else None,
-                    "sharding": None if kind == "rollout" else config.sharding,
-                    "shard_group": shard_group,
-                }
-            )
-            for replica, (config, shard_group) in zip(replicas, choices, strict=True)
-        ),
+        replicas=tuple(_with_choice(cost, *own) for own in zip(replicas, choices, strict=True)),
     )
+
+
+def _with_choice(cost: TaskCost, replica: Replica, choice: ReplicaChoice) -> Replica:
+    config, kind = choice.config, cost.kind
+    made = {
+        "micro_batch": config.micro_batch,
+        "recompute": config.recompute if kind == "train" else None,
+        "sharding": None if kind == "rollout" else config.sharding,
+        "shard_group": choice.shard_group,
+    }
+    replica = replica.model_copy(update=made)
+    budget = (replica.max_tokens or token_budget(cost, replica)) if cost.software.native else None
+    return replica.model_copy(update={"max_tokens": budget})

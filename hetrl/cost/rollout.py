@@ -1,11 +1,13 @@
 """The cost of generating responses."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from operator import add
 
 from hetrl.cost.caching import cached
 from hetrl.cost.constants import VERL_BUCKET_BYTES
+from hetrl.cost.engine_memory import with_vllm_buffers
 from hetrl.cost.hardware import Hardware
 from hetrl.cost.layer import layer_times
 from hetrl.cost.parallel import ParallelConfig
@@ -27,8 +29,10 @@ class RolloutCost(TaskCost):
         """
         live = min(config.micro_batch, sequences)
         mean, longest = self.response.mean, self.response.max
-        seconds = self._prefill_seconds(config, hardware, sequences)
-        seconds += longest * self._decode_step_seconds(config, hardware, max(1.0, live * mean / longest))
+        tail = longest * self._decode_step_seconds(config, hardware, max(1.0, live * mean / longest))
+        seconds = self._prefill_seconds(config, hardware, sequences) + tail
+        if self.software.on_cpu:  # static batches, each of which waits for its longest response
+            return seconds + (math.ceil(sequences / live) - 1) * tail
         if sequences > live:
             seconds += (sequences - live) * mean / live * self._decode_step_seconds(config, hardware, live)
         return seconds
@@ -38,12 +42,10 @@ class RolloutCost(TaskCost):
 
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         base, layer = self.weight_memory(config, stage), self.value_bytes * self.layer_parameters / stage.size
-        # Long responses stay live for longer, so the mean live one may be longer than the mean one ends.
-        each = self.attended_tokens(max(self.tokens, self.decode_context))
-        cached_tokens = max(config.micro_batch * each, self.attended_tokens(self.longest))
+        cached_tokens = self.max_tokens or self._cached_tokens(config.micro_batch)
         # The embeddings and the head are not quantised.
         saved = layer * (1 - self.weight_bits / (8 * self.value_bytes)) if self.weight_bits else 0.0
-        return Memory(
+        memory = Memory(
             weights=base.weights - stage.layers * saved,
             activations=(self.prompt.max + config.micro_batch) * self.activation_bytes(stage.size),
             # Sampling holds fp32 logits and probabilities.
@@ -52,6 +54,22 @@ class RolloutCost(TaskCost):
             # New weights arrive, a layer at a time, as the engine wakes and takes back its cache.
             buffers=base.buffers + layer,
         )
+        return with_vllm_buffers(self, config, stage, memory) if self.software.own_vllm else memory
+
+    def token_budget(self, micro_batch: int) -> int:
+        return math.ceil(max(micro_batch * self.budgeted_tokens, self.longest))
+
+    @cached_property
+    def budgeted_tokens(self) -> float:
+        """Long responses stay live for longer, so the mean live one may be longer than the mean one ends."""
+        if self.software.on_cpu:  # where nothing preempts
+            return self.longest
+        return self.attended_tokens(max(self.tokens, self.decode_context))
+
+    def _cached_tokens(self, live: int) -> float:
+        if self.software.native:
+            return self.token_budget(live)
+        return max(live * self.budgeted_tokens, self.attended_tokens(self.longest))
 
     @property
     def sync_bucket(self) -> float:
@@ -96,7 +114,9 @@ class RolloutCost(TaskCost):
                 layer = both(layer, times.launch)
             if config.weights_on_cpu:
                 layer += read / size / stage.slowest.host_rate
-            seconds.append(layers * layer + software.stage_launches * times.launch)
+            seconds.append(
+                layers * layer + software.stage_launches * times.launch * (not software.cuda_graphs)
+            )
         seconds[-1] += both(batch * times.head, times.head_read)
         seconds[-1] += on_host * batch * constants[f"sampling_seconds.{software.generator}"]
         return seconds

@@ -28,6 +28,7 @@ class Software(NamedTuple):
     generator: str = "vllm_in_rl"  # which `decode_layer_seconds` and `sampling_seconds` it has
     cuda_graphs: bool = True  # in decoding
     stage_launches: float = 0.0  # what a call to a stage takes on the host, counted in layers
+    native: bool = False  # HetRL's own engine, whose memory is counted from its code
     on_cpu: bool = False  # which does in turn what a GPU and its host do at once
     pads: bool = False  # every sequence is scored and trained at the longest length
     driver: bool = False  # batches pass through one process
@@ -36,3 +37,8 @@ class Software(NamedTuple):
 
     # The engine's name in the notes of an estimate, while no measurement on a GPU bears on its times.
     unmeasured: str = ""
+
+    @property
+    def own_vllm(self) -> bool:
+        """Whether rollout is vLLM as HetRL's engine drives it."""
+        return self.native and not self.on_cpu

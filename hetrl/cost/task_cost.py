@@ -136,6 +136,20 @@ class TaskCost(ABC):
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         """What one GPU of a stage holds while the task runs."""
 
+    @abstractmethod
+    def token_budget(self, micro_batch: int) -> int:
+        """The tokens that the memory of so many sequences at once has room for."""
+
+    @property
+    def budgeted_tokens(self) -> float:
+        """What each sequence takes of that."""
+        return self.tokens
+
+    @property
+    def takes_whole_tensors(self) -> bool:
+        """Whether each GPU is sent all of its stage's new weights, and its stages must be of one size."""
+        return self.kind == "rollout" and self.software.own_vllm
+
     def host_bytes(self, config: ParallelConfig, parameters: Parameters) -> float:
         """What stays on the host for one GPU, even while the task runs."""
         return self.value_bytes * parameters.held if config.weights_on_cpu else 0.0

@@ -10,14 +10,18 @@ from hetrl.cost.constants import GIB
 from hetrl.errors import RunError
 from hetrl.launcher.callbacks import RunCallbacks
 from hetrl.launcher.claims import await_claims
+from hetrl.launcher.dependencies import has_cpu_vllm
 from hetrl.launcher.manifest import TRACE_FILE
+from hetrl.launcher.preflight import check_nodes
 from hetrl.launcher.recovery import await_health_checks, lost_nodes, replanned
+from hetrl.launcher.reservation import reserved
 from hetrl.launcher.run_folder import RunFolder, Trace
 from hetrl.launcher.training_inputs import TrainingInputs
-from hetrl.launcher.worker_group import WorkerGroup, WorkersLostError, reserved
+from hetrl.launcher.worker_group import WorkerGroup, WorkersLostError
 from hetrl.nodes.listing import live_nodes
 from hetrl.spec.metrics import StepRecord, placement_digest
 from hetrl.spec.plan import Plan
+from hetrl.spec.plan_checks import uneven_rollout_stages
 
 # Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.
 _RESTARTS = 2
@@ -64,6 +68,13 @@ class Driver:
     def _attempt(self, plan: Plan, wait_seconds: float) -> None:
         folder, training = self.folder, self.inputs.setup.training
         claims = await_claims(plan, wait_seconds)
+        check_nodes(
+            plan,
+            claims,
+            folder.path,
+            None if self.devices is None else bool(self.devices),
+            self.inputs.revisions,
+        )
         with reserved(claims) as reserved_gpus:
             self.callbacks.on_placement(plan, claims)
             workers = WorkerGroup(reserved_gpus, planned_gpus(plan), folder.manifest.scratch)
@@ -93,11 +104,18 @@ class Driver:
 
     def _load(self, workers: WorkerGroup, plan: Plan) -> tuple[TrainingJob, str]:
         device, checkpoint = workers.prepare(self.devices), self.folder.checkpoint
+        planned_for_cpu = all(gpu.cpu for machine in plan.cluster.machines for gpu in machine.gpus)
+        uses_vllm = device == "cuda" or (
+            not planned_for_cpu and has_cpu_vllm() and not any(uneven_rollout_stages(plan))
+        )
         if device == "cpu":  # where 16-bit arithmetic is many times slower
-            planned_for_cpu = all(gpu.cpu for machine in plan.cluster.machines for gpu in machine.gpus)
             caveat = "" if planned_for_cpu else ", so its predicted times do not apply"
             self.callbacks.tell(f"CPUs stand in for the plan's GPUs, in fp32{caveat}.")
-        job = TrainingJob(self.inputs.setup, plan, "fp32" if device == "cpu" else plan.workload.precision)
+        if uses_vllm:
+            self.callbacks.tell("Starting vLLM.")
+        job = TrainingJob(
+            self.inputs.setup, plan, "fp32" if device == "cpu" else plan.workload.precision, uses_vllm
+        )
         workers.load(job, device, checkpoint, self.folder.steps_saved)
         if checkpoint:
             self.callbacks.tell(f"Resuming after step {self.folder.steps_saved:,}.")

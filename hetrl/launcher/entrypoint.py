@@ -38,17 +38,28 @@ def runnable(path: str) -> Plan:
         load_training(plan.workload)
     assert plan.estimate
     if plan.estimate.fits == "no":
-        raise NoFitError("\n  ".join(["this plan does not fit in memory", *plan.estimate.warnings]))
+        raise NoFitError(
+            "\n  ".join(
+                [
+                    "this plan does not fit in memory; plan again, and the same -o resumes its run",
+                    *plan.estimate.warnings,
+                ]
+            )
+        )
     return plan
 
 
-def dry_run(plan: Plan, target: RayTarget) -> list[Claim]:
+def dry_run(plan: Plan, target: RayTarget, output: Path) -> list[Claim]:
     if target.address:
         with connected(target.address):
-            return await_claims(plan, target.wait_seconds)
-    from hetrl.launcher.local_cluster import stand_in_devices, stand_in_nodes
+            from hetrl.launcher.preflight import check_nodes  # Ray reads its settings on import
 
-    stand_in_devices(plan)
+            check_nodes(plan, found := await_claims(plan, target.wait_seconds), output)
+            return found
+    from hetrl.launcher.local_cluster import stand_in_devices, stand_in_nodes
+    from hetrl.launcher.preflight import check_this_machine
+
+    check_this_machine(plan, output, bool(stand_in_devices(plan)))
     return claims(plan, stand_in_nodes(plan))
 
 
@@ -70,9 +81,11 @@ def apply(
         from hetrl.launcher.training_inputs import prepare_inputs
 
         with within("workload", source=source):
-            inputs = prepare_inputs(plan.workload, training, search_folders(source), callbacks.tell)
+            inputs = prepare_inputs(
+                plan.workload, training, search_folders(source), callbacks.tell, folder.revisions
+            )
         steps = steps or math.ceil(len(inputs.prompts.usable) / plan.workload.prompts_per_step)
-        with folder.opened():
+        with folder.opened(inputs.revisions):
             try:
                 Driver(inputs, folder, steps, callbacks, target.wait_seconds, devices).finish(plan)
             except RunError as error:

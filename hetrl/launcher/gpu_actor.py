@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,11 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import psutil
 import ray
 
+from hetrl.backends.torch.engine.progress import Progress, log_file
+from hetrl.launcher.environment import adopt_environment
 from hetrl.nodes.cores import usable_cores
+from hetrl.nodes.fabric import rdma_kind
 
 if TYPE_CHECKING:
     from hetrl.backends.torch.engine.gpu_worker import GpuWorker
-    from hetrl.backends.torch.engine.training_job import TrainingJob
+    from hetrl.backends.torch.engine.model_definition import ModelDefinition
+    from hetrl.backends.torch.engine.training_job import TrainingJob, WorkerHost
 
 
 class ActorLocation(NamedTuple):
@@ -25,32 +29,49 @@ class ActorLocation(NamedTuple):
     host_name: str
     cores: int
     version: str
+    address: str
+    rdma: str
 
 
 def locate_actor() -> ActorLocation:
-    """Report this actor's node and GPU. Also point gloo at Ray's interface, to avoid a DNS lookup."""
+    """Report this actor's node and GPU. Also point gloo and NCCL at Ray's interface.
+
+    gloo would look its host up in DNS, and NCCL may pick an interface that its peers cannot reach.
+    """
     address = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     node_id, gpus = ray.get_runtime_context().get_node_id(), ",".join(map(str, ray.get_gpu_ids()))
-    return ActorLocation(node_id, gpus, socket.gethostname(), usable_cores(), version("hetrl"))
+    return ActorLocation(
+        node_id, gpus, socket.gethostname(), usable_cores(), version("hetrl"), address, rdma_kind()
+    )
 
 
 class GpuActor:
     worker: GpuWorker
 
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        adopt_environment(environment)
+        self._progress = Progress()
+
     def location(self) -> ActorLocation:
         return locate_actor()
 
-    def sees(self, path: Path) -> bool:
-        return path.exists()
+    def progress(self) -> Progress:
+        return self._progress
 
     def prepare(self, threads: int, gpu: str | None) -> bool:
         """Import PyTorch, and return whether it has CUDA. `gpu` overrides the one that Ray assigned."""
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as plans count them
-        if gpu is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        if gpu is not None:  # on one machine, where nothing may listen beyond loopback
+            os.environ.update(CUDA_VISIBLE_DEVICES=gpu, NCCL_NET="Socket", NCCL_SOCKET_IFNAME="=lo")
+        # vLLM cannot sleep with expandable segments, and containers forbid what sharing them takes.
+        for name in {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+            os.environ[name] = os.environ[name].replace(
+                "expandable_segments:True", "expandable_segments:False"
+            )
         import torch
 
         import hetrl.backends.torch.engine.gpu_worker  # noqa: F401 - slow, so done before the rendezvous is timed
@@ -58,10 +79,21 @@ class GpuActor:
         torch.set_num_threads(threads)
         return torch.cuda.is_available()
 
-    def join(self, job: TrainingJob, rank: int, device: str, rendezvous: Path) -> None:
+    def download(self, definitions: Sequence[ModelDefinition]) -> None:
+        from hetrl.backends.torch.engine.weight_loader import weights_folder
+
+        for definition in definitions:
+            weights_folder(definition)
+
+    def join(
+        self, job: TrainingJob, rank: int, device: str, rendezvous: Path, hosts: Sequence[WorkerHost]
+    ) -> None:
         from hetrl.backends.torch.engine.world import World
 
-        self._job, self._world = job, World(job, rank, device, rendezvous)
+        os.environ.setdefault("NCCL_DEBUG", "WARN")
+        os.environ.setdefault("NCCL_DEBUG_FILE", str(log_file(rendezvous, rank, "nccl")))
+        self._progress = Progress()
+        self._job, self._world = job, World(job, rank, device, rendezvous, hosts, self._progress)
 
     def load(self, checkpoint: Path | None, steps_done: int) -> None:
         from hetrl.backends.torch.engine.gpu_worker import GpuWorker

@@ -73,7 +73,9 @@ def environment() -> dict[str, str]:
         key: value for key, value in os.environ.items() if key not in ("CUDA_VISIBLE_DEVICES", "RAY_ADDRESS")
     }
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    defaults = _LEAN | _WATCHFUL | {"HF_HOME": str(cache / "huggingface")}
+    defaults = (
+        _LEAN | _WATCHFUL | {"HF_HOME": str(cache / "huggingface"), "VLLM_CACHE_ROOT": str(cache / "vllm")}
+    )
     return defaults | inherited | QUIET | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
 
 

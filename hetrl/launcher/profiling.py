@@ -47,7 +47,8 @@ def _local_probers(wait_seconds: float) -> Iterator[ProberPool]:
     """A process for each GPU, or one for the CPU."""
     from hetrl.launcher.local_cluster import visible_gpus
 
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    loopback = socket.if_indextoname(1)
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}", NCCL_NET="Socket")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         probers = {
             GpuRef(socket.gethostname(), gpu): stack.enter_context(closing(LocalProber(gpu_id)))

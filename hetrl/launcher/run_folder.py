@@ -76,6 +76,11 @@ class RunFolder:
     def steps_saved(self) -> int:
         return _step_of(self.checkpoint) if self.checkpoint else 0
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        """The commit of each hub model that the checkpoint was trained with."""
+        return dict(self.manifest.fields.get("revisions", {})) if self.checkpoint else {}
+
     def check_replaceable(self) -> None:
         """Raise `InputError` if the run would have to overwrite a file that it did not write."""
         self.manifest.check_replaceable()
@@ -88,12 +93,12 @@ class RunFolder:
                 raise overwrite_error(path)
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Lock the folder for this process."""
+    def opened(self, revisions: Mapping[str, str] | None = None) -> Iterator[None]:
+        """Lock the folder for this process, and record the commits of its hub models."""
         with self.manifest.opened():
             self._check_job()
             self.check_replaceable()
-            self.manifest.update(job=self._job)
+            self.manifest.update(job=self._job, **({"revisions": revisions} if revisions else {}))
             yield
 
     def rewind(self) -> None:

@@ -4,13 +4,14 @@ No weights are read here. A step's prompts depend only on the data, the seed and
 """
 
 import string
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -84,12 +85,17 @@ class Prompts:
         return order
 
 
-def find_definition(source: ModelSource, scores: bool) -> ModelDefinition:
+def find_definition(source: ModelSource, scores: bool, revisions: Mapping[str, str]) -> ModelDefinition:
     """Load a model's config, and check it against the plan. An inline config means random weights."""
     planned, location = load_model(source), model_location(source)
+    revision = None
     with _loading(location or planned.name):
+        if location and not Path(location).is_absolute():  # so that every node, and every start, has the same
+            revision = Path(
+                hf_hub_download(location, "config.json", revision=revisions.get(location))
+            ).parent.name
         if location:
-            config = AutoConfig.from_pretrained(location, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(location, revision=revision, trust_remote_code=False)
         else:
             config = _inline_config(source, planned)
     found = load_model(config.to_dict())
@@ -99,7 +105,7 @@ def find_definition(source: ModelSource, scores: bool) -> ModelDefinition:
             raise InputError(f"{planned.name} has {figures}; plan again")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{planned.name} is quantised; name the model that it was made from")
-    return ModelDefinition(config, location, scores)
+    return ModelDefinition(config, location, scores, revision)
 
 
 def check_files(definition: ModelDefinition, needs_head: bool) -> None:
@@ -120,7 +126,7 @@ def find_tokenizer(definition: ModelDefinition) -> PreTrainedTokenizerBase | Non
         return None
     with _loading(f"the tokenizer of {definition.location}"):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            definition.location, trust_remote_code=False
+            definition.location, revision=definition.revision, trust_remote_code=False
         )
     return tokenizer
 
@@ -137,7 +143,10 @@ def generation_config(definition: ModelDefinition, tokenizer: PreTrainedTokenize
     """The model's generation config, with every stop token in `eos_token_id`."""
     config = GenerationConfig()
     with suppress(OSError):  # most base models have none
-        config = GenerationConfig.from_pretrained(definition.location) if definition.location else config
+        if definition.location:
+            config = GenerationConfig.from_pretrained(
+                definition.location, revision=definition.revision or "main"
+            )
     given = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     config.eos_token_id = sorted({*given, tokenizer.eos_token_id} - {None}) or None
     return config
@@ -180,6 +189,11 @@ class TrainingInputs(NamedTuple):
     prompts: Prompts
     generation: GenerationConfig
 
+    @property
+    def revisions(self) -> dict[str, str]:
+        definitions = self.setup.definitions.values()
+        return {own.location: own.revision for own in definitions if own.location and own.revision}
+
     def save_config_and_tokenizer(self, weights: Path, precision: str) -> None:
         """Save the files that `from_pretrained` needs beside the weights."""
         config = self.setup.definitions["actor"].config
@@ -190,10 +204,17 @@ class TrainingInputs(NamedTuple):
 
 
 def prepare_inputs(
-    workload: Workload, training: Training, folders: Sequence[Path], tell: Callable[[str], None]
+    workload: Workload,
+    training: Training,
+    folders: Sequence[Path],
+    tell: Callable[[str], None],
+    revisions: Mapping[str, str] | None = None,
 ) -> TrainingInputs:
-    """Load and check the training inputs. Relative paths are tried in each of `folders`."""
-    definitions = _definitions(workload, tell)
+    """Load and check the training inputs. Relative paths are tried in each of `folders`.
+
+    A hub model is taken at its commit in `revisions`, or else at its newest.
+    """
+    definitions = _definitions(workload, tell, revisions or {})
     actor = definitions["actor"]
     if not (tokenizer := find_tokenizer(actor)):
         if actor.location and training.data:
@@ -227,12 +248,14 @@ def prepare_inputs(
     )
 
 
-def _definitions(workload: Workload, tell: Callable[[str], None]) -> dict[ModelName, ModelDefinition]:
+def _definitions(
+    workload: Workload, tell: Callable[[str], None], revisions: Mapping[str, str]
+) -> dict[ModelName, ModelDefinition]:
     definitions = {}
     for model in dict.fromkeys(MODEL_OF[task] for task in workload.models):
         with within(model):
             definitions[model] = find_definition(
-                getattr(workload, model) or workload.actor, model in ("critic", "reward")
+                getattr(workload, model) or workload.actor, model in ("critic", "reward"), revisions
             )
             check_files(definitions[model], needs_head=model == "reward")
     if random := [model for model, definition in definitions.items() if not definition.location]:

@@ -1,123 +1,25 @@
-"""Reserves the planned GPUs, starts an actor on each, and calls them as a group.
+"""Calls the workers as a group, and says which of them have failed, died or stalled."""
 
-Ray cannot be asked for a GPU by its index. So each GPU gets its own placement group, whose actor reports
-which one it got. More are reserved until all the planned ones have turned up, and the rest are released.
-"""
-
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib.metadata import version
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import RayError, RayTaskError
 
-from hetrl.backends.torch.engine.training_job import TrainingJob
+from hetrl.backends.torch.engine.progress import Progress
+from hetrl.backends.torch.engine.training_job import TrainingJob, WorkerHost
 from hetrl.errors import HetRLError, RunError
-from hetrl.launcher.claims import Claim
-from hetrl.launcher.gpu_actor import ActorLocation, GpuActor
 from hetrl.launcher.manifest import ERROR_FILE, temporary_path, unused_path
+from hetrl.launcher.reservation import ReservedGpu
 from hetrl.nodes.cores import threads_each
 
-_GRANT_SECONDS, _START_SECONDS = 30, 180
-
 _RENDEZVOUS_SECONDS, _ANSWER_SECONDS = 300, 30
-
-
-class ReservedGpu(NamedTuple):
-    claim: Claim
-    actor: Any
-    location: ActorLocation
-
-
-@contextmanager
-def reserved(claims: Sequence[Claim]) -> Iterator[dict[str, ReservedGpu]]:
-    """Reserve the claimed GPUs, keyed by their names in the plan. Ray frees them if this process dies."""
-    groups: list[PlacementGroup] = []
-    try:
-        yield _reserve_all(claims, groups)
-    finally:
-        for group in groups:
-            remove_placement_group(group)  # which ends its actor
-
-
-def _reserve_all(claims: Sequence[Claim], groups: list[PlacementGroup]) -> dict[str, ReservedGpu]:
-    def reserve(claim: Claim, resource: str, amount: int) -> PlacementGroup:
-        pin = {"ray.io/node-id": claim.node.id}
-        groups.append(placement_group([{resource: amount}], bundle_label_selector=[pin]))
-        return groups[-1]
-
-    _await_grants(
-        [(claim, reserve(claim, "CPU", claim.node.cpus_each * len(claim.indexes))) for claim in claims]
-    )
-    reserved_gpus: dict[str, ReservedGpu] = {}
-    unwanted = []
-
-    def missing(claim: Claim) -> list[int]:
-        return [index for index in claim.indexes if f"{claim.name}:{index}" not in reserved_gpus]
-
-    while any(map(missing, claims)):
-        asked = []
-        for claim in filter(missing, claims):
-            tried = [
-                reserved_gpu.location.gpu_id
-                for reserved_gpu in reserved_gpus.values()
-                if reserved_gpu.claim is claim
-            ]
-            if len(missing(claim)) > claim.node.free_gpus - len(tried):
-                lacking, free = ", ".join(map(str, missing(claim))), ", ".join(sorted(tried))
-                raise RunError(
-                    f"{claim.name}: GPU {lacking} is taken or is not Ray's; the free ones include {free}"
-                )
-            asked += [(claim, reserve(claim, "GPU", 1)) for _ in missing(claim)]
-        _await_grants(asked)
-        for (claim, group), reserved_gpu in zip(asked, _start(asked), strict=True):
-            reserved_gpus[f"{claim.name}:{reserved_gpu.location.gpu_id}"] = reserved_gpu
-            if reserved_gpu.location.gpu_id not in map(str, claim.indexes):
-                unwanted.append(group)
-    for group in unwanted:
-        remove_placement_group(group)
-    return {
-        name: reserved_gpus[name] for c in claims for name in (f"{c.name}:{index}" for index in c.indexes)
-    }
-
-
-def _await_grants(asked: Sequence[tuple[Claim, PlacementGroup]]) -> None:
-    for claim, group in asked:
-        if not group.wait(_GRANT_SECONDS):
-            ((resource, amount),) = group.bundle_specs[0].items()
-            problem = f"Ray did not grant {amount:g} {resource} in {_GRANT_SECONDS} s"
-            raise RunError(f"{claim.name}: {problem}; another job may have taken it, or a part of it")
-
-
-def _start(asked: Sequence[tuple[Claim, PlacementGroup]]) -> Iterator[ReservedGpu]:
-    # A second thread answers while the first is stuck in a collective.
-    remote: Any = ray.remote(GpuActor)
-    options = {"num_cpus": 0, "num_gpus": 1, "max_concurrency": 2}
-    actors = [
-        remote.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0)).remote()
-        for _, group in asked
-    ]
-    for (claim, _), actor, answer in zip(asked, actors, [a.location.remote() for a in actors], strict=True):
-        try:
-            location: ActorLocation = ray.get(answer, timeout=_START_SECONDS)
-        except RayError as error:
-            reason = (
-                "it did not answer" if isinstance(error, GetTimeoutError) else str(error).splitlines()[-1]
-            )
-            remedy = "is hetrl[run] installed on every node?"
-            raise RunError(f"{claim.name}: a worker could not start ({reason}); {remedy}") from None
-        if location.node_id != claim.node.id:
-            raise RunError(
-                f"{claim.name}: its worker started on {location.host_name}, Ray's {location.node_id}"
-            )
-        if location.version != version("hetrl"):
-            raise RunError(f"{claim.name}: it has HetRL {location.version}; install {version('hetrl')} there")
-        yield ReservedGpu(claim, actor, location)
+_LOOKS = 10  # at the workers' progress, within the time that makes a stall
+_SLOW_START = 3  # times as long, since vLLM may compile for minutes with nothing to show
+_LOG_BYTES = 20_000
 
 
 class WorkersLostError(RunError):
@@ -132,14 +34,13 @@ class WorkerGroup:
         """`gpus` are in rank order. `scratch` is a folder that all workers must be able to see."""
         self._gpus, self._scratch = {gpu: reserved_gpus[gpu] for gpu in gpus}, scratch
         self._actors = [reserved_gpu.actor for reserved_gpu in self._gpus.values()]
+        self._devices = [reserved_gpu.location.gpu_id for reserved_gpu in self._gpus.values()]
+        self._stall_seconds: float | None = None
+        self._folder: Path | None = None  # where the workers meet, and their libraries log
 
     def prepare(self, devices: Sequence[str] | None = None) -> str:
         """Start PyTorch on every worker, and return `cuda` or `cpu`. `devices` are the GPUs for `--local`."""
-        seen = self._results([actor.sees.remote(self._scratch) for actor in self._actors])
-        if without_access := self._nodes_without(seen):
-            raise RunError(
-                f"{without_access} cannot see {self._scratch.parent}; put -o on storage that all nodes share"
-            )
+        self._devices = list(devices) if devices else self._devices
         neighbours = Counter(reserved_gpu.location.host_name for reserved_gpu in self._gpus.values())
         calls = []
         for rank, (claim, actor, location) in enumerate(self._gpus.values()):
@@ -157,42 +58,81 @@ class WorkerGroup:
     def load(
         self, job: TrainingJob, device: str, checkpoint: Path | None = None, steps_done: int = 0
     ) -> None:
-        shared, rendezvous = ray.put(job), temporary_path(self._scratch)
+        self._results(
+            [
+                actor.download.remote(job.models_to_read(rank, bool(checkpoint)))
+                for rank, actor in enumerate(self._actors)
+            ]
+        )
+        self._folder = temporary_path(self._scratch)
+        self._folder.mkdir()
+        places = zip(self._gpus.values(), self._devices, strict=False)
+        hosts = [WorkerHost(own.location.address, gpu, own.location.rdma) for own, gpu in places]
+        shared, rendezvous = ray.put(job), self._folder / "rendezvous"
         joins = [
-            actor.join.remote(shared, rank, device, rendezvous) for rank, actor in enumerate(self._actors)
+            actor.join.remote(shared, rank, device, rendezvous, hosts)
+            for rank, actor in enumerate(self._actors)
         ]
-        self._results(joins, _RENDEZVOUS_SECONDS)
-        self._results([actor.load.remote(checkpoint, steps_done) for actor in self._actors])
+        self._results(joins, _RENDEZVOUS_SECONDS, "nodes must reach each other's ports")
+        training = job.setup.training
+        self._stall_seconds = max(training.stall_timeout_seconds, 2 * training.reward_timeout_seconds)
+        loads = [actor.load.remote(checkpoint, steps_done) for actor in self._actors]
+        self._results(loads, _SLOW_START * self._stall_seconds)
 
     def call(self, action: str | Callable[..., Any], *arguments: object) -> list[Any]:
         """Call a method, or a function, on every `GpuWorker`. Return the results in rank order."""
-        return self._results([actor.call.remote(action, *arguments) for actor in self._actors])
+        calls = [actor.call.remote(action, *arguments) for actor in self._actors]
+        return self._results(calls, self._stall_seconds)
 
-    def _results(self, calls: list[Any], seconds: float | None = None) -> list[Any]:
+    def _results(
+        self,
+        calls: list[Any],
+        stall_seconds: float | None = None,
+        remedy: str = "check their links and GPUs, or raise training.stall_timeout_seconds",
+    ) -> list[Any]:
+        """A worker may wait for hours while another works, so it is a stall only when none gets anywhere."""
         gpus, results = dict(zip(calls, self._gpus, strict=True)), {}
+        seen, since = dict[str, Progress](), time.monotonic()
         while waiting := [call for call in calls if call not in results]:
-            if not (ready := ray.wait(waiting, timeout=seconds)[0]):
-                late = ", ".join(gpus[call] for call in waiting)
-                raise RunError(
-                    f"{late} did not join the others in {seconds} s; nodes must reach each other's ports"
-                )
-            try:
-                results[ready[0]] = ray.get(ready[0])
-            except RayError as error:
-                raise self._cause(gpus[ready[0]], error) from None
+            if ready := ray.wait(waiting, timeout=stall_seconds and stall_seconds / _LOOKS)[0]:
+                try:
+                    results[ready[0]] = ray.get(ready[0])
+                except RayError as error:
+                    raise self._cause(gpus[ready[0]], error) from None
+            elif (now := self._progress()) != seen:
+                seen, since = now, time.monotonic()
+            elif stall_seconds and time.monotonic() - since > stall_seconds:
+                stuck = _activities({gpus[call]: seen.get(gpus[call]) for call in waiting})
+                log = self._error_log(stuck)
+                problem = f"no worker has made progress for {stall_seconds:g} s ({stuck})"
+                raise RunError(f"{problem}; {remedy}. What NCCL and vLLM said is in {log}")
         return [results[call] for call in calls]
+
+    def _progress(self) -> dict[str, Progress]:
+        """Of the workers that answer."""
+        answers = {name: reserved_gpu.actor.progress.remote() for name, reserved_gpu in self._gpus.items()}
+        ray.wait(list(answers.values()), num_returns=len(answers), timeout=_ANSWER_SECONDS)
+        return {name: ray.get(answer) for name, answer in answers.items() if _arrived(answer)}
+
+    def _error_log(self, text: str) -> Path:
+        """With the end of each library's log, which would go with the scratch folder."""
+        for file in sorted(self._folder.glob("*.log")) if self._folder else ():
+            rank, library, _ = file.name.split(".")
+            if said := file.read_bytes()[-_LOG_BYTES:].decode(errors="replace"):
+                text += f"\n\n{library} on {list(self._gpus)[int(rank)]}:\n{said}"
+        (log := unused_path(self._scratch.parent / ERROR_FILE)).write_text(text)
+        return log
 
     def _cause(self, gpu: str, error: RayError) -> HetRLError:
         """Find the root cause of a failed call. A worker's peers often fail before its own death is known."""
         if isinstance(error, RayTaskError) and isinstance(error.cause, HetRLError):
             return error.cause
-        answers = {name: reserved_gpu.actor.location.remote() for name, reserved_gpu in self._gpus.items()}
-        ray.wait(list(answers.values()), num_returns=len(answers), timeout=_ANSWER_SECONDS)
-        if lost := [name for name, answer in answers.items() if not _arrived(answer)]:
+        answered = self._progress()
+        if lost := [name for name in self._gpus if name not in answered]:
             return WorkersLostError(lost)
         if not isinstance(error, RayTaskError):
             return WorkersLostError([gpu])
-        (log := unused_path(self._scratch.parent / ERROR_FILE)).write_text(str(error))
+        log = self._error_log(str(error))
         summary = f"{type(error.cause).__name__}: {error.cause}".partition("\n")[0]
         return RunError(f"the worker on {gpu} failed ({summary}); its traceback is in {log}")
 
@@ -201,6 +141,13 @@ class WorkerGroup:
         return ", ".join(
             dict.fromkeys(reserved_gpu.claim.name for reserved_gpu, answer in reserved_gpus if not answer)
         )
+
+
+def _activities(progress: Mapping[str, Progress | None]) -> str:
+    doing = defaultdict(list)
+    for gpu, own in progress.items():
+        doing[own.activity if own else "not answering"].append(gpu)
+    return "; ".join(f"{', '.join(gpus)} {activity}" for activity, gpus in doing.items())
 
 
 def _arrived(answer: Any) -> bool:

@@ -46,7 +46,10 @@ class StepRecord(BaseModel):
 
 def placement_digest(tasks: Mapping[Task, TaskPlan]) -> str:
     """A digest that identifies a plan's tasks. It must stay the same in later versions."""
-    choices = {name: task.model_dump(mode="json", exclude_none=True) for name, task in tasks.items()}
+    later = {"replicas": {"__all__": {"max_tokens"}}}  # which `evaluate` adds to an earlier version's plan
+    choices = {
+        name: task.model_dump(mode="json", exclude=later, exclude_none=True) for name, task in tasks.items()
+    }
     return hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()[:12]
 
 

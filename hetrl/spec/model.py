@@ -32,6 +32,7 @@ class Model:
     windowed_layers: int
     final_parameters: int = 0  # after the last layer, other than the head's matrix: a norm, a bias
     scores: int = 0  # outputs of the head that a reward model has in place of the vocabulary projection
+    qk_norm: bool = field(default=False, compare=False)  # queries and keys are normed
     context: int | None = field(default=None, compare=False)  # max_position_embeddings, if it is known
     model_type: str = field(default="llama", compare=False)  # which code runs it; no part of its shape
 

@@ -233,6 +233,7 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
         windowed_layers=windowed_layers,
         final_parameters=norm + family.head_bias * vocab,
         scores=_scores(ConfigKeys(config, {})),
+        qk_norm=family.qk_norm != "none",
         context=as_whole(keys.given.get(keys.spelt("max_position_embeddings"))),
         model_type=ConfigKeys(config, {}).word("model_type") or keys.word("model_type") or "llama",
     )

@@ -41,6 +41,8 @@ class Replica(Spec):
     sequences: _Count = Field(examples=[1024])
     tokens: Annotated[float, number(1, 1e21)] | None = None
     micro_batch: _Count | None = None
+    # In a micro-batch, or in rollout's cache. So longer responses cost time, and no memory.
+    max_tokens: Annotated[int, whole(1, 10**15)] | None = None
     recompute: Flag | None = None
     sharding: Annotated[Sharding, one_of(Sharding)] | None = None
     shard_group: _Index | None = None

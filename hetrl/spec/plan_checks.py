@@ -57,6 +57,14 @@ def foreign_choices(plan: Plan) -> Iterator[str]:
             yield f"{name} has expert_parallel, which the {plan.workload.engine} engine lacks"
 
 
+def uneven_rollout_stages(plan: Plan) -> Iterator[str]:
+    """vLLM has one TP size for a whole replica. Only CPUs can generate with several."""
+    for index, replica in enumerate(plan.tasks["rollout"].replicas):
+        if len(sizes := {len(stage.gpus) for stage in replica.stages}) > 1:
+            widths = " and ".join(map(str, sorted(sizes)))
+            yield f"rollout's replicas[{index}] has stages of {widths} GPUs, and vLLM needs them equal"
+
+
 def _check_task_names(tasks: Mapping[Task, TaskPlan], workload: Workload) -> None:
     expected = ", ".join(workload.models)
     for name in tasks:

@@ -18,6 +18,7 @@ class Training(Spec):
     shuffle: Flag = True
     reward_function: Text | None = None
     reward_timeout_seconds: Annotated[float, number(1e-3, 1e6)] = 300.0
+    stall_timeout_seconds: Annotated[float, number(1, 1e9)] = 600.0
     steps: _Steps | None = None
     checkpoint_every: _Steps = 10
     seed: Annotated[int, whole(0, 2**63 - 1)] = 0

@@ -11,6 +11,10 @@ NODE = cluster(("a", 8))
 # With sequences this short, activations and logits vanish beside the model.
 SHORT = {"prompt_tokens": 1, "response_tokens": 1}
 FOUR = ["a:1", "a:2", "a:3", "a:4"]
+# In the gradient sync, the largest unit in fp32 and what arrives for it.
+SYNCED = 2 * 4 * TABLE
+IN_PASSING = 2 * TABLE + SYNCED  # with a table's gradient before it is added in fp32
+GATHERED = 2 * 4 * LAYER + 4 * 2 * TABLE  # two layers and both tables, with their gradients
 
 
 def held(tasks, gpu="a:1", **job):
@@ -20,11 +24,11 @@ def held(tasks, gpu="a:1", **job):
 @pytest.mark.parametrize(
     ("sharding", "choices", "size"),
     [
-        ("none", {}, 16 * PARAMETERS),
-        ("optimizer", {}, (4 + 12 / 4) * PARAMETERS),
-        ("full", {}, 16 / 4 * PARAMETERS + 2 * 4 * LAYER),  # and two whole layers with their gradients
-        ("none", {"optimizer_on_cpu": True}, 4 * PARAMETERS),
-        ("none", {"weights_on_cpu": True}, 2 * 4 * LAYER),
+        ("none", {}, 18 * PARAMETERS + IN_PASSING),
+        ("optimizer", {}, (6 + 12 / 4) * PARAMETERS + IN_PASSING),
+        ("full", {}, 18 / 4 * PARAMETERS + GATHERED + 4 * LAYER + SYNCED),
+        ("none", {"optimizer_on_cpu": True}, 6 * PARAMETERS + IN_PASSING),
+        ("none", {"weights_on_cpu": True}, GATHERED + SYNCED),
     ],
 )
 def test_training_state_under_each_sharding(sharding, choices, size):
@@ -62,7 +66,8 @@ def test_activations_and_logits_are_those_of_the_longest_sequence():
     # Residuals and norms; query, key, value and output; four feed-forward tensors.
     layer = 2 * (4 * 1024 + (1024 + 512 + 512 + 1024) + 4 * 4096)
     logits = 3 * 2 * 32000
-    assert growth(recompute=False) == approx((8 + 1) * layer + logits, rel=1e-3)
+    # What is kept has attention's output twice, and one feed-forward tensor fewer.
+    assert growth(recompute=False) == approx(8 * (layer + 2 * (1024 - 4096)) + layer + logits, rel=1e-3)
     assert growth(recompute=True) == approx(8 * 2 * 1024 + layer + logits, rel=1e-3)
 
 

@@ -19,7 +19,9 @@ def end(span):
 
 def test_tasks_on_one_gpu_take_turns():
     found = estimate(NODE, {"reward": on("a:0"), "reference": on("a:0")}, **MODELS)
-    assert found.step_seconds == approx(sum(span.seconds for span in found.tasks.values()))
+    assert found.step_seconds == approx(
+        sum(span.seconds for span in (*found.tasks.values(), *found.transfers))
+    )
 
 
 def test_forward_tasks_on_their_own_gpus_run_at_once():

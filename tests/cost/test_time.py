@@ -97,12 +97,12 @@ def test_tensor_parallelism_pays_four_all_reduces_a_layer_in_training():
     assert found == approx(4 * 8 * TOKENS * 1024 * 2 / 1e6, rel=1e-3)
 
 
-def test_full_sharding_moves_the_weights_three_times_at_every_micro_batch():
+def test_full_sharding_moves_the_weights_twice_and_fp32_gradients_once_at_every_micro_batch():
     slow_bus = cluster(("a", 2, {"gpu_link_gbyte_s": 0.001}), **FAST)
     replicas = (trainer(128, gpu, sharding="full", micro_batch=8) for gpu in ("a:0", "a:1"))
     half_of_the_layers = 8 * LAYER * 2 / 2
     assert seconds(slow_bus, "actor_train", task(*replicas)) == approx(
-        16 * 3 * half_of_the_layers / 1e6, rel=1e-3
+        16 * (2 + 2) * half_of_the_layers / 1e6, rel=1e-3
     )
 
 
@@ -226,13 +226,40 @@ def test_an_offloaded_trainer_copies_its_state_in_and_out():
     )
 
 
-def test_a_profiled_host_that_is_twice_as_slow_takes_twice_as_long_to_decode():
-    def decoding(layer_ms):
-        nodes = cluster(("a", 1), layer_ms=layer_ms, **FAST)
-        return seconds(nodes, "rollout", task(replica(256, "a:0", micro_batch=256)))
+def test_a_profiled_cpu_that_is_twice_as_slow_takes_twice_as_long_to_decode():
+    def decoding(layer_ms, cpu=True):
+        nodes = cluster(("a", 1), layer_ms=layer_ms, cpu=cpu, **FAST)
+        return seconds(nodes, "rollout", task(replica(256, "a:0", micro_batch=1)))
 
     assert decoding(4) == approx(2 * decoding(2), rel=0.01)
-    assert decoding(2) > 256 * 8 * 2e-3  # with no CUDA graphs, every layer of every token is launched
+    # A CPU launches every layer of every token, and vLLM replays CUDA graphs.
+    assert decoding(2, cpu=False) < 256 * 256 * 8 * 2e-3 < decoding(2)
+
+
+def test_each_static_batch_on_a_cpu_waits_for_its_longest_response():
+    def generating(sequences, cpu):
+        nodes, job = (
+            cluster(("a", 1), layer_ms=2, cpu=cpu, **FAST),
+            {"response_tokens": {"mean": 10, "max": 1000}},
+        )
+        return seconds(nodes, "rollout", task(replica(256, "a:0", micro_batch=sequences)), **job)
+
+    assert generating(4, cpu=True) > 20 * generating(256, cpu=True)
+    assert generating(4, cpu=False) < 2 * generating(256, cpu=False)
+
+
+def test_a_stage_does_not_compute_while_its_gradients_cross_a_hop():
+    def training(gbps):
+        nodes = ("a", 4, {"region": "x"}), ("b", 4, {"region": "y"})
+        far = cluster(*nodes, links=[link("x", "y", gbps, latency_ms=0.001)], **FAST | {"tflops": 0.01})
+        return seconds(
+            far,
+            "actor_train",
+            task(trainer(256, *(f"{node}:{i}" for node in "ab" for i in range(4)))),
+            actor=TINY | {"vocab_size": 16},
+        )
+
+    assert training(0.001) - training(1000) == approx(sending_seconds(TOKENS * 1024 * 2, 0.001), rel=0.05)
 
 
 @pytest.mark.parametrize(("kind", "figure"), [({}, "tflops"), ({"cpu": True}, "fp32_tflops")])

@@ -57,6 +57,19 @@ def test_like_replicas_share_the_longest():
 
 def test_replicas_that_gather_weights_together_make_as_many_passes():
     parts = [[0, 1, 2, 3, 4], [5]]
-    assert micro_batches(replicas(5, 1, micro_batch=2), parts, 0) == [[0, 3], [1, 4], [2]]
-    assert micro_batches(replicas(5, 1, micro_batch=2), parts, 1) == [[5]]
-    assert micro_batches(replicas(5, 1, micro_batch=2, sharding="full"), parts, 1) == [[5], [], []]
+    room = [1] * 6, [9, 9]
+    assert micro_batches(replicas(5, 1, micro_batch=2), parts, 0, *room) == [[0, 3], [1, 4], [2]]
+    assert micro_batches(replicas(5, 1, micro_batch=2), parts, 1, *room) == [[5]]
+    assert micro_batches(replicas(5, 1, micro_batch=2, sharding="full"), parts, 1, *room) == [[5], [], []]
+
+
+@pytest.mark.parametrize("sharding", ["none", "full"])
+@pytest.mark.parametrize("lengths", [spread_lengths(90), [2000] * 90])
+def test_no_micro_batch_has_more_tokens_than_were_planned_for(sharding, lengths):
+    own, budgets = replicas(60, 30, micro_batch=16, sharding=sharding), [3 * max(lengths), max(lengths)]
+    parts = partition_batch(own, lengths, range(90), 300)
+    found = [micro_batches(own, parts, index, lengths, budgets) for index in range(2)]
+    for batches, part, budget in zip(found, parts, budgets, strict=True):
+        assert sorted(index for batch in batches for index in batch) == sorted(part)
+        assert max(sum(lengths[index] for index in batch) for batch in batches) <= budget
+    assert sharding == "none" or len(found[0]) == len(found[1])

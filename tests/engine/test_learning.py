@@ -3,18 +3,21 @@
 import math
 
 import numpy as np
+import pytest
 import torch
 from pytest import approx
 
 from hetrl.backends.torch.engine.batch import Episode
 from hetrl.backends.torch.engine.losses import (
     actor_loss,
+    check_rollout,
     generalised_advantages,
     group_advantages,
     policy_terms,
     value_terms,
     whitened,
 )
+from hetrl.errors import RunError
 from hetrl.spec.training import Training
 
 
@@ -46,6 +49,14 @@ def test_a_stale_token_counts_by_its_probability_now_over_then_up_to_two():
     assert advantages({"actor_logprob": [now]}, stale=True) == approx([1, 6, 8])
     assert advantages({"actor_logprob": [now]}, stale=False) == [4, 4, 4]
     assert advantages({}, stale=True) == [4, 4, 4]  # the ratio is then to the policy that drew them
+
+
+def test_a_rollout_that_is_not_the_trainers_model_ends_the_run():
+    drawn = np.log(np.array([0.4, 0.2, 0.1], np.float32))
+    batch = [Episode(np.zeros(1), np.zeros(3), drawn, reward=0.0, weights_step=0)]
+    check_rollout(batch, [drawn + 0.05])
+    with pytest.raises(RunError, match=r"are 1\.00 from the trainer's"):
+        check_rollout(batch, [drawn - [0, 0, 3]])
 
 
 def test_group_advantages():

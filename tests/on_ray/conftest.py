@@ -10,8 +10,9 @@ from hetrl.backends.torch.engine.training_job import TrainingJob
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.connection import connected
 from hetrl.launcher.local import local_ray
+from hetrl.launcher.reservation import reserved
 from hetrl.launcher.training_inputs import prepare_inputs
-from hetrl.launcher.worker_group import WorkerGroup, reserved
+from hetrl.launcher.worker_group import WorkerGroup
 from hetrl.nodes.listing import live_nodes
 from hetrl.nodes.matching import LABEL, LiveNode, find_node
 from hetrl.spec.load import load_training
@@ -41,17 +42,20 @@ def start(reserved_gpus, tmp_path):
     """Loads a plan on the shared workers, and gives them with their job and its prompts."""
 
     @contextmanager
-    def started(plan, checkpoint=None, steps_done=0):
+    def started(plan, checkpoint=None, steps_done=0, vllm=False):
         inputs = prepare_inputs(plan.workload, load_training(plan.workload), [tmp_path], lambda _: None)
-        job = TrainingJob(inputs.setup, plan, plan.workload.precision)
+        job = TrainingJob(inputs.setup, plan, plan.workload.precision, vllm)
         (tmp_path / "scratch").mkdir(exist_ok=True)
         workers = WorkerGroup(reserved_gpus, job.gpus, tmp_path / "scratch")
-        workers.load(job, "cpu", checkpoint, steps_done)
-        if job.asynchronous and not checkpoint:
-            workers.call("run_ahead", inputs.prompts.of_step(1))
+        actors = [reserved_gpus[gpu].actor.__ray_call__ for gpu in job.gpus]
+        if vllm:  # its process has the path of the worker that starts it
+            ray.get([actor.remote(probes.find_vllm) for actor in actors])
         try:
+            workers.load(job, "cpu", checkpoint, steps_done)
+            if job.asynchronous and not checkpoint:
+                workers.call("run_ahead", inputs.prompts.of_step(1))
             yield probes.Running(workers, job, inputs.prompts)
         finally:
-            workers.call(probes.close)
+            ray.get([actor.remote(probes.close) for actor in actors])
 
     return started

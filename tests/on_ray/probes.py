@@ -4,8 +4,12 @@ They give NumPy's arrays, since to pickle a tensor takes many times as long.
 """
 
 import gc
+import sys
+import time
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from hetrl.backends.torch.engine.weight_shards import index_of
@@ -44,11 +48,18 @@ def _array(tensor):
     return tensor.detach().float().numpy().copy()
 
 
-def close(worker):
+def find_vllm(_):
+    root = Path(__file__).parents[2]
+    found = [*root.glob(".venv-verl/lib/*/site-packages"), root / "tests/verl/cpu"]
+    sys.path.extend(str(path) for path in found if str(path) not in sys.path)
+
+
+def close(actor):
     """Each process group has threads, which would slow the next tests."""
     torch.distributed.destroy_process_group()
-    for holder in (worker.world, *worker.runners.values(), worker):
-        vars(holder).clear()
+    if worker := vars(actor).pop("worker", None):
+        for holder in (worker.world, *worker.runners.values(), worker):
+            vars(holder).clear()
     gc.collect()
     gc.freeze()
 
@@ -101,3 +112,34 @@ def passes(worker):
 
 def fail_on(worker, rank):
     return 1 / (worker.world.rank - rank)
+
+
+def wait_alone(worker, released):
+    """Rank 0 enters a collective that rank 1 joins only once a file is there."""
+    worker.world.progress.begin("in actor_train" if worker.world.rank else "in weight_move")
+    while worker.world.rank and not released.exists():
+        time.sleep(0.05)
+    torch.distributed.barrier()
+    worker.has_met = True
+
+
+def work_slowly(worker, seconds):
+    for _ in range(10 * seconds * worker.world.rank):
+        time.sleep(0.1)
+        worker.world.progress.tick()
+    torch.distributed.barrier()
+
+
+def await_barrier(worker):
+    while not hasattr(worker, "has_met"):
+        time.sleep(0.05)
+
+
+def repeated_gradient(worker, count):
+    """Of the final norm's weights, over `count` passes of one sequence."""
+    runner = worker.runners["actor_train"]
+    packing = runner.pack([np.arange(9, dtype=np.int32)], [4], [0])
+    runner.drop_gradients()
+    for _ in range(count):
+        runner.forward(packing.tokens, packing).sum().backward()
+    return _array(runner.gradients()["model.norm.weight"][1])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hetrl.errors import RunError
 from hetrl.launcher.claims import Claim
-from hetrl.launcher.worker_group import reserved
+from hetrl.launcher.reservation import reserved
 from hetrl.nodes.listing import live_nodes
 from hetrl.nodes.matching import LABEL, find_node
 from hetrl.spec.load import load_cluster
@@ -122,6 +123,14 @@ def test_a_dry_run_prints_the_mapping_and_reserves_nothing(apply, tmp_path):
     assert found == {f"{name}:0": find_node(name, live_nodes()).id for name in "xy"}
     assert len(placement_group_table()) == before
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_names_each_node_that_lacks_the_model(apply, tmp_path):
+    plan = on(job := workload(tmp_path, "llama", "grpo"), "y:0", "x:0")
+    Path(job["reference"], "model.safetensors").unlink()
+    _, errors = (child := apply(plan, "--dry-run")).communicate()
+    assert child.returncode == 4
+    assert all(f"{node}: it lacks the safetensors of {job['reference']}" in errors for node in "xy")
 
 
 def test_a_shortage_is_exit_4_with_each_node_and_what_it_lacks(apply, tmp_path):

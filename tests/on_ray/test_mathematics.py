@@ -167,11 +167,9 @@ def check(running, tolerance=1e-4):
         drawn = padded_like(batch, [e.log_probabilities for e in episodes])
         loop.models["actor"].load_state_dict(drawn_by[age], strict=False)
         with torch.no_grad():
-            assert_close(
-                {"drawn": drawn},
-                {"drawn": loop.log_probabilities("actor", batch) * batch.answered},
-                tolerance,
-            )
+            scored = loop.log_probabilities("actor", batch) * batch.answered
+        assert_close({"drawn": drawn}, {"drawn": scored}, tolerance)
+        assert (drawn - scored).abs().max() <= tolerance
         loop.models["actor"].load_state_dict(now, strict=False)
 
         rewards = (
@@ -187,7 +185,7 @@ def check(running, tolerance=1e-4):
         )
         history.append(figures)
         trained = {name: running.weights(f"{name}_train") for name in first}
-        for user in job.task_ranks.keys() & {"rollout", "actor_logprob", "critic_value"}:
+        for user in set(job.torch_tasks) & {"rollout", "actor_logprob", "critic_value"}:
             trainer = trained["critic" if user == "critic_value" else "actor"]
             assert all(torch.equal(tensor, trainer[name]) for name, tensor in running.weights(user).items())
 

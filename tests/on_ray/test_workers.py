@@ -1,10 +1,12 @@
 """The workers do as the plan says, and learn."""
 
+import os
 import shutil
 from pathlib import Path
 from statistics import fmean
 
 import pytest
+import ray
 import torch
 import yaml
 from pytest import approx
@@ -14,8 +16,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import hetrl
 from hetrl.catalog.example import WORKLOAD
 from hetrl.errors import RunError
+from hetrl.launcher.claims import Claim
+from hetrl.launcher.reservation import reserved
 from hetrl.launcher.run_folder import RunFolder
 from hetrl.launcher.training_inputs import character_tokenizer
+from hetrl.nodes.listing import live_nodes
+from hetrl.nodes.matching import find_node
 from hetrl.spec.load import load_training
 from tests.cases import task
 from tests.on_ray import probes
@@ -150,3 +156,38 @@ def test_a_worker_that_fails_is_named_and_its_traceback_kept(start, tmp_path):
     ):
         running.workers.call(probes.fail_on, 1)
     assert "in fail_on" in (tmp_path / "error.log").read_text()
+
+
+def test_a_stuck_collective_ends_with_its_ranks_named_and_slow_work_does_not(start, tmp_path):
+    limits = {"stall_timeout_seconds": 600, "reward_timeout_seconds": 1}
+    with start(plan_of(workload(tmp_path, "llama", "grpo", training=limits), TENSOR, ALONE)) as running:
+        assert running.workers._stall_seconds == 600
+        running.workers._stall_seconds = 3  # only now, since loading has the same limit
+        running.workers.call(probes.work_slowly, 5)
+        with pytest.raises(
+            RunError, match=r"no worker has made progress for 3 s \(a:0 in weight_move; a:1 in actor_train\)"
+        ):
+            running.workers.call(probes.wait_alone, tmp_path / "released")
+        running.workers._stall_seconds = None
+        (tmp_path / "released").touch()
+        running.workers.call(probes.await_barrier)
+
+
+@pytest.mark.parametrize("sharding", [PLAIN, FULL])
+def test_hundreds_of_micro_batches_in_sixteen_bits_sum_as_one_does(start, tmp_path, sharding):
+    job = workload(tmp_path, "qwen3", "grpo", precision="bf16", updates_per_step=1)
+    trainers = task(replica(8, "a:0", **sharding), replica(7, "a:1", **sharding))
+    with start(plan_of(job, trainers, ALONE)) as running:
+        once, often = (running.workers.call(probes.repeated_gradient, count)[0] for count in (1, 300))
+    assert often / 300 == approx(once, rel=1e-4)
+
+
+def test_workers_have_the_hubs_token_and_nccls_settings(ray_cluster, monkeypatch):
+    given = {"HF_TOKEN": "hf_made_up", "HF_HUB_OFFLINE": "1", "NCCL_IB_HCA": "mlx5_1"}
+    for name, value in (given | {"AWS_SECRET_ACCESS_KEY": "kept"}).items():
+        monkeypatch.setenv(name, value)
+    with reserved([Claim("x", find_node("x", live_nodes()), [0])]) as gpus:
+        found = ray.get(gpus["x:0"].actor.__ray_call__.remote(lambda _: dict(os.environ)))
+    assert {name: found[name] for name in given} == given
+    assert found["NCCL_SOCKET_IFNAME"] == "=lo"
+    assert found.get("AWS_SECRET_ACCESS_KEY") != "kept"

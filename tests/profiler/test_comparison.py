@@ -66,7 +66,7 @@ def test_a_move_that_is_not_timed_is_counted_once(compare, rest):
 
 
 def test_a_move_that_the_plan_does_not_have_is_other_time(compare):
-    typed = plan({"rollout": "a:1"})
+    typed = plan({"rollout": "a:1"}, engine="verl")
     found = compare(typed, times_of(typed, update_weights=3.0))
     assert (found.cluster.corrections.weight_move, other_seconds(found)) == (None, approx(4))
 

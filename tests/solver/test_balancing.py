@@ -38,7 +38,7 @@ def test_shares_are_as_good_as_the_best_of_all(task, prompts, updates):
     assert max(share.group.seconds(share.largest) for share in shares) <= 1.01 * best
 
 
-@pytest.mark.parametrize("memory_limit", [0.95, 0.4])
+@pytest.mark.parametrize("memory_limit", [0.95, 0.55])
 def test_layers_are_divided_as_well_as_memory_allows(memory_limit):
     case = evaluator()
     cost, hardware = (

@@ -10,6 +10,7 @@ import pytest
 import hetrl
 from hetrl.arguments import read_job
 from hetrl.cost.floor import floor_seconds
+from hetrl.spec.plan_checks import uneven_rollout_stages
 from tests.cases import gpus_of, random_case, without_choices
 
 EVALUATIONS = 120
@@ -35,6 +36,7 @@ def test_plans_are_valid_and_fit(seed):
         used = gpus_of(task)
         assert len(set(used)) == len(used)
         assert all(0 < plan.estimate.peak_memory_gib[gpu] <= memory[gpu] for gpu in used)
+        assert not any(uneven_rollout_stages(plan))
         assert sum(replica.sequences for replica in task.replicas) == plan.workload.sequences
         for replica in task.replicas:
             assert sum(stage.layers for stage in replica.stages) == plan.workload.models[name].layers

@@ -143,7 +143,7 @@ def test_a_last_resort_is_taken_where_it_is_the_host_that_is_short():
 def test_a_choice_for_one_replica_does_not_stop_all_from_sharding_together():
     replicas = [replica(64, f"a:{gpu}", layers=36) for gpu in range(4)]
     tasks = {"rollout": task(*replicas), "actor_train": task(replicas[0] | {"micro_batch": 1}, *replicas[1:])}
-    nodes = cluster(("a", 4, {"host_memory_gib": 1}), memory_gib=32)
+    nodes = cluster(("a", 4, {"host_memory_gib": 1}), memory_gib=36)
     plan = hetrl.evaluate({"cluster": nodes, "workload": workload(actor="Qwen/Qwen3-4B"), "tasks": tasks})
     assert plan.estimate.fits == "yes"
     assert plan.tasks["actor_train"].replicas[0].micro_batch == 1

@@ -43,6 +43,7 @@ def test_every_key_of_training_reaches_verl():
         "optimizer",
         "reward_function",
         "reward_timeout_seconds",
+        "stall_timeout_seconds",
     }
     with pytest.raises(hetrl.InputError, match="reward_timeout_seconds: only the torch engine"):
         learnt(training={"reward_timeout_seconds": 5})

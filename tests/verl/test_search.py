@@ -117,7 +117,7 @@ def test_long_sequences_get_sequence_parallelism_and_experts_are_divided():
 def test_it_says_what_an_unrestricted_plan_would_gain(capsys, monkeypatch):
     monkeypatch.undo()
     plan, free = (
-        hetrl.plan(CLUSTERS["apart"], job(), engine=engine, evaluations=20)
+        hetrl.plan(CLUSTERS["uneven"], job(prompts_per_step=1024), engine=engine, evaluations=20)
         for engine in ("verl-fsdp", "torch")
     )
     assert plan.search.alternatives == {"torch": approx(free.estimate.step_seconds)}

@@ -115,8 +115,8 @@ def _training(workload: Workload, folders: Sequence[Path]) -> Overrides:
     training = load_training(workload)
     if training.optimizer != "adamw":
         raise InputError("HetRL sets verl up for AdamW only; use adamw", "training.optimizer")
-    if "reward_timeout_seconds" in training.model_fields_set:
-        raise InputError("only the torch engine keeps to it; remove it", "training.reward_timeout_seconds")
+    for key in sorted(training.model_fields_set & {"reward_timeout_seconds", "stall_timeout_seconds"}):
+        raise InputError("only the torch engine keeps to it; remove it", f"training.{key}")
     values = training.model_dump(exclude_none=True)
     if training.data:
         values["data"] = _located(training.data, folders)

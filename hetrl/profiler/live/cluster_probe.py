@@ -125,15 +125,25 @@ def _rounds(gpu_refs: Sequence[GpuRef], results: ProbeResults) -> Iterator[list[
 
 
 def _probe_network(pool: ProberPool, results: ProbeResults, tell: Tell) -> None:
+    def measure(entries: Sequence[Sequence[Pair]], sockets: bool) -> dict[tuple[Pair, ...], LinkSpeed | None]:
+        groups = [_probe_group(pool, pairs, results.cuda) for pairs in entries]
+        return dict(
+            zip(map(tuple, entries), pool.run_collective("link_probes:route", groups, sockets), strict=True)
+        )
+
+    def has_rdma(pairs: Sequence[Pair]) -> bool:
+        nodes = {node for pair in pairs for node in pair}
+        return nodes <= set(pool.nodes) and any(results.hosts[node].rdma for node in nodes)
+
     def probe(entries: Sequence[Sequence[Pair]]) -> list[LinkSpeed | None]:
         alive = set(pool.nodes)
         able = [pairs for pairs in entries if all(alive.issuperset(pair) for pair in pairs)]
-        routes = pool.run_collective(
-            "link_probes:route", [_probe_group(pool, pairs, results.cuda) for pairs in able]
-        )
+        found = measure(able, sockets=False)
+        # Which nodes an RDMA network joins shows only by trying it.
+        if results.cuda and (failed := [own for own in able if not found[tuple(own)] and has_rdma(own)]):
+            found |= measure(failed, sockets=True)
         if able:
-            tell(_progress(able, routes))
-        found = dict(zip(map(tuple, able), routes, strict=True))
+            tell(_progress(able, list(found.values())))
         return [found.get(tuple(pairs)) for pairs in entries]
 
     network = NetworkProbe(probe, pool.nodes)

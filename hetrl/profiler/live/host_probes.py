@@ -12,6 +12,7 @@ import psutil
 
 from hetrl.cost.constants import GIB
 from hetrl.nodes.cores import usable_cores
+from hetrl.nodes.fabric import rdma_kind
 from hetrl.profiler.live.measurements import HostInfo, SmiGpu
 from hetrl.spec.fields import NUMBER
 
@@ -22,7 +23,11 @@ _DRIVER_SECONDS = 20
 
 def describe() -> HostInfo:
     return HostInfo(
-        socket.gethostname(), usable_cores(), allowed_gib(psutil.virtual_memory().total), _cards()
+        socket.gethostname(),
+        usable_cores(),
+        allowed_gib(psutil.virtual_memory().total),
+        _cards(),
+        rdma_kind(),
     )
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hetrl.backends.torch.engine.collectives import socket_options
 from hetrl.profiler.live.gpu_probes import device, synchronize
 from hetrl.profiler.live.measurements import TRIALS, LinkSpeed, Sample, trial_rates
 from hetrl.profiler.live.prober_pool import Rendezvous
@@ -45,11 +46,13 @@ def _joined(rendezvous: Rendezvous, rank: int) -> Iterator[None]:
     """Join a process group for this probe alone, so that a failed node spoils only its own probes."""
     backend, timeout = "nccl" if device().type == "cuda" else "gloo", timedelta(seconds=rendezvous.seconds)
     store = rendezvous.open_store(rendezvous)  # kept here, since C++ does not keep a Python store alive
+    options = socket_options() if rendezvous.sockets else None
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=rendezvous.size, timeout=timeout)
-        _longest(
-            0.0
-        )  # NCCL lets some ranks send among themselves only after all have taken part in something
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=rendezvous.size, timeout=timeout, pg_options=options
+        )
+        # NCCL lets some ranks send among themselves only after all have taken part in something.
+        _longest(0.0)
         yield
     finally:
         if dist.is_initialized():

@@ -51,6 +51,7 @@ class HostInfo(NamedTuple):
     cores: int
     memory_gib: float
     cards: Sequence[SmiGpu]
+    rdma: str = ""  # the kind of its RDMA network, if it has one
 
     def card(self, gpu_id: str) -> SmiGpu | None:
         return next((card for card in self.cards if gpu_id in card.ids), None)

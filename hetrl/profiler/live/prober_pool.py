@@ -26,6 +26,7 @@ class Rendezvous(NamedTuple):
     name: str  # never used twice
     size: int
     seconds: float  # to wait for the others
+    sockets: bool = False  # whether NCCL must leave RDMA alone
 
 
 def file_store(folder: str, rendezvous: Rendezvous) -> Store:
@@ -74,12 +75,14 @@ class ProberPool:
             self.exclude(gpu_ref.node, f"its GPU {gpu_ref.gpu} {reason}")
         return {gpu_ref: answer for gpu_ref, answer in answers.items() if gpu_ref in self.probers}
 
-    def run_collective(self, probe: str, groups: Sequence[ProbeGroup]) -> list[Any | None]:
+    def run_collective(
+        self, probe: str, groups: Sequence[ProbeGroup], sockets: bool = False
+    ) -> list[Any | None]:
         """Run a collective probe on each group. Return rank 0's result, or None where the group failed."""
         calls: dict[GpuRef, Call] = {}
         for gpu_refs, arguments in groups:
             rendezvous = Rendezvous(
-                self._open_store, secrets.token_hex(8), len(gpu_refs), self._wait_seconds / 2
+                self._open_store, secrets.token_hex(8), len(gpu_refs), self._wait_seconds / 2, sockets
             )
             calls |= {gpu_ref: (probe, rendezvous, rank, *arguments) for rank, gpu_ref in enumerate(gpu_refs)}
         answers, failures = self._gather(calls)

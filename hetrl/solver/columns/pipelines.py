@@ -117,6 +117,8 @@ class PipelineBuilder:
                 for pool, size in zip(chain, largest, strict=True)
             )
             fast = tuple(size if keeps else 1 for size, keeps in zip(largest, keeps_speed, strict=True))
+            if cost.takes_whole_tensors:
+                fast, largest = (min(fast),) * len(chain), (min(largest),) * len(chain)
             for sizes, is_likely in ((fast, len(chain) == 1 or most <= 2), (largest, cost.kind == "rollout")):
                 if sizes not in seen:
                     seen.add(sizes)

@@ -171,6 +171,8 @@ class PerTaskSpace(Space):
         pools = self.inventory.pools(footprint)
         if trainer := variant.trainer:
             source = self.layouts(trainer)[trainer.unit[0]] if self.column(trainer) else None
+            if source and target.cost.takes_whole_tensors and source.has_unequal_stages:
+                return None
             return self._builder.aligned(target, source, variant.style == "even") if source else None
         if variant.style == "even":
             return next(iter(self._even(target, pools)[variant.rank :]), None)

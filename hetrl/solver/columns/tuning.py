@@ -141,8 +141,10 @@ def _max_micro_batch_config(
     # Memory is convex in the micro-batch, so the chord to a large one never promises too much.
     large = max(2, cost.sequences)
     most = cost.utilization(config._replace(micro_batch=large), hardware)
-    shares = ((memory_limit - low) / (high - low) for low, high in zip(least, most, strict=True))
-    size = 1 + (large - 1) * min(shares)
+    shares = (
+        (memory_limit - low) / (high - low) for low, high in zip(least, most, strict=True) if high > low
+    )
+    size = 1 + (large - 1) * min(shares, default=2)
     return 0.0, config._replace(micro_batch=min(cost.sequences, max(1, math.floor(size - 1e-9))))
 
 

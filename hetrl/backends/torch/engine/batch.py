@@ -25,6 +25,12 @@ class Prompt(NamedTuple):
     row: Mapping[str, Any]
 
 
+class Generated(NamedTuple):
+    number: int  # of its sequence in the step
+    response: Tokens
+    log_probabilities: Floats
+
+
 class Episode(NamedTuple):
     """One sequence of a step."""
 

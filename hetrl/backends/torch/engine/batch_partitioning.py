@@ -59,17 +59,27 @@ def _counts(replicas: Sequence[Replica], chosen: range) -> list[int]:
     return list(map(int, np.bincount(turns[chosen.start : chosen.stop], minlength=len(shares))))
 
 
-def micro_batches(replicas: Sequence[Replica], parts: Sequence[list[int]], index: int) -> list[list[int]]:
-    """Split replica `index`'s share into even micro-batches.
+def micro_batches(
+    replicas: Sequence[Replica],
+    parts: Sequence[list[int]],
+    index: int,
+    lengths: Sequence[int],
+    max_tokens: Sequence[int],
+) -> list[list[int]]:
+    """Split replica `index`'s share into even micro-batches: more of them, if its sequences are long.
 
     Replicas in one FSDP group run the same number of them, so some may be empty.
     """
     own = replicas[index]
-    most = max(
-        len(part)
+    in_lockstep = [
+        ([lengths[sequence] for sequence in part], max_tokens[other])
         for other, (replica, part) in enumerate(zip(replicas, parts, strict=True))
         if other == index
         or (own.sharding == replica.sharding == "full" and own.shard_group == replica.shard_group)
-    )
+    ]
+    most = max(len(part) for part, _ in in_lockstep)
     count = math.ceil(most / (own.micro_batch or 1))
+    # Sequences come longest first, so the first micro-batch is the largest.
+    while count < most and any(sum(part[::count]) > limit for part, limit in in_lockstep):
+        count += 1
     return [parts[index][start::count] for start in range(count)]

@@ -21,6 +21,7 @@ class CheckpointWriter:
     def __init__(self, runner: ModelRunner) -> None:
         ranks = list(runner.job.task_ranks[runner.task].values())
         self._rank, self._weights, self._first = runner.world.rank, runner.definition.weights, ranks[0].rank
+        self._progress = runner.world.progress
 
         def writer(weight: Weight) -> Boxes:
             return ((next(parallel.rank for parallel in ranks if weight.used(parallel)), weight.whole),)
@@ -41,6 +42,7 @@ class CheckpointWriter:
                     tensors = {name: tensor for name, (_, tensor) in whole.items()}
                     save_file(tensors, folder / _file(unit), metadata={"format": "pt"})
                     make_durable(folder / _file(unit))
+                    self._progress.tick()
             if self._rank == self._first:
                 files = {weight.name: _file(weight.unit) for weight in self._weights}
                 (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))

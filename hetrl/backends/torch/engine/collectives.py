@@ -1,5 +1,6 @@
 """Differentiable collectives for tensor and sequence parallelism. A group of None means one rank."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,6 +10,16 @@ from torch import Tensor
 Group = dist.ProcessGroup | None
 
 _CHUNK_VALUES = 2**24  # logits are widened to fp32 this many at a time
+
+
+def socket_options() -> Any:
+    """For a NCCL group that no one RDMA network joins. NCCL would use each rank's own, and fail or hang."""
+    os.environ.pop(
+        "NCCL_NET", None
+    )  # which would override it. Other groups find the best network themselves.
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config.net_name = "Socket"
+    return options
 
 
 def copy_to_tp_region(tensor: Tensor, group: Group) -> Tensor:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
 
+from hetrl.backends.torch.engine import cpu_rollout
 from hetrl.backends.torch.engine.batch import (
     Batch,
     Episode,
@@ -20,9 +22,9 @@ from hetrl.backends.torch.engine.batch import (
     save_batch,
     text_of,
 )
+from hetrl.backends.torch.engine.batch_partitioning import partition_batch
 from hetrl.backends.torch.engine.checkpoint import CheckpointWriter, make_durable
-from hetrl.backends.torch.engine.generation import generate
-from hetrl.backends.torch.engine.losses import actor_loss, critic_loss, rewards_of
+from hetrl.backends.torch.engine.losses import actor_loss, check_rollout, critic_loss, rewards_of
 from hetrl.backends.torch.engine.model_runner import DTYPES, ModelRunner, score
 from hetrl.backends.torch.engine.optimizer import MOMENTS, WEIGHTS
 from hetrl.backends.torch.engine.output_transfer import Output, OutputTransfer
@@ -30,10 +32,12 @@ from hetrl.backends.torch.engine.resharding import Resharder, shard_map
 from hetrl.backends.torch.engine.step_report import WEIGHT_MOVE, StepReport
 from hetrl.backends.torch.engine.trainer import Trainer
 from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.vllm.rollout import VllmRollout
 from hetrl.backends.torch.engine.weight_loader import WeightFiles, WeightReader, initial_weights
 from hetrl.backends.torch.engine.weight_shards import Weight
 from hetrl.backends.torch.engine.world import World
 from hetrl.cost.weight_sync import WEIGHT_USERS
+from hetrl.errors import RunError
 from hetrl.inputs.reward_process import RewardProcess
 from hetrl.spec.workload import KINDS, NEEDS, Task
 
@@ -50,8 +54,13 @@ class GpuWorker:
         self.transfer = OutputTransfer(job, world)
         self.runners: dict[Task, ModelRunner] = {}
         self.trainers: dict[Task, Trainer] = {}
+        self.vllm: VllmRollout | None = None
+        if job.uses_vllm and world.rank in job.task_ranks["rollout"]:
+            world.progress.begin("starting vLLM")
+            self.vllm = VllmRollout(job, world)
+        world.progress.begin("loading models")
         # Offloaded tasks load first, while the GPU is still empty.
-        own = [task for task, ranks in job.task_ranks.items() if world.rank in ranks]
+        own = [task for task in job.torch_tasks if world.rank in job.task_ranks[task]]
         for task in sorted(own, key=lambda task: not job.plan.tasks[task].offload):
             read = self._readers(task, checkpoint)
             self.runners[task] = runner = ModelRunner(job, world, task, read[WEIGHTS])
@@ -63,18 +72,22 @@ class GpuWorker:
             trainer: self._weight_sync(trainer) for trainer in WEIGHT_USERS if trainer in job.task_ranks
         }
         function, self._reward = job.setup.reward_function, None
-        if function and "rollout" in self.runners and self.runners["rollout"].parallel.is_output_rank:
+        if function and world.rank in job.output_ranks("rollout"):
             self._reward = RewardProcess(function, job.setup.training.reward_timeout_seconds)
         self._next_batch = load_batch(checkpoint / _NEXT_BATCH) if checkpoint and job.asynchronous else []
         self._began, self._report = 0.0, StepReport({}, {}, None)
+        if job.uses_vllm:
+            self._sync_weights("actor_train")
 
     def run_ahead(self, prompts: Sequence[Prompt]) -> None:
         """Generate the batch for the first step of an async run."""
         self.transfer.prepare("rollout")
-        if "rollout" in self.runners:
-            with self.runners["rollout"].loaded():
+        if self.world.rank in self.job.task_ranks["rollout"]:
+            with self._timed("rollout"), self._loaded("rollout"):
                 self._rollout(prompts, 1)
         self._next_batch = self.transfer.receive("rollout")
+        if self.job.uses_vllm:  # which drops its weights when it sleeps
+            self._sync_weights("actor_train")
 
     def step(self, prompts: Sequence[Prompt], next_prompts: Sequence[Prompt] = ()) -> StepReport:
         """Run one RL step.
@@ -87,12 +100,14 @@ class GpuWorker:
         for task in job.task_ranks:
             transfer.prepare(task)
 
-        for task in (task for task in job.task_ranks if task in self.runners):
+        for task in (task for task in job.task_ranks if world.rank in job.task_ranks[task]):
+            world.progress.begin(f"waiting to start {task}")
             needs: list[Task] = [need for need in NEEDS[task] if need in job.task_ranks and need != "rollout"]
             outputs = {need: transfer.receive(need) for need in needs}
             batch = self._next_batch if job.asynchronous or task == "rollout" else transfer.receive("rollout")
+            world.empty_cache()  # before vLLM wakes
             world.barrier(world.task_cpu_groups[task])
-            with self._timed(task), self.runners[task].loaded(self._optimizer_state(task)):
+            with self._timed(task), self._loaded(task):
                 if task == "rollout":
                     self._rollout(next_prompts if job.asynchronous else prompts, number + job.asynchronous)
                 elif KINDS[task] == "forward":
@@ -100,21 +115,19 @@ class GpuWorker:
                 else:
                     self._train(task, batch, outputs)
 
+        world.progress.begin("waiting for the other tasks")
         arrived = {task: transfer.receive(task) for task in job.task_ranks}
         self._next_batch = arrived["rollout"] if job.asynchronous else []
         world.barrier(world.cpu_group)
         with self._timed(WEIGHT_MOVE):
-            for trainer, sync in self._weight_syncs.items():
-                source = self.runners[trainer].weights() if trainer in self.runners else {}
-                users = [
-                    self.runners[user].weights() for user in WEIGHT_USERS[trainer] if user in self.runners
-                ]
-                sync.run(source, users, DTYPES[job.precision])
+            for trainer in self._weight_syncs:
+                self._sync_weights(trainer)
         self.steps_done = number
         peak = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None
         return self._report._replace(peak_bytes=peak)
 
     def save_checkpoint(self, folder: Path) -> None:
+        self.world.progress.begin("saving a checkpoint")
         for task in (task for task in WEIGHT_USERS if task in self.trainers):
             for kind in (WEIGHTS, *MOMENTS[self.job.setup.training.optimizer]):
                 state = self.trainers[task].optimizer.state(kind)
@@ -124,17 +137,31 @@ class GpuWorker:
             make_durable(folder / _NEXT_BATCH)
 
     def save_actor(self, folder: Path) -> None:
+        self.world.progress.begin("saving the model")
         if trainer := self.trainers.get("actor_train"):
             dtype = DTYPES[self.job.plan.workload.precision]
             self._writers["actor_train"].save(trainer.optimizer.state(WEIGHTS), folder, dtype)
 
     def _rollout(self, prompts: Sequence[Prompt], number: int) -> None:
-        runner, group = self.runners["rollout"], self.job.plan.workload.responses_per_prompt
-        repeated, episodes = [prompt for prompt in prompts for _ in range(group)], {}
-        for index, response, scores in generate(runner, [prompt.tokens for prompt in repeated], number):
+        job, workload = self.job, self.job.plan.workload
+        repeated = [prompt for prompt in prompts for _ in range(workload.responses_per_prompt)]
+        lengths, episodes = [len(prompt.tokens) for prompt in repeated], {}
+        shares = partition_batch(
+            job.plan.tasks["rollout"].replicas, lengths, range(len(repeated)), workload.prompt.mean
+        )
+        own = {
+            i: repeated[i].tokens for i in shares[job.task_ranks["rollout"][self.world.rank].replica_index]
+        }
+        generate = self.vllm.generate if self.vllm else partial(cpu_rollout.generate, self.runners["rollout"])
+        for index, response, scores in generate(own, number):
+            if not np.isfinite(scores).all():
+                raise RunError(
+                    "rollout's probabilities are not finite; lower the learning rate, or use bf16 or fp32"
+                )
             reward = 0.0
             if self._reward:
-                reward = self._reward(repeated[index], text_of(self.job.setup.tokenizer, response))
+                reward = self._reward(repeated[index], text_of(job.setup.tokenizer, response))
+                self.world.progress.tick()
             episodes[index] = Episode(repeated[index].tokens, response, scores, reward, self.steps_done)
         self._send_output("rollout", episodes)
 
@@ -154,6 +181,8 @@ class GpuWorker:
     def _train(self, task: Task, batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> None:
         training, group = self.job.setup.training, self.job.plan.workload.responses_per_prompt
         if task == "actor_train":
+            if self.job.uses_vllm and "actor_logprob" in outputs and batch[0].weights_step == self.steps_done:
+                check_rollout(batch, outputs["actor_logprob"])
             loss = actor_loss(batch, outputs, group, training, self.job.asynchronous)
             self._report.figures.update(_batch_figures(batch, outputs))
         else:
@@ -163,11 +192,29 @@ class GpuWorker:
         self._report.figures.update(figures)
 
     def _send_output(self, task: Task, output: Output) -> None:
-        if self.runners[task].parallel.is_output_rank:
+        if self.world.rank in self.job.output_ranks(task):
             self.transfer.send(task, output)
+
+    def _sync_weights(self, trainer: Task) -> None:
+        sync, runners, dtype = self._weight_syncs[trainer], self.runners, DTYPES[self.job.precision]
+        source = runners[trainer].weights() if trainer in runners else {}
+        users = [runners[user].weights() for user in WEIGHT_USERS[trainer] if user in runners]
+        if not self.vllm or "rollout" not in WEIGHT_USERS[trainer]:
+            sync.run(source, users, dtype)
+            return
+        with self.vllm.updating():
+            for unit in sync.units:
+                with self.vllm.layer(unit) as tensors:
+                    sync.run_unit(unit, source, [*users, tensors], dtype)
+                del tensors  # before the next layer's are made
+
+    def _loaded(self, task: Task) -> AbstractContextManager[None]:
+        runner = self.runners.get(task)
+        return runner.loaded(self._optimizer_state(task)) if runner else nullcontext()
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:
+        self.world.progress.begin(f"in {name}")
         start = time.perf_counter() - self._began
         yield
         self.world.synchronize()
@@ -188,9 +235,15 @@ class GpuWorker:
     def _weight_sync(self, trainer: Task) -> Resharder:
         """Plan one weight sync to every task that uses the weights, so that no link carries them twice."""
         ranks, weights = self.job.task_ranks, self.job.setup.definitions[MODEL_OF[trainer]].weights
-        users = [parallel for user in WEIGHT_USERS[trainer] for parallel in ranks.get(user, {}).values()]
+        targets = [
+            shard_map(ranks[user].values(), Weight.held if user in self.job.torch_tasks else Weight.unsharded)
+            for user in WEIGHT_USERS[trainer]
+            if user in ranks
+        ]
         source = shard_map(ranks[trainer].values(), Weight.held)
-        return Resharder(self.world, weights, source, shard_map(users, Weight.held))
+        return Resharder(
+            self.world, weights, source, lambda own: sum((target(own) for target in targets), ())
+        )
 
 
 def _sequences(batch: Batch) -> tuple[list[Tokens], list[int]]:

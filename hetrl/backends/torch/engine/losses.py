@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hetrl.backends.torch.engine.batch import Batch, Floats
+from hetrl.errors import RunError
 from hetrl.spec.training import Training
 from hetrl.spec.workload import Task
 
@@ -17,6 +18,7 @@ _EPSILON = 1e-6
 
 _LARGEST_LOG_RATIO = 20.0
 _LARGEST_IMPORTANCE_WEIGHT = 2.0  # verl's default `rollout_is_threshold`
+_LARGEST_ROLLOUT_GAP = 0.5  # far beyond what rounding in 16 bits does to the mean token
 
 
 def group_advantages(rewards: Sequence[float], group: int) -> Floats:
@@ -52,6 +54,16 @@ def importance_weights(old: Floats, drawn: Floats) -> Floats:
     """Truncated importance sampling, from the policy that drew the tokens to the one that PPO starts at."""
     weights: Floats = np.exp(np.minimum(old - drawn, math.log(_LARGEST_IMPORTANCE_WEIGHT)))
     return weights
+
+
+def check_rollout(batch: Batch, rescored: Sequence[Floats]) -> None:
+    """Of a batch that the trainer's own weights drew. An engine that loads them wrongly is silent."""
+    drawn = np.concatenate([episode.log_probabilities for episode in batch])
+    if (gap := float(abs(drawn - np.concatenate(rescored)).mean())) > _LARGEST_ROLLOUT_GAP:
+        problem = f"rollout's log-probabilities are {gap:.2f} from the trainer's in the mean"
+        raise RunError(
+            f"{problem}, so it is not generating with the trainer's model; try another vLLM release"
+        )
 
 
 class LossFunction(NamedTuple):

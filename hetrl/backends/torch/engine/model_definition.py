@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
+from hetrl.backends.torch.engine.recomputed import gated_mlp
 from hetrl.backends.torch.engine.weight_shards import Split, Weight
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -41,10 +42,15 @@ class _Experts(nn.ModuleList):
         order = chosen.ravel().argsort(stable=True)
         counts = torch.bincount(chosen.ravel(), minlength=len(self)).tolist()
         inputs = tokens.index_select(0, order // chosen.shape[1]).split(counts)
+        scales = shares.to(tokens.dtype).reshape(-1, 1).index_select(0, order).split(counts)
         # In training even one with no token runs, since FSDP needs the same gradients from every rank.
-        outputs = [expert(own) for expert, own in zip(self, inputs, strict=True) if len(own) or self.training]
+        outputs = [
+            gated_mlp(expert, own, scale)
+            for expert, own, scale in zip(self, inputs, scales, strict=True)
+            if len(own) or self.training
+        ]
         by_token: Tensor = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return (by_token * shares[..., None]).sum(1)
+        return by_token.sum(1)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class ModelDefinition:
     config: PreTrainedConfig
     location: str | None  # a folder or a hub id; None for random weights
     scores: bool  # its head gives one number a token, as a critic's or a reward model's does
+    revision: str | None = None  # the commit of a hub model
 
     @property
     def head_dim(self) -> int:

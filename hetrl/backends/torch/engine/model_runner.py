@@ -1,14 +1,21 @@
 """Runs one task's pipeline stage on one rank, sharded and offloaded as the plan says."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 
 from hetrl.backends.torch.engine.batch import Floats, Tokens
@@ -42,8 +49,7 @@ class ModelRunner:
         )
         self.stage.train(self.trains).requires_grad_(self.trains)
         if self.parallel.replica.recompute:
-            self.stage.model.gradient_checkpointing_enable({"use_reentrant": False})
-            self.stage.model.disable_input_require_grads()
+            self.stage.recompute_layers()
         if self.parallel.replica.sharding == "full" or self.plan.weights_on_cpu:
             self._shard()
         self.stage.allocate(world.device, torch.device("cpu") if self.plan.weights_on_cpu else world.device)
@@ -52,20 +58,28 @@ class ModelRunner:
         weights = self.weights()
         for weight, box in self._held.items():
             weights[weight.name][1].copy_(read(weight, box))
+            world.progress.tick()
+        self._gradients: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items() if self.trains else ():
+            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
 
     def weights(self) -> Shards:
-        return self._slices(lambda parameter: parameter)
+        resolve = self.offload_buffer.resolve
+        return {
+            w.name: (box, resolve(_local(self._parameters[w.name])).detach()) for w, box in self._held.items()
+        }
 
     def gradients(self) -> Shards:
-        """The gradient shards. They are zero if this rank had no sequence."""
-        for parameter in self._parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        return self._slices(lambda parameter: parameter.grad)
+        """The gradient shards, in fp32. They are zero if this rank had no sequence."""
+        self.world.synchronize()  # FSDP adds them up on a stream of its own
+        for name, (_, weight) in self.weights().items():
+            if name not in self._gradients:
+                self._gradients[name] = torch.zeros_like(weight, dtype=torch.float32)
+        return {weight.name: (box, self._gradients[weight.name]) for weight, box in self._held.items()}
 
     def drop_gradients(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
+        self.world.synchronize()
+        self._gradients.clear()
 
     def offload(self, more: Sequence[Tensor] = ()) -> None:
         """Offload the weights and `more` to the host, if the plan says so."""
@@ -73,8 +87,7 @@ class ModelRunner:
             self.offload_buffer.offload(
                 [*(tensor for _, tensor in self.weights().values()), *more], changed=self.trains
             )
-        if self.world.device.type == "cuda":
-            torch.cuda.empty_cache()  # the next task's blocks have other sizes
+        self.world.empty_cache()
 
     @contextmanager
     def loaded(self, more: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -86,11 +99,10 @@ class ModelRunner:
 
     def micro_batches(self, sequences: Sequence[Tokens], chosen: range) -> list[list[int]]:
         """This replica's micro-batches of the `chosen` sequences."""
-        workload, replicas = self.job.plan.workload, self.plan.replicas
-        parts = partition_batch(
-            replicas, list(map(len, sequences)), chosen, workload.prompt.mean + workload.response.mean
-        )
-        return micro_batches(replicas, parts, self.parallel.replica_index)
+        workload, replicas, lengths = self.job.plan.workload, self.plan.replicas, list(map(len, sequences))
+        parts = partition_batch(replicas, lengths, chosen, workload.prompt.mean + workload.response.mean)
+        max_tokens = [self.job.max_tokens(self.task, replica) for replica in replicas]
+        return micro_batches(replicas, parts, self.parallel.replica_index, lengths, max_tokens)
 
     def pack(self, sequences: Sequence[Tokens], scored: Sequence[int], indexes: Sequence[int]) -> Packing:
         group, own = self.world.group(self.parallel.sp_ranks), [sequences[index] for index in indexes]
@@ -110,6 +122,7 @@ class ModelRunner:
         The last stage returns a value for each scored token; others send theirs on.
         """
         output: Tensor = self.stage(inputs, packing.rows, position_ids=packing.positions, packing=packing)
+        self.world.progress.tick()
         if not self.parallel.is_last_stage:
             self.p2p.send(output, FORWARDS)
             return output
@@ -129,22 +142,29 @@ class ModelRunner:
         policy = (
             CPUOffloadPolicy(pin_memory=device == "cuda") if self.plan.weights_on_cpu else OffloadPolicy()
         )
+        precision = MixedPrecisionPolicy(reduce_dtype=torch.float32 if len(ranks) > 1 else None)
         for module in (*self.stage.model.layers, self.stage):
             sharded: FSDPModule = fully_shard(
-                module, mesh=mesh, reshard_after_forward=True, offload_policy=policy
+                module, mesh=mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=policy
             )
             # Each loss is already divided by the tokens of the whole update.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
 
-    def _slices(self, of: Callable[[Tensor], Tensor | None]) -> Shards:
-        def local(tensor: Tensor | None) -> Tensor:
-            assert tensor is not None
-            return self.offload_buffer.resolve(
-                tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            ).detach()
+    def _accumulate(self, name: str, parameter: Tensor) -> None:
+        """In 16 bits, a micro-batch's gradient would be lost in the rounding of the sum of hundreds."""
+        assert parameter.grad is not None
+        if self.plan.weights_on_cpu:  # before PyTorch 2.13, FSDP may still be copying it to the host
+            self.world.synchronize()
+        gradient, parameter.grad = _local(parameter.grad), None
+        if name in self._gradients:
+            self._gradients[name] += gradient
+        else:
+            self._gradients[name] = gradient.float()
 
-        return {w.name: (box, local(of(self._parameters[w.name]))) for w, box in self._held.items()}
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def score(runner: ModelRunner, sequences: Sequence[Tokens], scored: Sequence[int]) -> dict[int, Floats]:

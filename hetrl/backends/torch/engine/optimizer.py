@@ -11,7 +11,7 @@ from hetrl.backends.torch.engine.weight_loader import WeightReader
 
 WEIGHTS = "weights"
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
-_CHUNK_VALUES = 2**26  # gradients are widened or moved this many at a time
+_CHUNK_VALUES = 2**26  # gradients are moved this many at a time
 
 
 class DistributedOptimizer:
@@ -65,6 +65,7 @@ class DistributedOptimizer:
                     if not self._in_place:
                         view(weights, done).copy_(updated)
                 waiting, size = [], 0
+                self._runner.world.progress.tick()
 
     def state(self, kind: str) -> Shards:
         resolve = self._runner.offload_buffer.resolve

@@ -46,14 +46,13 @@ class OutputTransfer:
         self._broadcasts: dict[Task, list[tuple[int, list[Hop]]]] = {}
         self._own: dict[Task, Future[Output]] = {}
         self._arriving: dict[Task, Future[list[Any]]] = {}
-        for task, ranks in job.task_ranks.items():
+        for task in job.task_ranks:
             readers = sorted(
                 {rank for other in job.task_ranks if task in NEEDS[other] for rank in job.task_ranks[other]}
             )
-            senders = [parallel.rank for parallel in ranks.values() if parallel.is_output_rank]
             self._broadcasts[task] = [
                 (sender, world.topology.broadcast_tree([sender], readers, turn))
-                for turn, sender in enumerate(senders)
+                for turn, sender in enumerate(job.output_ranks(task))
                 if readers and world.rank in (sender, *readers)
             ]
 

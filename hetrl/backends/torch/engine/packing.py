@@ -1,6 +1,7 @@
 """Sequence packing: a micro-batch as one unpadded row, with attention confined to each sequence."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,7 @@ from hetrl.backends.torch.engine.batch import Tokens
 from hetrl.backends.torch.engine.collectives import all_to_all
 
 ATTENTION = "hetrl_packed"
-# Attention pads the sequences of a band to its longest. It takes those of this share of that, or near it.
-_BAND_SHARE, _BAND_SLACK = 0.75, 32
+_ALIGNMENT = 16  # of a mask's rows, or CUDA's attention would copy it
 
 
 class Packing:
@@ -28,7 +28,7 @@ class Packing:
         group: dist.ProcessGroup | None,
         device: torch.device,
     ) -> None:
-        """`sequences` come longest first. The last `scored` tokens of each are predicted."""
+        """The last `scored` tokens of each are predicted."""
         sp_size, sp_rank = (group.size(), group.rank()) if group else (1, 0)
         lengths = [len(tokens) - 1 for tokens in sequences]
         if filler := -sum(lengths) % sp_size if lengths else sp_size:
@@ -48,18 +48,15 @@ class Packing:
         self.targets = tensor(np.concatenate([tokens[1:] for tokens in sequences])[own][chosen[own]])
         self.outputs = slice(int(chosen[: own.start].sum()), int(chosen[: own.stop].sum()))
         """Which of the micro-batch's predictions this rank makes."""
-        self.bands = [(tensor(index), tensor(real)) for index, real in _bands(lengths)]
+        self.lengths, self._masks = lengths, dict[int, Tensor]()
 
-
-def _bands(lengths: Sequence[int]) -> Iterator[tuple[Any, Any]]:
-    """Group sequences of similar length. Yield each group's gather indexes, and which are not padding."""
-    starts, first = np.cumsum([0, *lengths]), 0
-    for end in range(1, len(lengths) + 1):
-        if end == len(lengths) or lengths[end] < _BAND_SHARE * lengths[first] - _BAND_SLACK:
-            own = np.array(lengths[first:end])[:, None]
-            columns = np.arange(own.max())
-            yield starts[first:end, None] + np.minimum(columns, own - 1), np.flatnonzero(columns < own)
-            first = end
+    def window_mask(self, window: int, like: Tensor) -> Tensor:
+        """Attention keeps its mask, so all layers and sequences share a corner of this one."""
+        if window not in self._masks:
+            size = _ALIGNMENT * math.ceil(max(self.lengths) / _ALIGNMENT)
+            hidden = like.new_full((size, size), -math.inf)
+            self._masks[window] = hidden.triu(1) + hidden.tril(-window)
+        return self._masks[window]
 
 
 def _attend(
@@ -74,20 +71,21 @@ def _attend(
     sliding_window: int | None = None,
     **unused: object,
 ) -> tuple[Tensor, None]:
-    """Padding follows a sequence's tokens, so causal attention never sees it."""
+    """Each sequence by itself, on views, so that the backward pass keeps no copy of a query, key or value."""
     inputs = [each[0].transpose(0, 1) for each in (query, key, value)]  # tokens, heads, values
     if packing.group:
         inputs = [_all_tokens(each, packing.group) for each in inputs]
-    heads, outputs = inputs[0].shape[1], []
-    for index, real in packing.bands:
-        tables = [each.index_select(0, index.ravel()).unflatten(0, index.shape) for each in inputs]
-        q, k, v = (_with_heads(table, heads).transpose(1, 2) for table in tables)
+    # KV heads take the batch's place, and each is shared by a stride of 0. Only some kernels have GQA.
+    grouped = [each.unflatten(1, (inputs[1].shape[1], -1)).permute(1, 2, 0, 3) for each in inputs]
+    sequences, outputs = (each.expand_as(grouped[0]).split(packing.lengths, 2) for each in grouped), []
+    for length, q, k, v in zip(packing.lengths, *sequences, strict=True):
         mask = None
-        if sliding_window and sliding_window < index.shape[1]:
-            mask = q.new_ones(index.shape[1:] * 2, dtype=torch.bool).tril().triu(1 - sliding_window)
-        output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling)
-        outputs.append(output.transpose(1, 2).flatten(0, 1).index_select(0, real))
-    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        if sliding_window and sliding_window < length:
+            mask = packing.window_mask(sliding_window, q)[:length, :length]
+            if not q.requires_grad:  # CUDA's kernel may then read the mask's wrong row (PyTorch's #191937)
+                k, v = k.contiguous(), v.contiguous()
+        outputs.append(scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scaling))
+    output = torch.cat(outputs, 2).permute(2, 0, 1, 3).flatten(1, 2)
     if packing.group:
         output = all_to_all(output.unflatten(0, (packing.group.size(), -1)), packing.group)
         output = output.transpose(0, 1).flatten(1, 2)

@@ -21,6 +21,7 @@ class ParallelState:
     tp_ranks: Ranks
     sp_ranks: Ranks
     pp_ranks: tuple[int, ...]  # in each stage, the first rank that has the same part of the tokens
+    replica_ranks: tuple[int, ...]  # stage by stage
     shard_group: Ranks
 
     @property
@@ -49,6 +50,7 @@ def parallel_states(task: TaskPlan, rank_of: Mapping[str, int]) -> dict[int, Par
     for index, replica in enumerate(task.replicas):
         grids = [_grid(sorted(rank_of[gpu] for gpu in stage.gpus), sp_size) for stage in replica.stages]
         ends = [0, *accumulate(stage.layers for stage in replica.stages)]
+        whole = tuple(rank for grid in grids for row in grid for rank in row)
         for stage, grid in enumerate(grids):
             layers = range(ends[stage], ends[stage + 1])
             for sp_rank, row in enumerate(grid):
@@ -56,7 +58,9 @@ def parallel_states(task: TaskPlan, rank_of: Mapping[str, int]) -> dict[int, Par
                 for tp_rank, rank in enumerate(row):
                     column = tuple(other[tp_rank] for other in grid)
                     unsharded = replica.sharding in (None, "none")
-                    parallel = ParallelState(rank, index, replica, stage, layers, row, column, pp_ranks, ())
+                    parallel = ParallelState(
+                        rank, index, replica, stage, layers, row, column, pp_ranks, whole, ()
+                    )
                     states.append((rank if unsharded else (replica.shard_group, stage, tp_rank), parallel))
     shard_groups = defaultdict(list)
     for key, parallel in states:

@@ -17,36 +17,28 @@ _IN_FLIGHT = 2
 class PipelineP2P:
     def __init__(self, world: World, parallel: ParallelState, hidden: int, dtype: torch.dtype) -> None:
         self._world, self._parallel, self._hidden, self._dtype = world, parallel, hidden, dtype
-        self._groups = {FORWARDS: world.forward_group, BACKWARDS: world.backward_group}
         self._sending: dict[int, deque[dist.Work | None]] = {FORWARDS: deque(), BACKWARDS: deque()}
 
     def send(self, tensor: Tensor, direction: int) -> None:
         if self._parallel.is_tp_leader:
             target = self._parallel.pp_ranks[self._parallel.stage + direction]
-            self._sending[direction].append(
-                dist.isend(tensor.detach().contiguous(), target, self._groups[direction])
-            )
+            group = self._world.hop_groups[self._parallel.rank, target]
+            self._sending[direction].append(dist.isend(tensor.detach().contiguous(), target, group))
             self._drain(direction, _IN_FLIGHT)
 
     def incoming(self, shapes: Iterable[Sequence[int]], direction: int) -> Iterator[Tensor]:
-        """Receive hidden states for tokens of these shapes. On CPU, the next receive is posted early.
+        """Receive hidden states for tokens of these shapes. Forwards, it receives while it computes.
 
-        NCCL's receive is a spinning kernel, so two stages that posted early could block each other.
+        NCCL's receive spins until its sender sends, and loading a kernel waits for all that run. So two
+        stages that each received ahead from the other could deadlock, and gradients are waited for.
         """
-        ahead = int(self._world.device.type == "cpu")
-        source = self._parallel.pp_ranks[self._parallel.stage - direction]
-        pending = deque[tuple[Tensor, dist.Work | None]]()
+        parallel, pending = self._parallel, deque[tuple[Tensor, dist.Work | None]]()
         for shape in shapes:
             tensor = torch.empty(*shape, self._hidden, dtype=self._dtype, device=self._world.device)
-            pending.append(
-                (
-                    tensor,
-                    dist.irecv(tensor, source, self._groups[direction])
-                    if self._parallel.is_tp_leader
-                    else None,
-                )
-            )
-            if len(pending) > ahead:
+            hop = parallel.pp_ranks[parallel.stage - direction], parallel.rank
+            work = dist.irecv(tensor, hop[0], self._world.hop_groups[hop]) if parallel.is_tp_leader else None
+            pending.append((tensor, work))
+            if len(pending) > (direction == FORWARDS):
                 yield self._arrived(*pending.popleft())
         while pending:
             yield self._arrived(*pending.popleft())
@@ -55,14 +47,13 @@ class PipelineP2P:
         """Send sampled tokens from the last stage to all others. One message per stage may be in flight."""
         *others, last = self._parallel.pp_ranks
         if self._parallel.rank == last:
-            for other in others:
-                self._sending[BACKWARDS].append(dist.isend(tensor, other, self._groups[BACKWARDS]))
+            self._sending[BACKWARDS].extend(dist.isend(tensor, other) for other in others)
             self._drain(BACKWARDS, len(others) * len(self._parallel.pp_ranks))
 
     def receive_tokens(self, tensor: Tensor) -> Tensor:
         """Return the tokens that the last stage sampled, on every rank of the replica."""
         if self._parallel.is_tp_leader and not self._parallel.is_last_stage:
-            dist.recv(tensor, self._parallel.pp_ranks[-1], self._groups[BACKWARDS])
+            dist.recv(tensor, self._parallel.pp_ranks[-1])
         return self._arrived(tensor, None)
 
     def flush(self) -> None:

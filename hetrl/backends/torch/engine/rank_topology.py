@@ -1,8 +1,9 @@
 """The node and region of each rank, and broadcast trees that respect them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self, TypeVar
 
 from hetrl.cost.routes import Route, find_routes
@@ -31,10 +32,20 @@ class RankTopology:
         indexes = [regions.index(region_of[node]) for node in nodes]
         return cls(nodes, indexes, find_routes(regions, cluster.links))
 
-    def broadcast_tree(self, src_ranks: Sequence[int], dst_ranks: Sequence[int], turn: int = 0) -> list[Hop]:
+    def fabrics(self, rdma: Sequence[str]) -> list[tuple[int, ...]]:
+        """The ranks of each RDMA network that has only some of them. None is taken to leave its region."""
+        found = _by(
+            range(len(rdma)), [f"{region} {kind}" for region, kind in zip(self.region_of, rdma, strict=True)]
+        )
+        return [tuple(ranks) for ranks in found.values() if rdma[ranks[0]] and 1 < len(ranks) < len(rdma)]
+
+    def broadcast_tree(
+        self, src_ranks: Sequence[int], dst_ranks: Sequence[int], turn: int = 0, ring: Sequence[int] = ()
+    ) -> list[Hop]:
         """Build a broadcast tree that enters each region once, over the fastest links, and each node once.
 
         Each `turn` picks other relay ranks, so that the pieces of a large message load all ranks equally.
+        With a `ring` of regions, and one source, it goes round that instead.
         """
         arrived, hops = dict.fromkeys(src_ranks, 0), []
 
@@ -48,8 +59,9 @@ class RankTopology:
 
         missing = _by([rank for rank in dst_ranks if rank not in arrived], self.region_of)
         have = _by(src_ranks, self.region_of)
+        edges = _round(ring, min(have), missing) if ring else self._widest_tree(have, missing)
         entered = {}
-        for source, region in self._widest_tree(have, missing):
+        for source, region in edges:
             entered[region] = send(pick(have[source]), pick(missing[region]))
             have[region] = [entered[region]]
         for region, ranks in missing.items():
@@ -78,6 +90,11 @@ class RankTopology:
             yield (pair := max(((a, b) for a in inside for b in outside), key=quality))
             inside.append(pair[1])
             outside.remove(pair[1])
+
+
+def _round(ring: Sequence[int], start: int, wanting: Container[int]) -> Iterator[tuple[int, int]]:
+    place = ring.index(start)
+    return pairwise([start, *(region for region in (*ring[place + 1 :], *ring[:place]) if region in wanting)])
 
 
 def _by(ranks: Iterable[int], locations: Sequence[_Location]) -> dict[_Location, list[int]]:

@@ -4,10 +4,10 @@ Every rank computes the same schedule of messages, and runs its own part of it.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from itertools import pairwise, product
+from functools import cache, partial
+from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from hetrl.backends.torch.engine.parallel_state import ParallelState, Ranks
 from hetrl.backends.torch.engine.rank_topology import RankTopology
 from hetrl.backends.torch.engine.weight_shards import Box, Weight, contains, index_of
 from hetrl.backends.torch.engine.world import World
+from hetrl.cost.constants import SLAB_VALUES
 
 Boxes = tuple[tuple[int, Box], ...]
 """Ranks, each with its shard of one tensor."""
@@ -43,6 +44,7 @@ class TensorChunk(NamedTuple):
 class Bucket(NamedTuple):
     """The chunks of one layer with the same source and destination ranks, sent as one flat buffer."""
 
+    slab: int  # a large layer travels in several, which bounds the buffers
     src_ranks: Ranks
     dst_ranks: Ranks
     chunks: list[TensorChunk]
@@ -67,21 +69,27 @@ def shard_map(
 
 def buckets_by_unit(weights: Sequence[Weight], source: ShardMap, target: ShardMap) -> dict[int, list[Bucket]]:
     """Bucket each layer's chunks. Layers are interleaved, so that all pipeline stages send at once."""
-    chunks = cache(_chunks)
-    units: dict[int, dict[tuple[Ranks, Ranks], list[TensorChunk]]] = defaultdict(lambda: defaultdict(list))
+    chunks, sizes = cache(_chunks), Counter[int]()
+    units: dict[int, dict[tuple[int, Ranks, Ranks], list[TensorChunk]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for weight in sorted(weights, key=lambda weight: weight.unit * _GOLDEN % 1):
-        for box, src_ranks, dst_ranks in chunks(source(weight), target(weight)):
-            units[weight.unit][src_ranks, dst_ranks].append(TensorChunk(weight.name, box))
-    return {unit: [Bucket(*ranks, own) for ranks, own in found.items()] for unit, found in units.items()}
+        row, offset = math.prod(weight.shape[1:]), sizes[weight.unit]
+        sizes[weight.unit] += math.prod(weight.shape)
+        for box, src_ranks, dst_ranks in chunks(source(weight), target(weight), max(1, SLAB_VALUES // row)):
+            slab = (offset + box[0].start * row) // SLAB_VALUES
+            units[weight.unit][slab, src_ranks, dst_ranks].append(TensorChunk(weight.name, box))
+    return {unit: [Bucket(*key, found[key]) for key in sorted(found)] for unit, found in units.items()}
 
 
-def _chunks(source: Boxes, target: Boxes) -> list[tuple[Box, Ranks, Ranks]]:
+def _chunks(source: Boxes, target: Boxes, slab_rows: int) -> list[tuple[Box, Ranks, Ranks]]:
     def having(boxes: Boxes, chunk: Box) -> Ranks:
         return tuple(sorted({rank for rank, box in boxes if contains(box, chunk)}))
 
     edges = zip(*(box for _, box in source + target), strict=True)
-    cuts = [sorted({end for edge in axis for end in (edge.start, edge.stop)}) for axis in edges]
-    grid = product(*([range(*ends) for ends in pairwise(axis)] for axis in cuts))
+    cuts = [{end for edge in axis for end in (edge.start, edge.stop)} for axis in edges]
+    cuts[0].update(range(0, max(cuts[0]), slab_rows))
+    grid = product(*([range(*ends) for ends in pairwise(sorted(axis))] for axis in cuts))
     return [(chunk, having(source, chunk), having(target, chunk)) for chunk in grid]
 
 
@@ -94,16 +102,21 @@ def broadcast_messages(topology: RankTopology, src_ranks: Ranks, dst_ranks: Rank
         )
 
 
-def all_reduce_messages(topology: RankTopology, src_ranks: Ranks, dst_ranks: Ranks) -> Iterator[Message]:
-    """The messages of an all-reduce: each destination reduces one piece up a tree, then broadcasts it.
+def all_reduce_messages(
+    topology: RankTopology, src_ranks: Ranks, dst_ranks: Ranks, ring: Sequence[int]
+) -> Iterator[Message]:
+    """An all-reduce: each piece is summed on its way round a `ring` of regions, and then goes round again.
 
-    All ranks get identical bits, and a link between regions carries the bucket once each way.
+    Each region with a destination finishes as many pieces as any other. All ranks get identical bits.
     """
-    for piece, root in enumerate(dst_ranks):
-        for turn, source, target in topology.broadcast_tree([root], src_ranks, piece):
-            yield Message(-turn, target, source, piece, len(dst_ranks))
+    regions = [[rank for rank in dst_ranks if topology.region_of[rank] == region] for region in ring]
+    turns = max(map(len, regions))
+    roots = [(turn, ranks[turn % len(ranks)]) for turn in range(turns) for ranks in regions if ranks]
+    for piece, (turn, root) in enumerate(roots):
+        for number, source, target in topology.broadcast_tree([root], src_ranks, turn, ring[::-1]):
+            yield Message(-number, target, source, piece, len(roots))
         yield from (
-            Message(*hop, piece, len(dst_ranks)) for hop in topology.broadcast_tree([root], dst_ranks, piece)
+            Message(*hop, piece, len(roots)) for hop in topology.broadcast_tree([root], dst_ranks, turn, ring)
         )
 
 
@@ -114,11 +127,11 @@ class Resharder:
         weights: Sequence[Weight],
         source: ShardMap,
         target: ShardMap,
-        reduce: bool = False,
+        ring: Sequence[int] = (),
     ) -> None:
-        """Source ranks hold equal values. With `reduce` they hold addends, and include every destination."""
-        self._world, self._reduce, rank = world, reduce, world.rank
-        schedule: Callable[..., Iterator[Message]] = all_reduce_messages if reduce else broadcast_messages
+        """Source ranks hold equal values. With a `ring` of regions they hold addends, which go round it."""
+        self._world, self._reduce, rank = world, bool(ring), world.rank
+        schedule = partial(all_reduce_messages, ring=ring) if ring else broadcast_messages
 
         @cache
         def own_messages(src_ranks: Ranks, dst_ranks: Ranks) -> list[Message]:
@@ -147,8 +160,18 @@ class Resharder:
 
     def run_unit(self, unit: int, source: Shards, targets: Sequence[Shards], dtype: torch.dtype) -> None:
         """Reshard one layer. Every rank must go through `units` in the same order."""
+        for _, slab in groupby(self.units[unit], key=lambda own: own[0].slab):
+            self._run_slab(slab, source, targets, dtype)
+
+    def _run_slab(
+        self,
+        slab: Iterable[tuple[Bucket, list[Message]]],
+        source: Shards,
+        targets: Sequence[Shards],
+        dtype: torch.dtype,
+    ) -> None:
         rank, rounds, arriving = self._world.rank, defaultdict(list), []
-        for bucket, messages in self.units[unit]:
+        for bucket, messages in slab:
             holds = rank in bucket.src_ranks
             if holds and not self._reduce:
                 _write(((chunk, view(source, chunk)) for chunk in bucket.chunks), targets)
@@ -169,16 +192,20 @@ class Resharder:
                 _write(_unpacked(bucket, flat), targets)
 
     def _round(self, messages: Sequence[tuple[Message, Tensor]]) -> None:
-        operations, terms = [], []
+        world, terms = self._world, []
+        operations: dict[dist.ProcessGroup | None, list[dist.P2POp]] = defaultdict(list)
         for message, piece in messages:
-            if message.source == self._world.rank:
-                operations.append(dist.P2POp(dist.isend, piece, message.target))
-                continue
-            if message.round < 0:
+            sends = message.source == world.rank
+            if not sends and message.round < 0:
                 terms.append((piece, piece := torch.empty_like(piece)))
-            operations.append(dist.P2POp(dist.irecv, piece, message.source))
-        for work in dist.batch_isend_irecv(operations):
+            peer = message.target if sends else message.source
+            group = world.fabric_group(peer)
+            operations[group].append(dist.P2POp(dist.isend if sends else dist.irecv, piece, peer, group))
+        # Every rank starts on its own fabric, since NCCL's communicators must be used in one order.
+        batches = [operations[group] for group in sorted(operations, key=lambda group: group is None)]
+        for work in [work for batch in batches for work in dist.batch_isend_irecv(batch)]:
             work.wait()
+        world.progress.tick()
         for total, term in terms:
             total += term
 

@@ -3,16 +3,19 @@
 import copy
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from hetrl.backends.torch.engine.collectives import Group, copy_to_tp_region, reduce_from_tp_region
 from hetrl.backends.torch.engine.model_definition import ModelDefinition, backbone
 from hetrl.backends.torch.engine.parallel_state import ParallelState
+from hetrl.backends.torch.engine.recomputed import make_lean
 from hetrl.backends.torch.engine.weight_shards import tensor_slice
 
 _PER_LAYER = ("layer_types", "no_rope_layers")
@@ -43,12 +46,17 @@ class StageModule(nn.Module):
             self.model.embed_tokens = None
         if not parallel.is_last_stage:
             self.model.norm = nn.Identity()
+        make_lean(self.model)
         for layer in self.model.layers if group else ():
             self._add_tp_hooks(layer)
 
     def allocate(self, device: torch.device, weights_device: torch.device) -> None:
         self.to_empty(device=weights_device)
         self.model.rotary_emb = type(self.model.rotary_emb)(self.model.config).to(device)
+
+    def recompute_layers(self) -> None:
+        for layer in self.model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def named_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The parameters, under their names in the unsharded model."""

@@ -30,7 +30,8 @@ class Trainer:
         self.optimizer = DistributedOptimizer(runner, read, steps_done * self._updates)
         ranks, weights = runner.job.task_ranks[runner.task].values(), runner.definition.weights
         held, owned = shard_map(ranks, Weight.held), shard_map(ranks, Weight.owned)
-        self._reduce_gradients = Resharder(runner.world, weights, held, owned, reduce=True)
+        ring = list(dict.fromkeys(runner.world.topology.region_of[parallel.rank] for parallel in ranks))
+        self._reduce_gradients = Resharder(runner.world, weights, held, owned, ring)
         self._norm_chunks = self._reduce_gradients.unique_chunks
         sharded = any(parallel.replica.sharding == "optimizer" for parallel in ranks)
         self._gather_weights = Resharder(runner.world, weights, owned, held) if sharded else None
@@ -87,6 +88,7 @@ class Trainer:
         def backward() -> None:
             given, output = in_flight.popleft()
             torch.autograd.backward(output, None if parallel.is_last_stage else next(output_gradients))
+            runner.world.progress.tick()
             if not parallel.is_first_stage:
                 assert given.grad is not None
                 runner.p2p.send(given.grad, BACKWARDS)
@@ -116,12 +118,12 @@ class Trainer:
         for name in self._replicated if tp_size > 1 else ():
             if name in gradients:
                 gradients[name][1].div_(tp_size)
-        self._reduce_gradients.run(gradients, [gradients], self.runner.dtype)
+        self._reduce_gradients.run(gradients, [gradients], torch.float32)
         return gradients
 
     def _totals(self, terms: Tensor, gradients: Shards) -> list[float]:
         """All-reduce the loss terms and the squared gradient norm."""
-        norms = [torch.linalg.vector_norm(view(gradients, c), dtype=torch.float32) for c in self._norm_chunks]
+        norms = [torch.linalg.vector_norm(view(gradients, c)) for c in self._norm_chunks]
         square = torch.stack(norms).double().square().sum().item() if norms else 0.0
         totals = torch.tensor([*terms.tolist(), square], dtype=torch.float64)
         dist.all_reduce(totals, group=self.runner.world.task_cpu_groups[self.runner.task])

@@ -19,19 +19,25 @@ WeightReader = Callable[[Weight, Box], Tensor]
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
+def weights_folder(definition: ModelDefinition) -> Path:
+    """A hub model is downloaded, if this node does not have it yet."""
+    assert definition.location
+    if Path(definition.location).is_absolute():
+        return Path(definition.location)
+    return Path(
+        snapshot_download(
+            definition.location, revision=definition.revision, allow_patterns="model*.safetensors*"
+        )
+    )
+
+
 def initial_weights(definition: ModelDefinition, seed: int, trained: bool) -> WeightReader:
     """A reader for pretrained or random weights. A critic's head starts at zero if the model has none."""
     if definition.location is None:
         return lambda weight, box: _random_weights(weight, seed, definition.config.initializer_range)[
             index_of(box)
         ]
-    folder = Path(definition.location)
-    if not folder.is_absolute():
-        revision = getattr(definition.config, "_commit_hash", None)
-        folder = Path(
-            snapshot_download(definition.location, revision=revision, allow_patterns="model*.safetensors*")
-        )
-    files = WeightFiles(folder)
+    files = WeightFiles(weights_folder(definition))
 
     def read(weight: Weight, box: Box) -> Tensor:
         if weight.name not in files.paths and weight.name in (SCORE_BIAS, SCORE)[: 1 + trained]:

@@ -34,15 +34,18 @@ class Weight(NamedTuple):
     def whole(self) -> Box:
         return tuple(map(range, self.shape))
 
+    def in_stage(self, parallel: ParallelState) -> bool:
+        if self.unit < 0:
+            return parallel.is_first_stage or (self.tied and parallel.is_last_stage)
+        return self.unit in parallel.layers or (parallel.is_last_stage and self.unit == parallel.layers.stop)
+
+    def unsharded(self, parallel: ParallelState) -> Box | None:
+        """All of it, if the rank's stage uses it."""
+        return self.whole if self.in_stage(parallel) else None
+
     def used(self, parallel: ParallelState) -> Box | None:
         """The rank's TP shard, or None if its stage does not use this tensor."""
-        if self.unit < 0:
-            here = parallel.is_first_stage or (self.tied and parallel.is_last_stage)
-        else:
-            here = self.unit in parallel.layers or (
-                parallel.is_last_stage and self.unit == parallel.layers.stop
-            )
-        if not here or (self.split is Split.FIRST and not parallel.is_tp_leader):
+        if not self.in_stage(parallel) or (self.split is Split.FIRST and not parallel.is_tp_leader):
             return None
         box = list(self.whole)
         if self.split in (Split.ROWS, Split.COLUMNS):

@@ -1,46 +1,36 @@
-"""Rollout: generates one micro-batch at a time, and drops finished sequences from the KV cache."""
+"""Rollout for machines with no GPU: static batches on the engine's own model, with transformers' cache."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import DynamicCache
 
-from hetrl.backends.torch.engine.batch import Floats, Tokens
-from hetrl.backends.torch.engine.batch_partitioning import partition_batch
+from hetrl.backends.torch.engine.batch import Generated, Tokens
 from hetrl.backends.torch.engine.collectives import all_gather
-from hetrl.backends.torch.engine.kv_cache import new_cache
 from hetrl.backends.torch.engine.model_runner import ModelRunner
 from hetrl.backends.torch.engine.pipeline_p2p import FORWARDS
-from hetrl.errors import RunError
 
 _PREFILL_TOKENS = 4096
 
 
-def generate(
-    runner: ModelRunner, prompts: Sequence[Tokens], step: int
-) -> Iterator[tuple[int, Tokens, Floats]]:
-    """Generate this replica's sequences. Yield each one's index, response and log-probabilities.
-
-    A sequence has its own random numbers, so its response does not depend on where it is made.
-    """
-    workload, replica = runner.job.plan.workload, runner.parallel.replica
-    lengths = list(map(len, prompts))
-    own = partition_batch(runner.plan.replicas, lengths, range(len(prompts)), workload.prompt.mean)[
-        runner.parallel.replica_index
-    ]
-    for wave in np.array_split(own, math.ceil(len(own) / (replica.micro_batch or 1))):
+def generate(runner: ModelRunner, prompts: Mapping[int, Tokens], step: int) -> Iterator[Generated]:
+    """A sequence has its own random numbers, so its response does not depend on where it is made."""
+    job, replica = runner.job, runner.parallel.replica
+    # It cannot preempt, so a batch has room for all of its responses at their longest.
+    live = min(replica.micro_batch or 1, job.max_tokens("rollout", replica) // job.costs["rollout"].longest)
+    for wave in np.array_split(list(prompts), math.ceil(len(prompts) / live)):
         # A group for each stage of a pipeline keeps all of them busy.
         parts = np.array_split(wave, min(len(wave), len(runner.parallel.pp_ranks)))
-        running = groups = [
-            _DecodeBatch(runner, {int(i): prompts[i] for i in indexes}, step) for indexes in parts
-        ]
+        running = groups = [_DecodeBatch(runner, {int(i): prompts[i] for i in own}, step) for own in parts]
         for group in groups:
             group.sample_next()
         while running:
             running = [group for group in running if group.advance()]
+            runner.world.progress.tick()
         for group in groups:
             yield from group.responses()
 
@@ -49,21 +39,20 @@ class _DecodeBatch:
     """Sequences that are decoded together, one token at a time. The constructor runs their prefill."""
 
     def __init__(self, runner: ModelRunner, prompts: Mapping[int, Tokens], step: int) -> None:
-        self.runner, self.device, self.indexes, self.position = runner, runner.world.device, list(prompts), 0
+        self.runner, self.indexes, self.position = runner, list(prompts), 0
         setup, count, most = runner.job.setup, len(prompts), runner.job.plan.workload.response.max
         uniforms = [
             np.random.default_rng([setup.training.seed, step, index]).random(most) for index in prompts
         ]
-        self.uniforms = torch.from_numpy(np.stack(uniforms)).to(self.device)
-        self.stops = torch.tensor(sorted(setup.stop_tokens), dtype=torch.long, device=self.device)
-        self.unfinished = torch.arange(count, device=self.device)
-        self.tokens = self.unfinished.new_full((count, most), -1)
-        self.scores = torch.zeros(count, most, device=self.device)
+        self.uniforms = torch.from_numpy(np.stack(uniforms))
+        self.stops = torch.tensor(sorted(setup.stop_tokens), dtype=torch.long)
+        self.unfinished = torch.arange(count)
+        self.tokens, self.scores = torch.full((count, most), -1), torch.zeros(count, most)
 
         longest = max(map(len, prompts.values()))
         rows = [np.pad(row, (longest - len(row), 0), constant_values=-1) for row in prompts.values()]
-        padded = torch.from_numpy(np.stack(rows)).to(self.device, torch.long)
-        self.mask, self.cache = padded[:, :0] >= 0, new_cache(runner.stage.model.config)
+        padded = torch.from_numpy(np.stack(rows)).long()
+        self.mask, self.cache = padded[:, :0] >= 0, DynamicCache(config=runner.stage.model.config)
         for columns in padded.split(max(1, _PREFILL_TOKENS // count), dim=1):
             self.output = self._forward(columns)
 
@@ -88,21 +77,17 @@ class _DecodeBatch:
         self.sample_next()
         return True
 
-    def responses(self) -> Iterator[tuple[int, Tokens, Floats]]:
+    def responses(self) -> Iterator[Generated]:
         del self.cache  # before the next wave makes its own
-        if not self.scores.isfinite().all():
-            raise RunError(
-                "rollout's probabilities are not finite; lower the learning rate, or use bf16 or fp32"
-            )
-        rows = zip(self.indexes, self.tokens.int().cpu().numpy(), self.scores.cpu().numpy(), strict=True)
-        return ((index, row[row >= 0], own[row >= 0]) for index, row, own in rows)
+        rows = zip(self.indexes, self.tokens.int().numpy(), self.scores.numpy(), strict=True)
+        return (Generated(index, row[row >= 0], own[row >= 0]) for index, row, own in rows)
 
     def _forward(self, tokens: Tensor) -> Tensor:
         """Run `tokens` through this stage, with -1 as padding. The last stage returns the final logits."""
         runner, (count, columns) = self.runner, tokens.shape
         self.mask = torch.cat([self.mask, tokens >= 0], dim=1)
         positions = (self.mask.cumsum(1)[:, -columns:] - 1).clamp(min=0)
-        rows = torch.arange(columns - 1, count * columns, columns, device=self.device)
+        rows = torch.arange(columns - 1, count * columns, columns)
         (inputs,) = runner.inputs([tokens.clamp(min=0)])
         output: Tensor = runner.stage(
             inputs, rows, attention_mask=self.mask, position_ids=positions, cache=self.cache, use_cache=True
