@@ -161,6 +161,7 @@ def _best_micro_batch(
     while best[1].micro_batch < limit:
         larger = timed(min(limit, 2 * best[1].micro_batch))
         if larger[0] > 0.998 * best[0]:  # a gain too small to measure is not worth the memory
-            break
+            between = timed(min(limit, math.ceil(1.5 * best[1].micro_batch)))
+            return between if between[0] <= 0.998 * best[0] else best
         best = larger
     return best
