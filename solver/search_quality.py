@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
     @property
     def excess(self) -> float:
-        return (self.now.step_seconds or math.inf) / (self.before.step_seconds or sys.float_info.max) - 1
+        return (self.now.step_seconds or math.inf) / (self.before.step_seconds or math.nan) - 1
 
 
 def run_case(case: Case, earlier: Path, plans: Path) -> Row:
@@ -64,7 +64,7 @@ def run_case(case: Case, earlier: Path, plans: Path) -> Row:
 def summarise(group: str, rows: Sequence[Row]) -> Iterator[str]:
     """Prints its figures, and yields its faults and the targets that it misses."""
     excesses, runs = (
-        [row.excess for row in rows if row.before.step_seconds] or [0.0],
+        [row.excess for row in rows if row.before.step_seconds] or [math.nan],
         [row.now for row in rows],
     )
     times = median(row.now.seconds / row.before.seconds for row in rows)
