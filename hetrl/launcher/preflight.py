@@ -36,10 +36,10 @@ def check_nodes(
     """Raise `RunError` with all that is wrong. `on_gpus` is None where the nodes' drivers say so."""
     with ExitStack() as stack:
         remote: Any = ray.remote(NodeCheck)
-        checks = {}
+        checks, environment = {}, forwarded_environment()
         for claim in claims:
             pinned = remote.options(num_cpus=0, label_selector={"ray.io/node-id": claim.node.id})
-            checks[claim.name] = pinned.remote(forwarded_environment())
+            checks[claim.name] = pinned.remote(environment)
             stack.callback(ray.kill, checks[claim.name])
         marker = stack.enter_context(_marker(output))
         calls = {

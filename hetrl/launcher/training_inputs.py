@@ -24,7 +24,7 @@ from transformers import (
 
 from hetrl.backends.torch.engine.batch import Prompt
 from hetrl.backends.torch.engine.model_definition import SCORE, ModelDefinition
-from hetrl.backends.torch.engine.training_job import MODEL_OF, ModelName, TrainingSetup
+from hetrl.backends.torch.engine.training_job import DTYPE_NAMES, MODEL_OF, ModelName, TrainingSetup
 from hetrl.backends.torch.engine.weight_loader import WeightFiles
 from hetrl.errors import InputError
 from hetrl.inputs.paths import find_path
@@ -197,7 +197,7 @@ class TrainingInputs(NamedTuple):
     def save_config_and_tokenizer(self, weights: Path, precision: str) -> None:
         """Save the files that `from_pretrained` needs beside the weights."""
         config = self.setup.definitions["actor"].config
-        dtype = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[precision]
+        dtype = DTYPE_NAMES[precision]
         type(config).from_dict(config.to_dict() | {"dtype": dtype}).save_pretrained(weights)
         self.setup.tokenizer.save_pretrained(weights)
         self.generation.to_json_file(weights / "generation_config.json")

@@ -14,9 +14,8 @@ _CHUNK_VALUES = 2**24  # logits are widened to fp32 this many at a time
 
 def socket_options() -> Any:
     """For a NCCL group that no one RDMA network joins. NCCL would use each rank's own, and fail or hang."""
-    os.environ.pop(
-        "NCCL_NET", None
-    )  # which would override it. Other groups find the best network themselves.
+    # The variable would override the option. Other groups find the best network themselves.
+    os.environ.pop("NCCL_NET", None)
     options: Any = dist.ProcessGroupNCCL.Options()
     options.config.net_name = "Socket"
     return options

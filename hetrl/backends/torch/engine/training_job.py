@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from hetrl.backends.torch.engine.model_definition import ModelDefinition
     from hetrl.inputs.reward_function import RewardFunction
 
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
 ModelName = Literal["actor", "reference", "critic", "reward"]
 MODEL_OF: dict[Task, ModelName] = {
     "rollout": "actor",

@@ -8,10 +8,9 @@ from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 from hetrl.backends.torch.engine.parallel_state import ParallelState
-from hetrl.backends.torch.engine.training_job import TrainingJob
+from hetrl.backends.torch.engine.training_job import DTYPE_NAMES, TrainingJob
 
 _VARIABLE = "HETRL_VLLM_WORKER"
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _SPARE_TOKENS = 3 * 128  # in the largest blocks: one is never used, and a sequence may straddle two more
 
 _ENVIRONMENT = {
@@ -60,9 +59,9 @@ def kv_cache_bytes(job: TrainingJob, parallel: ParallelState) -> list[int]:
 
 def engine_arguments(job: TrainingJob, parallel: ParallelState, device: str, sleeps: bool) -> dict[str, Any]:
     workload, live = job.plan.workload, min(parallel.replica.micro_batch or 1, parallel.replica.sequences)
-    longest = workload.prompt.max + workload.response.max
+    longest = job.costs["rollout"].longest
     arguments = {
-        "dtype": _DTYPES[job.precision],
+        "dtype": DTYPE_NAMES[job.precision],
         "tensor_parallel_size": len(parallel.tp_ranks),
         "pipeline_parallel_size": len(parallel.pp_ranks),
         "distributed_executor_backend": "mp" if len(parallel.replica_ranks) > 1 else "uni",
@@ -94,10 +93,9 @@ def model_config(job: TrainingJob) -> dict[str, Any]:
     """The actor's `config.json`. One given by its keys names no class, and may have few positions."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config, workload = job.setup.definitions["actor"].config, job.plan.workload
+    config, longest = job.setup.definitions["actor"].config, job.costs["rollout"].longest
     keys = config.to_dict()
     keys["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     if keys["rope_parameters"].get("rope_type") == "default":  # where it only sizes a table
-        longest = workload.prompt.max + workload.response.max
         keys["max_position_embeddings"] = max(longest, config.max_position_embeddings)
     return keys
