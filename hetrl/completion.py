@@ -14,7 +14,6 @@ from hetrl.cost.topology import Topology
 from hetrl.solver.columns.tuning import Fixed, Tuned, equal_row_runs, shardings, tune
 from hetrl.solver.space import task_orders
 from hetrl.spec.plan import TaskPlan, Tasks
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import TRAINING_TASKS, Task
 
 Choices = tuple[ReplicaChoice, ...]
@@ -141,7 +140,7 @@ class TypedTask:
         savings = [Fixed(), Fixed(optimizer_on_cpu=trains)]
         if last_resorts and self.cost.kind != "rollout":
             savings.append(Fixed(optimizer_on_cpu=trains, weights_on_cpu=True))
-            if all(legal_tensor_parallel(self.cost.model, size // ways) for size in sizes):
+            if all(self.cost.model.splits_over(size // ways) for size in sizes):
                 savings += [own._replace(sequence_parallel=ways) for own in savings]
         return (own._replace(**said) for own in savings)
 

@@ -11,9 +11,9 @@ def saved_bytes(cost: TaskCost, tp_size: int) -> float:
     """What one layer keeps of one token for its backward pass, on one GPU."""
     model = cost.model
     heads, kv_heads = model.heads / tp_size, max(1.0, model.kv_heads / tp_size)
-    queries_and_keys = (heads + kv_heads) * model.head_dim * (2 if model.qk_norm else 1)
+    queries_and_keys = (heads + kv_heads) * model.head_dim * (2 if model.attention.qk_norm else 1)
     # The output is kept by attention, and again once the sequences are joined.
-    attention = queries_and_keys + (kv_heads + 2 * heads) * model.value_dim
+    attention = queries_and_keys + (kv_heads + 2 * heads) * model.attention.value_dim
     # Each norm's input and output, and a copy of the second for each expert that the token goes to.
     hidden = (4 + model.experts_per_token) * model.hidden
     values = hidden + attention + 3 * model.ffn_width / tp_size

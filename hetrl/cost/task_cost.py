@@ -15,7 +15,6 @@ from hetrl.cost.parallel import ParallelConfig, StateSplit
 from hetrl.cost.software import Software, TrainingStack
 from hetrl.cost.topology import GpuClass
 from hetrl.spec.model import Model
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Kind, Lengths, Task, Workload
 
 _WITHOUT_LOGITS = ("reward", "critic_value", "critic_train")
@@ -214,7 +213,7 @@ class TaskCost(ABC):
     def tp_sizes(self, most: int) -> list[int]:
         """The legal ones."""
         sizes = range(1, min(most, self.model.heads) + 1)
-        return [size for size in sizes if legal_tensor_parallel(self.model, size)]
+        return [size for size in sizes if self.model.splits_over(size)]
 
     def micro_batches(self, config: ParallelConfig, sequences: int) -> float:
         """In one update. The last may be part full."""
@@ -260,15 +259,16 @@ class TaskCost(ABC):
         head = self.head_parameters if last and not (first and self.tied) else 0
         return self._heaviest_runs[layers] + first * self.model.embedding_parameters + head
 
+    @cached(4096)
     def attended_tokens(self, context: float) -> float:
-        """How many of `context` earlier tokens the mean layer attends to."""
-        windowed = self.model.windowed_layers / self.model.layers
-        return context - windowed * max(0.0, context - (self.model.window or context))
+        """How many of `context` earlier tokens stay in the cache, over all layers."""
+        kept = self.model.mixer_mean(lambda own: own.kept_tokens(context) * own.cached_values())
+        return kept / self.model.mixer_mean(lambda own: own.cached_values())
 
+    @cached(4096)
     def attention_flops(self, context: float) -> float:
         """For one token in one layer."""
-        model = self.model
-        return 2 * model.heads * (model.head_dim + model.value_dim) * self.attended_tokens(context)
+        return self.model.mixer_mean(lambda own: own.flops(context))
 
     @cached(4096)
     def matmul(self, tokens: float, expert_parallel: int = 1) -> tuple[float, float]:
@@ -307,9 +307,9 @@ class TaskCost(ABC):
     def activation_bytes(self, tp_size: int) -> float:
         """What one layer makes for one token on one GPU."""
         model = self.model
-        attention: float = (model.heads + model.kv_heads) * (model.head_dim + model.value_dim)
+        attention = model.mixer_mean(lambda own: own.width)
         attention += model.heads * self.context if self.stack.stores_scores else 0
-        feed_forward = (4 if model.gated else 2) * model.ffn_width
+        feed_forward = model.feed_forward_mean(lambda own: (4 if own.gated else 2) * own.width)
         return 4 * self.residual_bytes(tp_size) + self.value_bytes * (attention + feed_forward) / tp_size
 
     def residual_bytes(self, tp_size: int) -> float:
@@ -318,8 +318,7 @@ class TaskCost(ABC):
 
     def kv_bytes(self, tp_size: int) -> float:
         """One layer's cache for one token on one GPU. It splits by head, and a latent cache not at all."""
-        ways = 1 if self.model.latent else min(tp_size, self.model.kv_heads)
-        return self.value_bytes * self.model.kv_values_per_layer / ways
+        return self.value_bytes * self.model.mixer_mean(lambda own: own.cached_values(tp_size))
 
 
 @cached(16384)

@@ -3,10 +3,11 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from hetrl.errors import InputError
+from hetrl.spec.layers import Attention, FeedForward, Layer
 from hetrl.spec.model import Model
 from hetrl.spec.model_families import FAMILIES, LLAMA, ModelFamily, find_family, is_on
 from hetrl.spec.model_keys import LISTS, SIZES, ConfigKeys, as_whole, shown
@@ -49,26 +50,6 @@ _HARMLESS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    cached_values: int
-    parameters: int
-    latent: bool = False
-
-
-@dataclass(frozen=True)
-class FeedForward:
-    parameters: int
-    width: int  # that one token passes through
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_parameters: int = 0  # of one routed expert
-
-
 def read_attention(keys: ConfigKeys, family: ModelFamily) -> Attention:
     return _latent_attention(keys) if keys.has("kv_lora_rank") else _grouped_attention(keys, family)
 
@@ -81,7 +62,15 @@ def _grouped_attention(keys: ConfigKeys, family: ModelFamily) -> Attention:
     parameters += is_on(family.qkv_bias, keys) * (query + 2 * key) + is_on(family.output_bias, keys) * hidden
     parameters += {"none": 0, "shared": 2 * head_dim, "per_head": query + key}[family.qk_norm]
     parameters += family.sinks * heads
-    return Attention(heads, kv_heads, head_dim, head_dim, 2 * key, parameters)
+    return Attention(
+        parameters=parameters,
+        adapted=4 * hidden + 2 * (query + key),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        value_dim=head_dim,
+        qk_norm=family.qk_norm != "none",
+    )
 
 
 def _kv_heads(keys: ConfigKeys, heads: int) -> int:
@@ -114,7 +103,16 @@ def _latent_attention(keys: ConfigKeys) -> Attention:
     query = query_rank * (hidden + 1 + query_width) if query_rank else hidden * query_width
     key_value = rank * (hidden + 1 + heads * (plain + value_dim)) + hidden * rotary
     parameters = query + key_value + heads * value_dim * hidden
-    return Attention(heads, heads, plain + rotary, value_dim, rank + rotary, parameters, latent=True)
+    adapted = 3 * hidden + 2 * (query_rank + rank) + rotary + query_width + heads * (plain + 2 * value_dim)
+    return Attention(
+        parameters=parameters,
+        adapted=adapted,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=plain + rotary,
+        value_dim=value_dim,
+        latent=rank + rotary,
+    )
 
 
 def read_window(keys: ConfigKeys, layers: int) -> tuple[int | None, int]:
@@ -148,7 +146,12 @@ def _dense(keys: ConfigKeys, family: ModelFamily) -> FeedForward:
         width = keys.size("intermediate_size", usual)
     else:
         width = keys.size("intermediate_size")
-    return FeedForward(_block_parameters(keys, family, width), width)
+    return FeedForward(
+        parameters=_block_parameters(keys, family, width),
+        adapted=(2 + family.gated) * (keys.size("hidden_size") + width),
+        width=width,
+        gated=family.gated,
+    )
 
 
 def _mixture(keys: ConfigKeys, family: ModelFamily) -> FeedForward:
@@ -161,7 +164,18 @@ def _mixture(keys: ConfigKeys, family: ModelFamily) -> FeedForward:
     parameters = experts * (expert + hidden + family.router_bias)
     if shared_width:
         parameters += _block_parameters(keys, family, shared_width) + family.shared_expert_gate * hidden
-    return FeedForward(parameters, chosen * width + shared_width, experts, chosen, expert)
+    adapted = (2 + family.gated) * (hidden + width)
+    return FeedForward(
+        parameters=parameters,
+        adapted=experts * adapted + bool(shared_width) * (2 + family.gated) * (hidden + shared_width),
+        width=chosen * width + shared_width,
+        gated=family.gated,
+        experts=experts,
+        experts_per_token=chosen,
+        expert_parameters=expert,
+        expert_adapted=adapted,
+        expert_input=hidden,
+    )
 
 
 def _block_parameters(keys: ConfigKeys, family: ModelFamily, width: int) -> int:
@@ -207,33 +221,16 @@ def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     window, windowed_layers = read_window(keys, layers)
     vocab = keys.size("vocab_size")
     norm = family.norm_vectors * hidden
-    layer_parameters = tuple(attention.parameters + family.norms * norm + each.parameters for each in blocks)
-    idle = sum((each.experts - each.experts_per_token) * each.expert_parameters for each in blocks)
+    mixers = [replace(attention, window=window)] * windowed_layers + [attention] * (layers - windowed_layers)
     return Model(
         name=name,
-        layers=layers,
         hidden=hidden,
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_dim=attention.head_dim,
-        value_dim=attention.value_dim,
         vocab=vocab,
         tied=keys.flag(_TIED),
-        layer_parameters=layer_parameters,
-        active_layer_parameters=(sum(layer_parameters) - idle) / layers,
-        routed_layer_parameters=sum(each.experts * each.expert_parameters for each in blocks) / layers,
-        experts=max(each.experts for each in blocks),
-        experts_per_token=max(each.experts_per_token for each in blocks),
-        ffn_width=sum(each.width for each in blocks) / layers,
-        gated=family.gated,
+        stack=tuple(Layer(*parts, family.norms * norm) for parts in zip(mixers, blocks, strict=True)),
         embedding_parameters=_embedding_parameters(keys, family),
-        kv_values_per_layer=attention.cached_values,
-        latent=attention.latent,
-        window=window,
-        windowed_layers=windowed_layers,
         final_parameters=norm + family.head_bias * vocab,
         scores=_scores(ConfigKeys(config, {})),
-        qk_norm=family.qk_norm != "none",
         context=as_whole(keys.given.get(keys.spelt("max_position_embeddings"))),
         model_type=ConfigKeys(config, {}).word("model_type") or keys.word("model_type") or "llama",
     )

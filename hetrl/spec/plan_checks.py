@@ -20,11 +20,6 @@ if TYPE_CHECKING:
 _TOKEN_TOLERANCE = 0.001
 
 
-def legal_tensor_parallel(model: Model, tp: int) -> bool:
-    """Whether the heads split over `tp` GPUs. Key and value heads may be copied, to as many GPUs each."""
-    return tp >= 1 and model.heads % tp == 0 and (model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
-
-
 def check_plan(plan: Plan) -> None:
     """Raises an `InputError` for the first thing that is wrong."""
     cluster, workload = plan.cluster, plan.workload
@@ -155,7 +150,7 @@ def _check_stages(replica: Replica, model: Model, sequence_parallel: int, ring: 
 def _legal_width(model: Model, width: int, sequence_parallel: int, ring: bool) -> bool:
     """Sequence parallelism splits the heads again inside attention, unless keys go round a `ring` instead."""
     tp, rest = divmod(width, sequence_parallel)
-    return not rest and legal_tensor_parallel(model, tp) and (ring or legal_tensor_parallel(model, width))
+    return not rest and model.splits_over(tp) and (ring or model.splits_over(width))
 
 
 def _width_problem(model: Model, width: int, sequence_parallel: int, ring: bool) -> str:
@@ -168,7 +163,7 @@ def _width_problem(model: Model, width: int, sequence_parallel: int, ring: bool)
             problem += f" (TP {width // sequence_parallel} x sequence_parallel {sequence_parallel})"
     if widths:
         return f"{problem}; give a stage {either(widths)} GPUs"
-    degrees = (n for n in range(1, model.heads + 1) if legal_tensor_parallel(model, n))
+    degrees = (n for n in range(1, model.heads + 1) if model.splits_over(n))
     return f"{problem}; set sequence_parallel to {either(degrees)}"
 
 

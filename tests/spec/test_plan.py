@@ -8,7 +8,6 @@ from hetrl.errors import InputError
 from hetrl.spec.load import load_plan
 from hetrl.spec.model_source import load_model
 from hetrl.spec.plan import Plan, Replica, Stage, TaskPlan
-from hetrl.spec.plan_checks import legal_tensor_parallel
 
 
 def stages(*indexes, node="a"):
@@ -91,7 +90,7 @@ def test_built_from_objects():
 
 def test_legal_tensor_parallel():
     model = replace(load_model("Qwen/Qwen3-8B"), heads=24, kv_heads=4)
-    assert [tp for tp in range(50) if legal_tensor_parallel(model, tp)] == [1, 2, 4, 8, 12, 24]
+    assert [tp for tp in range(50) if model.splits_over(tp)] == [1, 2, 4, 8, 12, 24]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ from hetrl.cost.plan_tasks import ReplicaChoice, write_task
 from hetrl.cost.task_cost import TaskCost, with_memory_choices
 from hetrl.cost.topology import Ints, Topology
 from hetrl.spec.plan import Replica, Sharding, Stage, Tasks
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Task
 from hetrl.verl.placement import Placement, PoolName
 
@@ -146,7 +145,7 @@ def _expert_cut(cost: TaskCost, role: Role, replicas: int) -> tuple[int, int]:
         cost.model.experts or 1, max(1, role.expert * (role.expert_tensor or role.tensor) // role.tensor)
     )
     within = math.gcd(ways // math.gcd(ways, replicas), role.sequence)
-    legal = legal_tensor_parallel(cost.model, role.tensor * within)
+    legal = cost.model.splits_over(role.tensor * within)
     return math.gcd(ways, replicas), role.sequence // (within if legal else 1)
 
 

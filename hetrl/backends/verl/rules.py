@@ -7,7 +7,6 @@ from hetrl.backends.verl.batch_rules import broken_batch_rules
 from hetrl.backends.verl.launch import Launch, ModelRole, Pool, Role, Server
 from hetrl.backends.verl.legal import divisors, listed, multiples
 from hetrl.spec.model import Model
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.wording import counted, either
 
 _MEGATRON_SIZES = (keys.TENSOR, keys.PIPELINE, keys.CONTEXT, keys.EXPERT, keys.EXPERT_TENSOR)
@@ -140,7 +139,7 @@ def _replica(pool: Pool, size: int, standalone: bool) -> str | None:
 
 
 def _heads(model: Model, size: int) -> str | None:
-    if legal_tensor_parallel(model, size):
+    if model.splits_over(size):
         return None
     if model.heads % size:
         return f"does not divide the {model.heads} attention heads of {model.name}"
@@ -148,7 +147,7 @@ def _heads(model: Model, size: int) -> str | None:
 
 
 def _splits(model: Model) -> list[int]:
-    return [size for size in divisors(model.heads) if legal_tensor_parallel(model, size)]
+    return [size for size in divisors(model.heads) if model.splits_over(size)]
 
 
 def _gpus(gpus: int, size: int) -> str | None:

@@ -21,7 +21,6 @@ from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats
 from hetrl.solver.budget import Budget
 from hetrl.solver.columns.tuning import balanced_layers
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import TRAINING_TASKS, Task
 
 Pins = Mapping[str, Mapping[str, Any]]
@@ -50,7 +49,7 @@ def degrees(trained: Sequence[TaskCost], gpus: int, megatron: bool, max_stages: 
     """Every parallel strategy on so many GPUs whose replicas divide an update. All models share one."""
     sequences, longest = trained[0].sequences // trained[0].updates, trained[0].longest
     models, divisors = [cost.model for cost in trained], _divisors(gpus, _MOST_SEQUENCE)
-    splits = [n for n in divisors if all(legal_tensor_parallel(model, n) for model in models)]
+    splits = [n for n in divisors if all(model.splits_over(n) for model in models)]
     if not megatron:
         yield from (Role(Batching(), sequence=n) for n in splits if sequences % (gpus // n) == 0)
         return

@@ -9,7 +9,6 @@ from hetrl.backends.verl.launch import UNSET_CONTEXT, Server
 from hetrl.cost.evaluator import Evaluator, Score
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.workload import Task
 
 _MOST_TENSOR, _MOST_SEQUENCES, _MOST_SHARE = 32, 1024, 0.9
@@ -24,7 +23,7 @@ def tensor_sizes(cost: TaskCost, gpus: int, group_size: int) -> Iterator[int]:
     """A replica lies inside one of verl's groups, or takes whole ones."""
     for size in range(1, min(gpus, _MOST_TENSOR) + 1):
         aligned = gpus % size == 0 and (group_size % size == 0 or size % group_size == 0)
-        if aligned and gpus // size <= cost.sequences and legal_tensor_parallel(cost.model, size):
+        if aligned and gpus // size <= cost.sequences and cost.model.splits_over(size):
             yield size
 
 

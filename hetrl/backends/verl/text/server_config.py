@@ -7,7 +7,6 @@ from hetrl.backends.verl.text.launch_workload import ACTOR_PATH, REWARD_PATH, re
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.backends.verl.text.trainer_config import TrainerConfig
 from hetrl.spec.model import Model
-from hetrl.spec.plan_checks import legal_tensor_parallel
 from hetrl.spec.wording import counted
 from hetrl.spec.workload import Workload
 from hetrl.verl import VERSION
@@ -87,7 +86,7 @@ def _with_experts_split(settings: Settings, section: str, server: Server, model:
 
 def _is_legal(size: int, model: Model, pool: Pool) -> bool:
     fills = pool.gpus % size == 0 and (size % pool.group_size == 0 or pool.group_size % size == 0)
-    return fills and legal_tensor_parallel(model, size)
+    return fills and model.splits_over(size)
 
 
 def _server(settings: Settings, section: str, sequences: int, sleeps: bool) -> Server:
