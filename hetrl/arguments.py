@@ -1,8 +1,8 @@
 """The arguments of the library's calls, read and checked."""
 
-from typing import get_args
+from typing import NamedTuple, get_args
 
-from hetrl.backends.registry import evaluator_for
+from hetrl.backends.registry import evaluator_for, other_engine
 from hetrl.completion import complete, is_complete
 from hetrl.cost.constraints import check_constraints, names_in
 from hetrl.cost.evaluator import Evaluator
@@ -13,10 +13,15 @@ from hetrl.solver.problem import SOLVERS, Options, SolverName
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.fields import read_choice, read_flag, read_number, read_text, read_whole
-from hetrl.spec.load import Source, load_cluster, load_plan, load_workload, source_name
+from hetrl.spec.load import Source, load_cluster, load_plan, load_training, load_workload, source_name
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import show, within
 from hetrl.spec.workload import Workload
+
+
+class Job(NamedTuple):
+    evaluator: Evaluator
+    notes: tuple[str, ...]  # on what was chosen for the user
 
 
 def read_limits(time_limit_seconds: float | None, evaluations: int | None, seed: int, gap: float) -> Options:
@@ -98,13 +103,15 @@ def read_job(
     workload: Source | Workload,
     engine: str | None = None,
     earlier: Plan | None = None,
-) -> Evaluator:
+) -> Job:
     """For a search, with `engine` in place of the workload's."""
     override, nodes, job = read_engine(engine), load_cluster(cluster), load_workload(workload)
+    chosen, note = (override, "") if override else other_engine(job) or (job.engine, "")
     with within(source=source_name(workload, Workload)):
-        evaluator = checked_evaluator(nodes, job.model_copy(update={"engine": override or job.engine}))
+        load_training(job)
+        evaluator = checked_evaluator(nodes, job.model_copy(update={"engine": chosen}))
         check_constraints(evaluator, gone=names_in(earlier.workload) if earlier else ())
-    return evaluator
+    return Job(evaluator, (note,) if note else ())
 
 
 def checked_evaluator(cluster: Cluster, workload: Workload) -> Evaluator:

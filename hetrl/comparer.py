@@ -47,7 +47,7 @@ def compare(
     `InputError` for a mistake, and `NoFitError` if the hybrid solver finds nothing that fits.
     """
     options = read_limits(time_limit_seconds, evaluations, seed, gap)
-    runs = _Runs(read_job(cluster, workload), options, progress)
+    runs = _Runs(read_job(cluster, workload).evaluator, options, progress)
     found: dict[str, _Row] = {}
     try:
         for solver in (solver for solver in SOLVERS if solver != "ilp"):

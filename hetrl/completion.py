@@ -79,13 +79,15 @@ def _best_combination(
 ) -> EvaluatedPlan:
     """From the best of some starts, one task changes at a time until that no longer helps."""
     offload = {name: task.offload for name, task in tasks.items() if task.offload is not None}
+    # A plan that spells out all else is from before there was this choice, and ran with full weights.
+    sync = tasks["rollout"].weight_sync or ("full" if is_complete(tasks) else None)
     given = sorted((task.order, name) for name, task in tasks.items() if task.order is not None)
     fixed = [name for _, name in given if evaluator.asynchronous or name != "rollout"]
     orders = [order for order in task_orders(evaluator) if [own for own in order if own in fixed] == fixed]
 
     def best(combinations: Sequence[Sequence[Layout]], orders: Sequence[Sequence[Task]]) -> EvaluatedPlan:
         steps = (
-            evaluator.evaluate(dict(zip(options, layouts, strict=True)), order, offload)
+            evaluator.evaluate(dict(zip(options, layouts, strict=True)), order, offload, sync)
             for layouts, order in product(dict.fromkeys(combinations), orders)
         )
         return min(steps, key=lambda step: step.score)
@@ -164,7 +166,7 @@ class TypedTask:
                 for micro_batch, recompute in said[rows]:
                     own = sharded._replace(micro_batch=micro_batch, recompute=recompute)
                     best = tune(cost, sizes, hardware, own, most, memory_limit)
-                    trimmed = best.config if micro_batch else best.config.trimmed(most, cost.updates)
+                    trimmed = best.config if micro_batch else cost.trimmed(best.config, most)
                     tuned.append(best._replace(config=trimmed))
             yield tuned
 

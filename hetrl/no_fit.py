@@ -12,7 +12,6 @@ from hetrl.cost.constraints import constraints_of
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.floor import cannot_fit, floor_seconds
 from hetrl.cost.peak_memory import highest_peak
-from hetrl.cost.residency import peaks
 from hetrl.cost.topology import host_memory_gib
 from hetrl.errors import InputError, NoFitError
 from hetrl.solver.budget import Budget, BudgetExhaustedError
@@ -99,7 +98,7 @@ def _advice(evaluator: Evaluator, closest: EvaluatedPlan, options: Options, oute
                 return True
         return False
 
-    held, size = peaks(topology, closest.layouts, closest.offloaded), None
+    held, size = closest.peaks, None
     if held.gpu_utilization <= evaluator.memory_limit and options.solver not in BASELINES:
         needs = held.hosts / SAFE_MEMORY_SHARE  # with which the closest plan itself fits
         size = math.ceil(needs[needs > topology.host_memory].max() / GIB)

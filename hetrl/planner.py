@@ -97,11 +97,14 @@ def plan(
             raise InputError("is only for a launch of verl; a workload says it itself", name)
 
     assert workload is not None
-    evaluator = read_job(cluster, workload, engine, options.earlier)
+    evaluator, notes = read_job(cluster, workload, engine, options.earlier)
     if options.goal.objective == "cost":
         check_prices(evaluator, cluster)
     budget.reserve(_WRITING_SECONDS * len(evaluator.topology.names))
-    return _for_workload(evaluator, options, budget)
+    found = _for_workload(evaluator, options, budget)
+    assert found.estimate
+    figures = found.estimate.model_copy(update={"warnings": (*notes, *found.estimate.warnings)})
+    return found.model_copy(update={"estimate": figures})
 
 
 def _for_workload(evaluator: Evaluator, options: Options, budget: Budget) -> Plan:

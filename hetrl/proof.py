@@ -12,7 +12,7 @@ from hetrl.solver.goal import TOLERANCE, Bound, Goal
 from hetrl.spec.plan import Search, TaskPlan
 from hetrl.spec.workload import Task
 
-_EVERY_PLAN = "every plan without `tokens` or a rollout with `expert_parallel`"
+_EVERY_PLAN = "every plan without `tokens`"
 _BOUND_FIELDS = {"time": "lower_bound_seconds", "cost": "lower_bound_price"}
 
 
@@ -80,7 +80,7 @@ def renewed(
         return search
     unpriced = goal.objective == "cost" and price_per_second(evaluator.topology.machines) is None
     uneven = any(replica.tokens for task in tasks.values() for replica in task.replicas)
-    if unpriced or uneven or (tasks["rollout"].expert_parallel or 1) > 1:
+    if unpriced or uneven:
         unproven = dict.fromkeys((field, "floor_seconds", "gap", "bound_holds_for", "job_digest"))
         return search.model_copy(update=unproven | {"status": "feasible"})
     holds_for = search.bound_holds_for or ""

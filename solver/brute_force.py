@@ -26,7 +26,7 @@ from hetrl.spec.workload import Workload
 
 def optimum(cluster: Source | Cluster, workload: Source | Workload) -> EvaluatedPlan | None:
     """The quickest plan that fits, of the first space that has one; else the quickest that barely fits."""
-    evaluator = read_job(cluster, workload)
+    evaluator = read_job(cluster, workload).evaluator
     spaces = list(backend_of(evaluator.workload).spaces(evaluator, Budget()))
     searches = (*((space, 0) for space in spaces), (spaces[-1], 1))
     return next(filter(None, (_Enumeration(*search).best() for search in searches)), None)

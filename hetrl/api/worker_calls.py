@@ -50,7 +50,7 @@ def validate_search(kind: JobKind, body: bytes) -> ValidatedSearch:
     keys = _parse_object(body, limits.REQUEST_SIZE)
     request = validated(_REQUEST_MODELS[kind], keys)
     seconds = _time_limit(request)
-    evaluator = read_job(request.cluster, request.workload)
+    evaluator = read_job(request.cluster, request.workload).evaluator
     if isinstance(request, PlanRequest):
         bounds = read_limits(seconds, request.evaluations, request.seed, request.gap)
         read_goal(read_solver(bounds, request.solver), request.objective, request.max_step_seconds)

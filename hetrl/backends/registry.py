@@ -6,7 +6,11 @@ from hetrl.backends.verl.backend import EitherVerlBackend, VerlBackend
 from hetrl.cost.evaluator import Evaluator
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
+from hetrl.spec.foreign import foreign_needs
 from hetrl.spec.workload import Workload
+
+# Parameters. Every published RL step of a model with more has divided its experts.
+_MOST_UNDIVIDED_EXPERTS = 1e11
 
 BACKENDS: dict[Engine, Backend] = {
     "torch": TorchBackend(),
@@ -22,3 +26,18 @@ def backend_of(workload: Workload) -> Backend:
 
 def evaluator_for(cluster: Cluster, workload: Workload) -> Evaluator:
     return backend_of(workload).evaluator(cluster, workload)
+
+
+def other_engine(workload: Workload) -> tuple[Engine, str] | None:
+    """Where a workload names no engine and the default cannot run it: one that can, and why."""
+    if "engine" in workload.model_fields_set:
+        return None
+    reasons, actor = list(foreign_needs(workload)), workload.models["rollout"]
+    if actor.routed_layer_parameters * actor.layers > _MOST_UNDIVIDED_EXPERTS:
+        reasons.append(f"{actor.name} needs expert parallelism, which the {workload.engine} engine lacks")
+    if not reasons:
+        return None
+    from hetrl.backends.verl.learning import foreign_workload  # which most plans never need
+
+    note = f"This plan is for verl, since the workload names no engine and {reasons[0]}."
+    return None if any(foreign_workload(workload)) else ("verl", note)

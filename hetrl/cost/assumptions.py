@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from hetrl.cost import constants
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import Topology, can_run, gpu_link_gbyte_s
-from hetrl.spec.plan_checks import foreign_models
+from hetrl.spec.foreign import foreign_needs
 from hetrl.spec.workload import Workload
 
 _SHOWN = 3
@@ -20,15 +20,31 @@ def assumptions(evaluator: Evaluator) -> Iterator[str]:
         yield "Times are fitted to published runs with vLLM and FSDP or Megatron, not to this cluster."
         if engine := evaluator.software.unmeasured:
             yield f"The {engine} engine has not been measured on a GPU; `hetrl calibrate` reads a run of it."
-    yield from (f"`hetrl apply` cannot run this: {problem}." for problem in foreign_models(workload))
+    yield from (f"`hetrl apply` cannot run this: {problem}." for problem in foreign_needs(workload))
     yield from _about_gpus(topology, workload)
     yield from _about_nodes(topology)
     if any(link.latency_ms is None for link in topology.cluster.links):
         yield f"Links with no latency_ms have {constants.DEFAULT_LINK_LATENCY_MS} ms."
+    yield from _about_job(evaluator)
+
+
+def _about_job(evaluator: Evaluator) -> Iterator[str]:
+    workload, software, actor = evaluator.workload, evaluator.software, evaluator.costs["actor_train"]
+    corrections = evaluator.topology.cluster.corrections
     if workload.response.mean < workload.response.max:
         yield f"Every rollout replica may draw a response of the full {workload.response.max:,} tokens."
-    if "reward" not in workload.models and not (corrections and corrections.other_seconds is not None):
-        yield "The reward function takes no time."
+    if workload.reward_seconds:
+        callers = f"{software.reward_workers} workers" if software.reward_workers else "each rollout replica"
+        yield f"The reward function is called by {callers}, each with one response at a time."
+    elif "reward" not in workload.models and not (corrections and corrections.other_seconds is not None):
+        yield "The reward function takes no time; reward_seconds can say otherwise."
+    if workload.turns and workload.turns.max > 1 and not workload.tool_seconds:
+        yield "Tools take no time; tool_seconds can say otherwise."
+    if actor.model.encoder and workload.image_tokens is None:
+        yield "Prompts have no images for the vision encoder; image_tokens can say otherwise."
+    if workload.lora:
+        size = actor.trained_share * actor.model.parameters * actor.value_bytes / constants.GIB
+        yield f"The adapters have {size:.2g} GiB, which rollout and scoring hold in the runtime's reserve."
 
 
 def _about_gpus(topology: Topology, workload: Workload) -> Iterator[str]:

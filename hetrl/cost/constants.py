@@ -23,6 +23,8 @@ REGION_LATENCY_SECONDS = 25e-6
 HOST_ADAM_PARAMETERS_PER_SECOND = 0.3e9
 # The error that is added for each way in which a plan is unlike every measurement. Assumed.
 UNCHECKED_ERROR = 0.15
+# The same for each part of a job that the model leaves out, or has no figure for. Assumed.
+UNMODELLED_ERROR = 0.25
 
 # A call to a stage of the torch engine, in layers' launches. transformers' mask and positions take one
 # (0.15 to 0.2 ms, beside 0.17 to 0.21 for a layer); the engine's own inputs and messages are assumed to.
@@ -39,6 +41,12 @@ STAGE_LAUNCHES_ON_CPU = 6.0
 
 # The torch engine moves weights and gradients about so many values at a time, and at most twice as many.
 SLAB_VALUES = 2**26
+
+# The share of bf16 weights that change in a step: 0.6% to 1.2% in NeMo-DCR's runs. A weight changes when
+# its update crosses a rounding boundary, so at a higher learning rate the share is taken to grow with it.
+CHANGED_SHARE, CHANGED_AT_LEARNING_RATE = 0.01, 1e-6
+# The share of a step that a delta sync must save to be chosen. Less is not worth its moving parts.
+WORTH_A_DELTA = 0.02
 
 # verl's default `update_weights_bucket_megabytes`.
 VERL_BUCKET_BYTES = 2 * GIB

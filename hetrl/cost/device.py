@@ -6,11 +6,14 @@ from hetrl.catalog.gpus import Gpu
 from hetrl.cost.constants import COPY_EFFICIENCY, FP32_SHARE, GIB, HOST_COPY_EFFICIENCY, MOST_RESERVE_SHARE
 from hetrl.cost.fitted import Constants, for_architecture
 
+_WITH_FP8 = ("ada", "hopper", "blackwell", "cdna3", "cdna4")  # others widen FP8 weights as they read them
+
 
 class Device(NamedTuple):
     """Rates are a second, and sizes are bytes."""
 
     flops: float
+    fp8_flops: float  # of matrices in FP8
     memory_rate: float
     cache_rate: float
     host_rate: float
@@ -22,8 +25,10 @@ class Device(NamedTuple):
 
 def sustained(gpu: Gpu, precision: str, tf32: bool, constants: Constants) -> Device:
     bandwidth = gpu.memory_gbyte_s * 1e9 / (COPY_EFFICIENCY if "memory_gbyte_s" in gpu.measured else 1)
+    flops = _flops(gpu, precision, tf32, bandwidth, constants)
     return Device(
-        flops=_flops(gpu, precision, tf32, bandwidth, constants),
+        flops=flops,
+        fp8_flops=flops * (constants["fp8_speedup"] if gpu.architecture in _WITH_FP8 else 1),
         memory_rate=bandwidth * constants["memory_efficiency"],
         cache_rate=bandwidth * for_architecture(constants, "cache_efficiency", gpu.architecture),
         host_rate=gpu.host_gbyte_s * 1e9 * (1 if "host_gbyte_s" in gpu.measured else HOST_COPY_EFFICIENCY),

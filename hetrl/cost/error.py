@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hetrl.cost.constants import UNCHECKED_ERROR
+from hetrl.cost.constants import UNCHECKED_ERROR, UNMODELLED_ERROR
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.fitted import ERRORS
 from hetrl.spec.corrections import is_suspect
+from hetrl.spec.foreign import needs
+from hetrl.spec.layers import Attention
 
-# What the published RL steps cover. Those on CDNA 3 are left out, since its software has changed so much.
+# What many published RL steps cover. Those on CDNA 3 are left out, since its software has changed so much.
 _ARCHITECTURES = ("ampere", "hopper", "blackwell")
 _PARAMETERS = (1e9, 1e11)
 _MOST_GPUS = 256
@@ -40,6 +42,12 @@ def likely_error(evaluator: Evaluator, step: EvaluatedPlan) -> LikelyError:
     widenings = dict(_unlike_placements(step))
     if any(is_suspect(factor) for factors in measured.values() for factor in factors.values()):
         widenings["a very large correction"] = ERRORS["whole_steps"]
+    models = evaluator.workload.models.values()
+    unmodelled = [
+        *(evaluator.workload.unmodelled or ()),
+        *(part for own in models for part in own.unmodelled),
+    ]
+    widenings |= dict.fromkeys(unmodelled, UNMODELLED_ERROR)
     if not calibrated:
         widenings |= dict.fromkeys(_unlike_jobs(evaluator, step), UNCHECKED_ERROR)
     return LikelyError(ERRORS["calibrated" if calibrated else "whole_steps"], calibrated, widenings)
@@ -55,6 +63,8 @@ def _unlike_placements(step: EvaluatedPlan) -> Iterator[tuple[str, float]]:
         yield "work on the host", UNCHECKED_ERROR
     if max(layout.mask.bit_count() for layout in layouts) > _MOST_GPUS:
         yield "scale", UNCHECKED_ERROR
+    if (step.layouts["rollout"].groups[0].config.expert_parallel) > 1:
+        yield "expert-parallel rollout", UNCHECKED_ERROR
 
 
 def _unlike_jobs(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
@@ -63,7 +73,11 @@ def _unlike_jobs(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
     gpus = {gpu for machine in evaluator.topology.machines for gpu in machine.gpus}
     if any(gpu.name in used and gpu.architecture not in _ARCHITECTURES for gpu in gpus):
         yield "unmeasured GPUs"
-    if not _PARAMETERS[0] <= evaluator.costs["rollout"].model.parameters <= _PARAMETERS[1]:
+    actor = evaluator.costs["rollout"].model
+    if not _PARAMETERS[0] <= actor.parameters <= _PARAMETERS[1]:
         yield "the model's size"
+    if any(type(mixer) is not Attention for mixer in actor.mixers):
+        yield "the model's kind of attention"
+    yield from needs(evaluator.workload).values()
     if evaluator.software.unmeasured:
         yield f"the {evaluator.software.unmeasured} engine"

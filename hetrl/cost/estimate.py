@@ -10,11 +10,11 @@ from hetrl.cost.error import likely_error
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.peak_memory import highest_peak
 from hetrl.cost.price import price_per_step
-from hetrl.cost.residency import peaks
+from hetrl.cost.rollout import RolloutCost
 from hetrl.cost.routes import payload_rate
 from hetrl.cost.topology import Topology
 from hetrl.cost.traffic import region_link_seconds
-from hetrl.spec.plan import OTHER, Estimate, TaskEstimate, Transfer
+from hetrl.spec.plan import IN_TRANSIT, OTHER, Estimate, TaskEstimate, Transfer
 from hetrl.spec.workload import Task
 
 # The network is named as the bottleneck once it takes this share of the longest task.
@@ -24,7 +24,7 @@ _NOTABLE_LINK = 0.02  # of the step
 
 def estimate(evaluator: Evaluator, step: EvaluatedPlan) -> Estimate:
     topology, cost = evaluator.topology, evaluator.costs["rollout"]
-    gpus, hosts, *_ = peaks(topology, step.layouts, step.offloaded)
+    gpus, hosts, *_ = step.peaks
     used = np.flatnonzero(gpus).tolist()
     nodes = sorted(set(topology.node_of[used].tolist()))
     error = likely_error(evaluator, step)
@@ -50,8 +50,10 @@ def _transfers(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[Transfer]:
     for trainer, span in step.weight_syncs.items():
         if span.seconds:
             yield Transfer(name=f"{_role(trainer)} weights", start_seconds=span.start, seconds=span.seconds)
+    if step.in_transit:
+        yield Transfer(name=IN_TRANSIT, start_seconds=0, seconds=step.in_transit)
     if other := evaluator.other_seconds:
-        yield Transfer(name=OTHER, start_seconds=step.seconds - other, seconds=other)
+        yield Transfer(name=OTHER, start_seconds=step.scheduled_seconds, seconds=other)
 
 
 def _rounded(size: float) -> float:
@@ -72,6 +74,8 @@ def _warnings(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
 def _bottleneck(topology: Topology, step: EvaluatedPlan) -> str:
     task = max(step.spans, key=lambda task: step.spans[task].seconds)
     trainer, move = max(step.weight_syncs.items(), key=lambda item: item[1].seconds)
+    if step.in_transit >= step.seconds:
+        return "The actor's new weights are on their way for the whole step, and so set its pace."
     if move.seconds > step.spans[task].seconds:
         share = move.seconds / step.seconds
         return f"Moving the {_role(trainer)}'s new weights takes {share:.0%} of the step."
@@ -104,8 +108,18 @@ def _cause(topology: Topology, step: EvaluatedPlan, task: Task) -> str:
     if task in step.offloaded and layout.host_copy_seconds > _NETWORK_BOUND * seconds:
         return "much of it copying its state to and from the host"
     group, _ = max(layout.shares, key=lambda share: share.group.seconds(share.largest))
+    if isinstance(cost := layout.cost, RolloutCost):
+        if cost.waits.longest / cost.staleness > 0.5 * layout.compute_seconds:
+            return "waiting for tools, which more GPUs would not shorten"
+        calls = (
+            cost.repeats
+            * cost.sequences
+            / (cost.software.reward_workers or sum(g.count for g in layout.groups))
+        )
+        if calls * cost.waits.reward > 0.5 * layout.compute_seconds:
+            return "waiting for the reward function"
     if task == "rollout" and group.seconds(1) > 0.6 * layout.compute_seconds:
         return "waiting for the longest response, which more GPUs would not shorten"
     gpus, kinds = layout.mask.bit_count(), layout.gpu_types
     where = f"{gpus:,} {kinds[0] if len(kinds) == 1 else 'mixed'} GPU{'s' * (gpus > 1)}"
-    return f"{'decoding' if task == 'rollout' else 'computing'} on {where}"
+    return f"{'decoding' if layout.cost.generates else 'computing'} on {where}"

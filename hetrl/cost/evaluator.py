@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetrl.cost.constants import ON_CPU, SAFE_MEMORY_SHARE
+from hetrl.cost.constants import ON_CPU, SAFE_MEMORY_SHARE, WORTH_A_DELTA
 from hetrl.cost.correction import correction
-from hetrl.cost.fitted import FITTED, Constants
+from hetrl.cost.fitted import FITTED, Constants, with_early_rocm
+from hetrl.cost.judge import JudgeCost
 from hetrl.cost.layout import Layout
 from hetrl.cost.passes import ForwardCost, TrainingCost
 from hetrl.cost.residency import Peaks, choose_offload, peaks
@@ -18,9 +19,16 @@ from hetrl.cost.schedule import Predecessors, Span, predecessors, schedule
 from hetrl.cost.software import Software
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Topology
-from hetrl.cost.weight_sync import WEIGHT_USERS, weight_sync_seconds
+from hetrl.cost.weight_sync import (
+    FULL,
+    WEIGHT_USERS,
+    SyncSeconds,
+    Transport,
+    rollout_transports,
+    weight_sync_seconds,
+)
 from hetrl.spec.cluster import Cluster
-from hetrl.spec.plan import Fits
+from hetrl.spec.plan import Fits, WeightSync
 from hetrl.spec.workload import KINDS, Constraints, Kind, Task, Workload
 
 _TASK_COSTS: dict[Kind, type[TaskCost]] = {
@@ -45,11 +53,19 @@ class EvaluatedPlan(NamedTuple):
     utilization: float  # of the fullest memory, on a GPU or a host
     violation: float  # see `Evaluator.violation`
     seconds: float
+    weight_sync: WeightSync  # to rollout
+    transport: Transport  # of that
+    in_transit: float  # seconds for which those weights travel beside the tasks
 
     @property
     def scheduled_seconds(self) -> float:
         """When its last task and weight sync have ended."""
         return max(sync.end for sync in self.weight_syncs.values())
+
+    @property
+    def peaks(self) -> Peaks:
+        delta = self.weight_sync == "delta"
+        return peaks(self.layouts["rollout"].topology, self.layouts, self.offloaded, delta)
 
     @property
     def score(self) -> Score:
@@ -68,6 +84,7 @@ class Evaluator:
     ) -> None:
         self.workload, self.software, self.asynchronous = workload, software, workload.mode == "async"
         constants = {**constants, **ON_CPU} if software.on_cpu else constants
+        constants = with_early_rocm(constants) if software.early_rocm else constants
         self.topology = Topology(cluster, workload.precision, software.trainer.tf32, constants)
         self.constraints = workload.constraints or Constraints()
         margin = self.constraints.memory_margin
@@ -77,8 +94,10 @@ class Evaluator:
         )
 
         # Tasks that do the same work share one object, and so all that is cached for it.
+        classes = {task: _TASK_COSTS[kind] for task, kind in KINDS.items()}
+        classes["reward"] = JudgeCost if workload.reward_tokens else ForwardCost
         costs = {
-            task: _TASK_COSTS[KINDS[task]].of(workload, task, software, constants, correction(cluster, task))
+            task: classes[task].of(workload, task, software, constants, correction(cluster, task))
             for task in workload.models
         }
         self.costs = {
@@ -92,7 +111,8 @@ class Evaluator:
             for trainer, users in WEIGHT_USERS.items()
             if trainer in costs
         }
-        self.weight_sync_seconds = lru_cache(self.topology.cache_size)(weight_sync_seconds)
+        self._transports = rollout_transports(workload, software)
+        self._weight_sync_seconds = lru_cache(self.topology.cache_size)(weight_sync_seconds)
 
     @cached_property
     def in_sync_mode(self) -> "Evaluator":
@@ -115,25 +135,54 @@ class Evaluator:
         layouts: Mapping[Task, Layout],
         order: Sequence[Task],
         offload: Mapping[Task, bool] | None = None,
+        weight_sync: WeightSync | None = None,
     ) -> EvaluatedPlan:
-        """Tasks that `offload` leaves out stay resident where they fit."""
+        """Tasks that `offload` leaves out stay resident where they fit. A delta is sent where that pays."""
         offloaded, peak = self._residency(layouts, offload or {}, self.memory_limit)
         if peak.utilization > 1 and self.hard_memory_limit > self.memory_limit:
             # A marginal fit on the GPUs may spare the hosts.
             squeezed = self._residency(layouts, offload or {}, self.hard_memory_limit)
             offloaded, peak = min((offloaded, peak), squeezed, key=lambda found: found[1].utilization)
         spans, end = schedule(layouts, order, offloaded, self.asynchronous)
-        syncs = {}
-        for trainer, users in self.weight_users.items():
-            syncs[trainer] = Span(
-                end, self.weight_sync_seconds(layouts[trainer], tuple(map(layouts.__getitem__, users)))
+
+        ways = {trainer: self.syncs(trainer, layouts) for trainer in self.weight_users}
+
+        def synced(method: WeightSync) -> EvaluatedPlan:
+            own = peaks(self.topology, layouts, offloaded, delta=True) if method == "delta" else peak
+            syncs, moment, in_transit = {}, end, ways["actor_train"][method].overlapped
+            for trainer, found in ways.items():
+                syncs[trainer] = Span(moment, found.get(method, found["full"]).exposed)
+                moment = syncs[trainer].end
+            return EvaluatedPlan(
+                *(layouts, order, self.asynchronous, offloaded, spans, syncs),
+                utilization=own.utilization,
+                violation=self.violation(own.gpu_utilization, own.host_utilization),
+                seconds=max(moment + self.other_seconds, in_transit),
+                weight_sync=method,
+                transport=self._transports[method],
+                in_transit=in_transit,
             )
-            end = syncs[trainer].end
-        violation = self.violation(peak.gpu_utilization, peak.host_utilization)
-        seconds = end + self.other_seconds
-        return EvaluatedPlan(
-            layouts, order, self.asynchronous, offloaded, spans, syncs, peak.utilization, violation, seconds
+
+        if "delta" not in ways["actor_train"] or weight_sync == "full":
+            return synced("full")
+        full, delta = synced("full"), synced("delta")
+        return (
+            delta
+            if weight_sync or delta.score < (full.violation, (1 - WORTH_A_DELTA) * full.seconds)
+            else full
         )
+
+    def syncs(self, trainer: Task, layouts: Mapping[Task, Layout]) -> dict[WeightSync, SyncSeconds]:
+        """Each way to sync its weights. A delta is for a rollout with GPUs of its own."""
+        own, users = layouts[trainer], tuple(map(layouts.__getitem__, self.weight_users[trainer]))
+        return {
+            method: self._weight_sync_seconds(own, users, transport)
+            for method, transport in self.transports_to(self.weight_users[trainer][0]).items()
+            if method == "full" or users[0].mask & ~own.mask
+        }
+
+    def transports_to(self, user: Task) -> Mapping[WeightSync, Transport]:
+        return self._transports if user == "rollout" else {"full": FULL}
 
     def violation(self, gpu_utilization: float, host_utilization: float = 0.0) -> float:
         """0 within the memory limits, 1 if it barely fits, and past that how many times too much it needs."""

@@ -16,3 +16,8 @@ ERRORS: Mapping[str, float] = {name: entry["likely"] for name, entry in _table["
 
 def for_architecture(constants: Constants, name: str, architecture: str) -> float:
     return constants.get(f"{name}.{architecture}", constants[name])
+
+
+def with_early_rocm(constants: Constants) -> Constants:
+    names = ("matmul_efficiency", "cache_efficiency")
+    return {**constants, **{f"{name}.cdna3": constants[f"{name}.early_rocm"] for name in names}}

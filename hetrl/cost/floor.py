@@ -9,6 +9,7 @@ well the prices are chosen.
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -96,11 +97,11 @@ def _longest_response_seconds(cost: RolloutCost, counts: Mapping[GpuClass, int])
     layers, heads = [], []
     for size in cost.tp_sizes(sum(counts.values())):
         ring = Channel(math.inf, size * NODE_LATENCY_SECONDS)
-        for gpu_class in counts:
-            hardware = (stage_hardware((gpu_class.device,), ring, ring, ring),)
-            head, both = (
-                cost.decode_stage_seconds(ParallelConfig((size,), (n,)), hardware, 1)[0] for n in (0, 1)
-            )
+        for gpu_class, experts in product(counts, {1, cost.model.experts or 1}):
+            hardware = (stage_hardware((gpu_class.device,), ring, ring, ring._replace(latency=0.0)),)
+            configs = (ParallelConfig((size,), (n,), expert_parallel=experts) for n in (0, 1))
+            head, both = (cost.decode_stage_seconds(config, hardware, 1)[0] for config in configs)
             layers.append(both - head)
             heads.append(head)
-    return cost.response.max * (cost.model.layers * min(layers) + min(heads))
+    token = cost.model.layers * min(layers) + min(heads)
+    return (cost.written.max * token + cost.waits.longest) / cost.staleness

@@ -22,7 +22,8 @@ def gradient_sync(
     topology: Topology, cost: TaskCost, copies: Floats, gpu_bytes: Floats, regions: Sequence[int]
 ) -> GradientSync:
     """`copies` is by node and layer, `gpu_bytes` each GPU's weights, and `regions` the ring's order."""
-    widening = cost.gradient_bytes / cost.value_bytes
+    widening = cost.trained_share * cost.gradient_bytes / cost.value_bytes
+    updates = cost.repeats * cost.updates
     local = widening * _ring_share(copies[:, :-1].max(axis=1)) / topology.bus_rate
     fixed = float((gpu_bytes * local[topology.node_of]).max())
     # A node sums its own copies first, so at most one leaves it.
@@ -30,7 +31,7 @@ def gradient_sync(
     holders = held.sum(axis=0)
     most = float(holders.max())
     if most <= 1 + ROUNDING:
-        return GradientSync(cost.updates * fixed, None)
+        return GradientSync(updates * fixed, None)
 
     sizes, nodes = widening * layer_bytes(cost), len(held)
     loads = np.zeros(topology.link_count)
@@ -38,7 +39,7 @@ def gradient_sync(
     fixed += 2 * (most - 1) * constants.REGION_LATENCY_SECONDS
     if len(regions) > 1:
         fixed += _cross_regions(topology, by_region(topology, held), sizes, regions, loads[2 * nodes :])
-    return GradientSync(cost.updates * fixed, cost.updates * loads)
+    return GradientSync(updates * fixed, updates * loads)
 
 
 def _ring_share(members: Floats) -> Floats:

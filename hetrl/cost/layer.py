@@ -12,6 +12,7 @@ class LayerTimes(NamedTuple):
 
     slowdown: float  # the correction of its GPUs, which every time here but the exchanges includes
     flop: float  # per floating-point operation of the whole stage
+    product: float  # the same, in a layer's matrices
     byte: float  # per byte that one GPU reads
     attention: float
     elementwise: float  # writing and reading activations
@@ -30,7 +31,10 @@ def layer_times(
     slowdown = cost.correction.on_stage(stage.devices)
     flop, byte = slowdown / size / stage.slowest.flops, slowdown / stage.slowest.memory_rate
     passes = constants[f"activation_passes.{cost.stack.kernels}"]
-    efficiency = 1.0 if cost.stack.stores_scores else constants["attention_efficiency"]
+    attending = stage.slowest.flops * (1.0 if cost.stack.stores_scores else constants["attention_efficiency"])
+    if cost.stack.older_attention:
+        attending = min(attending, 1e12 * constants["older_attention_tflops"])
+    adapters = constants["adapter_passes"] * cost.value_bytes * cost.adapted_values / size
     # Two all-reduces a layer for tensor parallelism, and four all-to-alls for sequence parallelism,
     # each counted in passes round the ring.
     reduces = 4 * (tp_size - 1) / tp_size
@@ -41,13 +45,15 @@ def layer_times(
     logits = cost.value_bytes * cost.head_parameters / model.hidden / size
     launch = constants["launch_seconds"]
     launch += constants["collective_seconds"] if size > 1 else 0.0
-    launch += constants["expert_seconds"] if model.experts else 0.0
+    launch += constants["expert_seconds"] * model.feed_forward_mean(lambda own: own.experts > 0)
+    launch += constants["adapter_seconds"] if cost.adapter_rank else 0.0
     return LayerTimes(
         slowdown=slowdown,
         flop=flop,
+        product=slowdown / size / stage.slowest.fp8_flops if cost.in_fp8 else flop,
         byte=byte,
-        attention=cost.attention_flops(cost.context) * flop / efficiency,
-        elementwise=passes * cost.activation_bytes(tp_size) / sequence_parallel * byte,
+        attention=cost.attention_flops(cost.context) * slowdown / size / attending,
+        elementwise=(passes * cost.activation_bytes(tp_size) / sequence_parallel + adapters) * byte,
         exchange=exchanged / stage.tensor.rate + routed / stage.shard.rate,
         exchange_latency=(reduces + swaps) * stage.tensor.latency
         + (2 * stage.shard.latency if routed else 0.0),

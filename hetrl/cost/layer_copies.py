@@ -35,7 +35,8 @@ def by_region(topology: Topology, per_node: Floats) -> Floats:
 @cached(64)
 def layer_bytes(cost: TaskCost) -> Floats:
     """The weights behind each column of `node_copies`. A head of its own goes with the last layer."""
-    parameters = np.array([*cost.model.layer_parameters, cost.model.embedding_parameters], dtype=np.float64)
+    inputs = cost.model.embedding_parameters + cost.model.encoder_parameters
+    parameters = np.array([*cost.model.layer_parameters, inputs], dtype=np.float64)
     parameters[-2] += 0 if cost.tied else cost.head_parameters
     return cost.value_bytes * parameters
 

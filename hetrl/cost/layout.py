@@ -170,7 +170,7 @@ def exact_shares(
         rows = blocks[members].reshape(-1, gpus.shape[1])
         hardware = find_hardware(topology, rows, config.stage_sizes, config.lockstep)
         share, given = int(largest[members[0]]), int(sequences.reshape(len(blocks), -1)[members].sum())
-        group = ReplicaGroup(topology, cost, config.trimmed(share, cost.updates), rows, hardware)
+        group = ReplicaGroup(topology, cost, cost.trimmed(config, share), rows, hardware)
         shares.append(BatchShare(group, max(given, group.count * (share - 1) + 1)))  # however uneven they are
     return shares
 

@@ -1,8 +1,7 @@
 """How a replica divides its model over its GPUs."""
 
-import math
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,10 +32,6 @@ class ParallelConfig(NamedTuple):
     optimizer_on_cpu: bool = False
     weights_on_cpu: bool = False
     expert_parallel: int = 1  # consecutive replicas that divide the experts
-
-    def trimmed(self, sequences: int, updates: int) -> Self:
-        """With a micro-batch of at most one update's part of `sequences`."""
-        return self._replace(micro_batch=min(self.micro_batch, math.ceil(sequences / updates)))
 
     @property
     def pp_size(self) -> int:

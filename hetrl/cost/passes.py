@@ -27,7 +27,7 @@ class ForwardCost(TaskCost):
         """The pipeline fills and drains at every update."""
         tokens = min(config.micro_batch, math.ceil(sequences / self.updates)) * self.tokens
         first, period = self._pipeline_seconds(config, hardware, tokens)
-        return self.updates * (first + (self.micro_batches(config, sequences) - 1) * period)
+        return self.repeats * self.updates * (first + (self.micro_batches(config, sequences) - 1) * period)
 
     def stage_seconds(self, config: ParallelConfig, hardware: Hardware) -> list[float]:
         return self._stage_seconds(config, hardware, self.tokens)
@@ -71,16 +71,15 @@ class ForwardCost(TaskCost):
 
     def _stage_seconds(self, config: ParallelConfig, hardware: Hardware, tokens: float) -> list[float]:
         """What one micro-batch of `tokens` takes in each stage."""
-        arithmetic, exchanges, gathers = self.passes(config)
+        arithmetic, products, exchanges, gathers = self.passes(config)
         sequence_parallel, shards = config.sequence_parallel, config.weight_shards
         flops, read = self.matmul(tokens / sequence_parallel, config.expert_parallel)
         seconds = []
         for stage, size, layers in zip(hardware, config.stage_sizes, config.layers, strict=True):
             times = layer_times(self, stage, size, sequence_parallel, config.expert_parallel)
             part = sequence_parallel / size
-            forward = sequence_parallel * flops * times.flop + read * part * times.byte
-            forward += tokens * (times.attention + times.elementwise)
-            layer = arithmetic * (forward + times.launch)
+            layer = products * (sequence_parallel * flops * times.product + read * part * times.byte)
+            layer += arithmetic * (tokens * (times.attention + times.elementwise) + times.launch)
             layer += exchanges * (tokens * times.exchange + times.exchange_latency)
             if shards > 1 or config.weights_on_cpu:
                 # The next layer is fetched while this one runs, which hides all but the first. FSDP2 with a
@@ -91,7 +90,9 @@ class ForwardCost(TaskCost):
             else:
                 seconds.append(layers * layer)
             seconds[-1] += self.software.stage_launches * times.launch
-        seconds[-1] += min(arithmetic, 3) * (tokens * times.head + times.head_read)
+            if len(seconds) == 1:
+                seconds[0] += products * tokens / self.tokens * self.encoder_flops * times.flop
+        seconds[-1] += (products - config.recompute) * (tokens * times.head + times.head_read)
         return seconds
 
     def _gather_seconds(self, config: ParallelConfig, stage: StageHardware, part: float) -> float:
@@ -108,19 +109,22 @@ class TrainingCost(ForwardCost):
 
     def passes(self, config: ParallelConfig) -> Passes:
         """Weights are gathered for each pass, and gradients, which may be wider, are scattered."""
-        return Passes(3 + config.recompute, 2 + config.recompute, 2 + self.gradient_bytes // self.value_bytes)
+        again, scattered = config.recompute, self.trained_share * self.gradient_bytes / self.value_bytes
+        return Passes(3 + again, 3 + again - self.is_frozen, 2 + again, 2 + scattered)
 
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:
         base, (layer, logits) = self.weight_memory(config, stage), self._micro_batch_bytes(config, stage)
-        tp_size = stage.size // config.sequence_parallel
+        tp_size, learning = stage.size // config.sequence_parallel, self.trained_share
         kept = self._micro_batch_tokens(config) * self.kept_bytes(tp_size, config.recompute)
-        optimized = 0.0 if config.uses_host or self.lora else self.parameters(config.split, stage).optimized
+        # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
+        kept *= 0 if self.stack.offloads_activations else stage.stages_remaining * stage.layers
+        optimized = 0.0 if config.uses_host else self.parameters(config.split, stage).optimized
+        held = (self.weight_bits or 0) / 8 / self.value_bytes or 1
         memory = Memory(
-            weights=base.weights,
-            optimizer_state=_ADAM_BYTES[self.value_bytes] * optimized,
-            gradients=0.0 if self.lora else base.weights * self.gradient_bytes / self.value_bytes,
-            # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
-            activations=stage.stages_remaining * stage.layers * kept + layer,
+            weights=base.weights * (held + learning if self.is_frozen else 1),
+            optimizer_state=learning * _ADAM_BYTES[self.value_bytes] * optimized,
+            gradients=learning * base.weights * self.gradient_bytes / self.value_bytes,
+            activations=kept + (1 + config.recompute) * layer,  # a layer's gradients, and what it recomputes
             logits=logits * (self.logit_copies or 3),  # the logits, their log-softmax and their gradient
             buffers=2 * base.buffers,
         )
@@ -133,12 +137,13 @@ class TrainingCost(ForwardCost):
         return saved_bytes(self, tp_size) if self.software.native else self.activation_bytes(tp_size)
 
     def host_bytes(self, config: ParallelConfig, parameters: Parameters) -> float:
-        streamed = (self.value_bytes + self.gradient_bytes) * parameters.held * config.weights_on_cpu
-        return streamed + _ADAM_BYTES[self.value_bytes] * parameters.optimized * config.uses_host
+        streamed = (self.value_bytes + self.trained_share * self.gradient_bytes) * parameters.held
+        optimizer = self.trained_share * _ADAM_BYTES[self.value_bytes] * parameters.optimized
+        return streamed * config.weights_on_cpu + optimizer * config.uses_host
 
     @property
-    def state_bytes(self) -> int:
-        return self.value_bytes + _ADAM_BYTES[self.value_bytes]
+    def state_bytes(self) -> float:
+        return self.value_bytes + self.trained_share * _ADAM_BYTES[self.value_bytes]
 
     @cached(32768)
     def _pipeline_seconds(
@@ -177,4 +182,4 @@ class TrainingCost(ForwardCost):
                     self.correction.on_stage(stage.devices) * _ADAM_TRAFFIC_BYTES / stage.slowest.memory_rate
                 )
             slowest = max(slowest, each * self.parameters(split, place).optimized)
-        return slowest
+        return self.trained_share * slowest

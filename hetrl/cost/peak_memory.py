@@ -8,7 +8,7 @@ from hetrl.cost.constants import GIB
 from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.cost.layout import Layout
 from hetrl.cost.parallel import rank_table
-from hetrl.cost.residency import memory_use, peaks
+from hetrl.cost.residency import memory_use
 from hetrl.cost.task_cost import Memory
 from hetrl.cost.topology import Floats, Topology
 from hetrl.spec.workload import Task
@@ -44,7 +44,7 @@ def gib(size: float) -> str:
 
 
 def highest_peak(topology: Topology, step: EvaluatedPlan) -> MemoryPeak:
-    gpus, hosts, *_ = peaks(topology, step.layouts, step.offloaded)
+    gpus, hosts, *_ = step.peaks
     gpu, node = int((gpus / topology.memory).argmax()), int((hosts / topology.host_memory).argmax())
     if hosts[node] / topology.host_memory[node] > gpus[gpu] / topology.memory[gpu]:
         return _host(topology, step, node)
@@ -85,9 +85,13 @@ def _host(topology: Topology, step: EvaluatedPlan, node: int) -> MemoryPeak:
         for task in step.layouts
     }
     terms = {f"the offloaded state of {task}": size for task, size in sizes.items()}
+    if step.weight_sync == "delta":
+        terms["the weights of the last sync"] = float(
+            step.layouts["actor_train"].gpu_bytes.weights[here].sum()
+        )
     place = f"the host of {topology.machines[node].name}"
     task = max(sizes, key=sizes.__getitem__)
-    return MemoryPeak(place, task, sum(sizes.values()), float(topology.host_memory[node]), terms)
+    return MemoryPeak(place, task, sum(terms.values()), float(topology.host_memory[node]), terms)
 
 
 def gpu_peaks(topology: Topology, step: EvaluatedPlan) -> dict[str, GpuPeak]:

@@ -1,6 +1,5 @@
 """Between the tasks of a plan file and the evaluator's layouts, in both directions."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, chain, count, pairwise, repeat
@@ -37,7 +36,7 @@ def evaluate_tasks(evaluator: Evaluator, tasks: Mapping[Task, TaskPlan]) -> Eval
     }
     order = sorted(tasks, key=lambda name: tasks[name].order or 0)
     offload = {name: bool(task.offload) for name, task in tasks.items()}
-    return evaluator.evaluate(layouts, order, offload)
+    return evaluator.evaluate(layouts, order, offload, tasks["rollout"].weight_sync or "full")
 
 
 def planned_cost(cost: TaskCost, task: TaskPlan) -> TaskCost:
@@ -71,7 +70,7 @@ def token_budget(cost: TaskCost, replica: Replica) -> int:
     if replica.max_tokens:
         return max(replica.max_tokens, cost.longest)
     own = cost.with_tokens(replica.tokens / replica.sequences) if replica.tokens else cost
-    return own.token_budget(min(replica.micro_batch or 1, math.ceil(replica.sequences / cost.updates)))
+    return own.token_budget(min(replica.micro_batch or 1, cost.at_once(replica.sequences)))
 
 
 def gpu_rows(topology: Topology, replicas: Sequence[Replica]) -> Ints:
@@ -106,7 +105,7 @@ def read_layout(
         sequences = np.array([replica.sequences for replica in rows])
         own_cost = cost if tokens == cost.tokens else cost.with_tokens(tokens)
         # Where sequences have grown, fewer go at once.
-        most = max(1, int(budget / own_cost.budgeted_tokens + 1e-9)) if budget else config.micro_batch
+        most = own_cost.sequences_within(budget) if budget else config.micro_batch
         own_cost = with_memory_choices(own_cost, max_tokens=budget)
         own = config._replace(micro_batch=min(config.micro_batch, most))
         shares += exact_shares(topology, own_cost, own, gpu_rows(topology, rows), sequences)
@@ -160,6 +159,7 @@ def write_task(
         sequence_parallel=None if kind == "rollout" else first.sequence_parallel,
         expert_parallel=first.expert_parallel if first.expert_parallel > 1 else None,
         **{name: getattr(cost, name) for name in VERL_CHOICES},
+        weight_sync=step.weight_sync if task == "rollout" else None,
         replicas=tuple(_with_choice(cost, *own) for own in zip(replicas, choices, strict=True)),
     )
 

@@ -52,8 +52,8 @@ class ReplicaGroup:
     def loads(self, sequences: int) -> Floats | None:
         """Seconds of load on each link while each replica has `sequences`; None if there is none."""
         per_token, per_micro_batch = self._unit_loads
-        gathers = self.cost.updates * self.cost.micro_batches(self.config, sequences)
-        times = (per_token, sequences * self.cost.tokens), (per_micro_batch, gathers)
+        gathers = self.cost.repeats * self.cost.updates * self.cost.micro_batches(self.config, sequences)
+        times = (per_token, self.cost.link_tokens(sequences)), (per_micro_batch, gathers)
         return total([load * count for load, count in times if load is not None])
 
     @cached_property
@@ -129,7 +129,7 @@ class ReplicaGroup:
         ranks = rank_table(config.stage_sizes)
         stage_sizes = np.array(config.stage_sizes)[ranks.stage]
         layers = np.array(config.layers)[ranks.stage]
-        _, exchanges, fetches = cost.passes(config)
+        *_, exchanges, fetches = cost.passes(config)
         token = cost.model.hidden * cost.value_bytes
 
         ahead = nodes[:, ranks.in_next_stage]

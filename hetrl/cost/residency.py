@@ -41,6 +41,10 @@ def offload_seconds(task: Task, layout: Layout) -> float:
 
 def memory_use(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> MemoryUse:
     held, cost = layouts[task].gpu_bytes, layouts[task].cost
+    if is_base_model(task, layouts):
+        return MemoryUse(
+            None, held.working + held.state * ("actor_train" in offloaded), np.zeros_like(held.state)
+        )
     if cost.software.shares_weights and (shared := _with_one_copy(task, layouts, offloaded)):
         return shared
     if task in offloaded:
@@ -48,6 +52,18 @@ def memory_use(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection
     if cost.memory_share:  # an engine that never sleeps keeps its cache too
         return MemoryUse(held.state + held.working, np.sign(held.state), held.on_host)
     return MemoryUse(held.state, held.working, held.on_host)
+
+
+def is_base_model(task: Task, layouts: Mapping[Task, Layout]) -> bool:
+    """Whether it is the reference, and scores with the trainer's own weights, less their adapters."""
+    own, trainer = layouts[task], layouts.get("actor_train")
+    return (
+        task == "reference"
+        and trainer is not None
+        and trainer.cost.is_frozen
+        and own.cost.software.shares_weights
+        and np.array_equal(own.gpu_bytes.slice_key, trainer.gpu_bytes.slice_key)
+    )
 
 
 def _with_one_copy(
@@ -75,13 +91,20 @@ def verl_state(cost: TaskCost, weights: Floats, state: Floats) -> tuple[Floats, 
     Megatron's fp32 gradients stay with its weights. FSDP keeps its weights in fp32 alone.
     """
     fp32 = weights * 4 / cost.value_bytes
-    if cost.stack.fp32_gradients and not cost.lora:
+    if cost.is_frozen:
+        adapters = np.minimum(state, 2 * cost.trained_share * fp32)  # their two moments
+        return state - adapters, adapters
+    if cost.stack.fp32_gradients:
         return weights + fp32, state - weights
     return np.minimum(fp32, state), np.maximum(0.0, state - weights - fp32 * (cost.value_bytes < 4))
 
 
-def peaks(topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> Peaks:
+def peaks(
+    topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task], delta: bool = False
+) -> Peaks:
+    """For a `delta` sync, the actor's last weights stay on the host."""
     resident, running, on_host = np.zeros((3, len(topology.names)))
+    on_host += layouts["actor_train"].gpu_bytes.weights if delta else 0
     for task in layouts:
         always, while_running, host = memory_use(task, layouts, offloaded)
         on_host += host

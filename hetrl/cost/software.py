@@ -13,6 +13,8 @@ class TrainingStack(NamedTuple):
     blocking_sends: bool = False  # a stage waits while its activations travel
     overlaps_exchange: bool = False  # tensor parallel traffic runs behind the matmuls, in pieces
     tf32: bool = False  # fp32 matmuls run on tensor cores, where there are any
+    older_attention: bool = False  # FlashAttention 2, which cannot use all of a Hopper or a Blackwell
+    offloads_activations: bool = False  # what layers keep for the backward pass waits on the host
 
 
 TRANSFORMERS = TrainingStack("transformers")
@@ -27,6 +29,8 @@ class Software(NamedTuple):
     trainer: TrainingStack = TRANSFORMERS
     generator: str = "vllm_in_rl"  # which `decode_layer_seconds` and `sampling_seconds` it has
     cuda_graphs: bool = True  # in decoding
+    fp8_cache: bool = False  # where rollout is in FP8, so is its KV cache
+    early_rocm: bool = False  # kernels for AMD's GPUs as they were until early 2025
     stage_launches: float = 0.0  # what a call to a stage takes on the host, counted in layers
     native: bool = False  # HetRL's own engine, whose memory is counted from its code
     on_cpu: bool = False  # which does in turn what a GPU and its host do at once
@@ -34,6 +38,10 @@ class Software(NamedTuple):
     driver: bool = False  # batches pass through one process
     in_turn: bool = False  # tasks never run side by side, apart from an async rollout
     shares_weights: bool = False  # a model is scored with its trainer's own weights, not with a copy
+    reward_workers: int = 0  # that call the reward function beside rollout; with none, each replica does
+    weight_sender: bool = False  # new weights leave the trainer's GPUs through one of them
+    delta_bytes: float = 0.0  # that a delta sync sends for each changed weight; 0 if it has none
+    streams_weights: bool = False  # without a barrier, they travel while rollout and training go on
 
     # The engine's name in the notes of an estimate, while no measurement on a GPU bears on its times.
     unmeasured: str = ""

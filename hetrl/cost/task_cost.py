@@ -18,6 +18,7 @@ from hetrl.spec.model import Model
 from hetrl.spec.workload import Kind, Lengths, Task, Workload
 
 _WITHOUT_LOGITS = ("reward", "critic_value", "critic_train")
+_WITH_ADAPTERS = ("rollout", "actor_logprob", "actor_train")
 _ENDLESS = 2**24  # a batch on which fixed costs vanish
 
 
@@ -57,8 +58,9 @@ class Passes(NamedTuple):
     """What a micro-batch takes of each, counted in forward passes."""
 
     arithmetic: int = 1
+    products: int = 1  # with the weights; frozen ones get no gradient
     exchanges: int = 1  # tensor, sequence and expert parallel traffic
-    gathers: int = 1  # of sharded or streamed weights
+    gathers: float = 1  # of sharded or streamed weights
 
 
 class IdealSeconds(NamedTuple):
@@ -85,12 +87,15 @@ class TaskCost(ABC):
     sequences: int
     updates: int
     prompt: Lengths
-    response: Lengths
+    response: Lengths  # with the tokens of tools
     tokens: float  # of the mean sequence
     software: Software
     constants: Constants
     correction: Correction
-    # The choices of the same names in a plan, which bear on memory alone.
+    repeats: float = 1  # of its work: the epochs of training, or the responses made for each that is kept
+    adapter_rank: int = 0
+    image_tokens: float = 0.0  # in the mean prompt
+    # The choices of the same names in a plan, which only verl has.
     max_tokens: int | None = None
     fused_logits: bool | None = None
     lora: bool | None = None
@@ -102,7 +107,8 @@ class TaskCost(ABC):
     def of(
         cls, workload: Workload, task: Task, software: Software, constants: Constants, correction: Correction
     ) -> Self:
-        kind, prompt, response = cls.kind, workload.prompt, workload.response
+        kind, prompt, response = cls.kind, workload.prompt, workload.completion
+        repeats = workload.epochs_per_step if kind == "train" else None
         if software.pads and kind != "rollout":
             prompt, response = (Lengths(mean=part.max, max=part.max) for part in (prompt, response))
         return cls(
@@ -117,6 +123,9 @@ class TaskCost(ABC):
             software=software,
             constants=constants,
             correction=correction,
+            repeats=(workload.oversampling if task in ("rollout", "reward") else repeats) or 1,
+            adapter_rank=workload.lora.rank if workload.lora and task in _WITH_ADAPTERS else 0,
+            image_tokens=workload.image_tokens or 0.0,
         )
 
     def with_tokens(self, tokens: float) -> Self:
@@ -139,10 +148,25 @@ class TaskCost(ABC):
     def token_budget(self, micro_batch: int) -> int:
         """The tokens that the memory of so many sequences at once has room for."""
 
+    def sequences_within(self, budget: int) -> int:
+        """The largest micro-batch that a `token_budget` allows."""
+        return max(1, int(budget / self.tokens + 1e-9))
+
+    def at_once(self, sequences: int) -> int:
+        """The largest micro-batch that a replica with so many in a step can fill."""
+        return math.ceil(sequences / self.updates)
+
+    def trimmed(self, config: ParallelConfig, sequences: int) -> ParallelConfig:
+        return config._replace(micro_batch=min(config.micro_batch, self.at_once(sequences)))
+
+    def link_tokens(self, sequences: int) -> float:
+        """That cross the links inside a replica with so many sequences."""
+        return self.repeats * sequences * self.tokens
+
     @property
-    def budgeted_tokens(self) -> float:
-        """What each sequence takes of that."""
-        return self.tokens
+    def generates(self) -> bool:
+        """Whether it writes tokens one by one, so that its micro-batch is the sequences that are live."""
+        return False
 
     @property
     def takes_whole_tensors(self) -> bool:
@@ -157,9 +181,9 @@ class TaskCost(ABC):
         return Passes()
 
     @property
-    def state_bytes(self) -> int:
+    def state_bytes(self) -> float:
         """What outlives the task for each parameter, on a GPU or on its host."""
-        return self.value_bytes
+        return self.matrix_bytes
 
     @property
     def sync_bucket(self) -> float:
@@ -228,6 +252,43 @@ class TaskCost(ABC):
     def gradient_bytes(self) -> int:
         return 4 if self.stack.fp32_gradients else self.value_bytes
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether only adapters learn."""
+        return bool(self.lora or self.adapter_rank)
+
+    @cached_property
+    def trained_share(self) -> float:
+        """The parameters that learn, for each of the model's own."""
+        if not self.is_frozen:
+            return 1.0
+        model = self.model
+        adapted = model.mixer_mean(lambda own: own.adapted) + model.feed_forward_mean(lambda own: own.adapted)
+        return self.adapter_rank * adapted * model.layers / model.parameters
+
+    @cached_property
+    def adapted_values(self) -> float:
+        """That one token takes into and out of one layer's adapters."""
+        feed_forward = self.model.feed_forward_mean(
+            lambda own: own.adapted - (own.experts - own.experts_per_token) * own.expert_adapted
+        )
+        return bool(self.adapter_rank) * (self.model.mixer_mean(lambda own: own.adapted) + feed_forward)
+
+    @cached_property
+    def matrix_bytes(self) -> float:
+        """Of each weight in a layer, as its products read it."""
+        return self.value_bytes
+
+    @property
+    def in_fp8(self) -> bool:
+        """Whether those products are."""
+        return False
+
+    @cached_property
+    def encoder_flops(self) -> float:
+        """For the images of one prompt."""
+        return self.image_tokens * self.model.encoder.flops if self.model.encoder else 0.0
+
     @cached_property
     def longest(self) -> int:
         return self.prompt.max + self.response.max
@@ -257,13 +318,8 @@ class TaskCost(ABC):
 
     def _stage_parameters(self, layers: int, first: bool, last: bool) -> int:
         head = self.head_parameters if last and not (first and self.tied) else 0
-        return self._heaviest_runs[layers] + first * self.model.embedding_parameters + head
-
-    @cached(4096)
-    def attended_tokens(self, context: float) -> float:
-        """How many of `context` earlier tokens stay in the cache, over all layers."""
-        kept = self.model.mixer_mean(lambda own: own.kept_tokens(context) * own.cached_values())
-        return kept / self.model.mixer_mean(lambda own: own.cached_values())
+        inputs = self.model.embedding_parameters + self.model.encoder_parameters
+        return self._heaviest_runs[layers] + first * inputs + head
 
     @cached(4096)
     def attention_flops(self, context: float) -> float:
@@ -285,17 +341,15 @@ class TaskCost(ABC):
             routed = model.routed_layer_parameters / expert_parallel
             flops += routed * math.hypot(arriving * chance, reached * tile)
             read += routed * reached
-        return 2 * flops, self.value_bytes * read
+        return 2 * flops, self.matrix_bytes * read
 
     def routed_bytes(self, expert_parallel: int) -> float:
         """What one token sends to the experts of other replicas in one layer, and gets back."""
-        return (
-            2
-            * self.value_bytes
-            * self.model.hidden
-            * self.model.experts_per_token
-            * (1 - 1 / expert_parallel)
-        )
+        return 2 * self.value_bytes * self._routed_values * (1 - 1 / expert_parallel)
+
+    @cached_property
+    def _routed_values(self) -> float:
+        return self.model.feed_forward_mean(lambda own: own.experts_per_token * own.expert_input)
 
     @cached_property
     def context(self) -> float:
@@ -304,21 +358,40 @@ class TaskCost(ABC):
         length = self.tokens * (1 + (variance(self.prompt) + variance(self.response)) / mean**2)
         return length if self.stack.stores_scores else length / 2
 
+    @cached(4096)
     def activation_bytes(self, tp_size: int) -> float:
-        """What one layer makes for one token on one GPU."""
+        """What one layer makes for one token on one GPU, with a copy into and out of each of its experts."""
         model = self.model
-        attention = model.mixer_mean(lambda own: own.width)
-        attention += model.heads * self.context if self.stack.stores_scores else 0
+        mixing = model.mixer_mean(lambda own: own.width)
+        mixing += model.heads * self.context if self.stack.stores_scores else 0
         feed_forward = model.feed_forward_mean(lambda own: (4 if own.gated else 2) * own.width)
-        return 4 * self.residual_bytes(tp_size) + self.value_bytes * (attention + feed_forward) / tp_size
+        parts = sum(bool(layer.mixer) + bool(layer.feed_forward) for layer in model.stack) / model.layers
+        split = mixing + feed_forward + 2 * self._routed_values
+        return 2 * parts * self.residual_bytes(tp_size) + self.value_bytes * split / tp_size
+
+    def cache_bytes(self, tp_size: int, tokens: float, sequences: int = 0) -> float:
+        """Of one layer on one GPU: the keys and values of `tokens`, and the state of `sequences`."""
+        per_token, per_sequence = self._cache_rates(tp_size)
+        return tokens * per_token + sequences * per_sequence
+
+    @cached(4096)
+    def _cache_rates(self, tp_size: int) -> tuple[float, float]:
+        values = self.model.mixer_mean(lambda own: own.cached_values(tp_size))
+        return self._cached_value_bytes * values, self.model.mixer_mean(lambda own: own.state_bytes) / tp_size
+
+    @cached(4096)
+    def kept_tokens(self, context: float) -> float:
+        """How many of `context` earlier tokens stay in the cache, over all layers."""
+        kept = self.model.mixer_mean(lambda own: own.kept_tokens(context) * own.cached_values())
+        return kept / self.model.mixer_mean(lambda own: own.cached_values())
+
+    @property
+    def _cached_value_bytes(self) -> int:
+        return 1 if self.in_fp8 and self.software.fp8_cache else self.value_bytes
 
     def residual_bytes(self, tp_size: int) -> float:
         """One token's input to a layer on one GPU."""
         return self.value_bytes * self.model.hidden / (tp_size if self.stack.splits_residuals else 1)
-
-    def kv_bytes(self, tp_size: int) -> float:
-        """One layer's cache for one token on one GPU. It splits by head, and a latent cache not at all."""
-        return self.value_bytes * self.model.mixer_mean(lambda own: own.cached_values(tp_size))
 
 
 @cached(16384)

@@ -12,7 +12,7 @@ from hetrl.cost.layer_copies import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.layout import Layout
 from hetrl.cost.schedule import Span, batch_bytes, batch_seconds
 from hetrl.cost.topology import Floats, Topology, total
-from hetrl.cost.weight_sync import WEIGHT_USERS
+from hetrl.cost.weight_sync import FULL, WEIGHT_USERS, Transport
 from hetrl.spec.workload import NEEDS, Task
 
 _Hop = tuple[int, int]
@@ -36,11 +36,10 @@ def link_loads(step: EvaluatedPlan) -> dict[str, Floats]:
     loads["batches"] = total([_batch_loads(layouts[task], _readers(step, task)) for task in deliveries(step)])
     loads["weights"] = total(
         [
-            _weight_loads(
-                layouts[trainer], [layouts[user] for user in WEIGHT_USERS[trainer] if user in layouts]
-            )
+            transport.payload_share(layouts[trainer].cost) * _weight_loads(layouts[trainer], users)
             for trainer, move in step.weight_syncs.items()
-            if move.seconds
+            for transport, users in _syncs(step, trainer)
+            if move.seconds and users
         ]
     )
     return {cause: load for cause, load in loads.items() if load is not None and load.any()}
@@ -51,6 +50,12 @@ def region_link_seconds(step: EvaluatedPlan) -> Floats:
     topology = step.layouts["rollout"].topology
     loads = sum(link_loads(step).values(), np.zeros(topology.link_count))
     return loads[2 * len(topology.machines) :]
+
+
+def _syncs(step: EvaluatedPlan, trainer: Task) -> list[tuple[Transport, list[Layout]]]:
+    users = [step.layouts[user] for user in WEIGHT_USERS[trainer] if user in step.layouts]
+    is_apart = trainer == "actor_train" and step.transport != FULL
+    return [(step.transport, users[:1]), (FULL, users[1:])] if is_apart else [(FULL, users)]
 
 
 def _readers(step: EvaluatedPlan, source: Task) -> list[Layout]:

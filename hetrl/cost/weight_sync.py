@@ -1,17 +1,23 @@
 """The time to bring a trainer's new weights to the tasks that use them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from hetrl.cost.caching import cached
-from hetrl.cost.constants import REGION_LATENCY_SECONDS
+from hetrl.cost.constants import CHANGED_AT_LEARNING_RATE, CHANGED_SHARE, REGION_LATENCY_SECONDS
 from hetrl.cost.layer_copies import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.layout import Layout
+from hetrl.cost.software import Software
+from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, Topology
-from hetrl.spec.workload import Task
+from hetrl.errors import InputError
+from hetrl.spec.fields import read_number
+from hetrl.spec.plan import WeightSync
+from hetrl.spec.workload import Task, Workload
 
 WEIGHT_USERS: dict[Task, tuple[Task, ...]] = {
     "actor_train": ("rollout", "actor_logprob"),
@@ -32,30 +38,81 @@ class Receivers(NamedTuple):
         return cls._make(map(np.array, zip(*fields, strict=True)))
 
 
-def weight_sync_seconds(trainer: Layout, users: Sequence[Layout]) -> float:
-    """Each layer enters each region once, then each node once, and is then copied to each GPU."""
+class SyncSeconds(NamedTuple):
+    exposed: float  # for which the step waits
+    overlapped: float = 0.0  # on the network beside the tasks. No step is shorter.
+
+
+class Transport(NamedTuple):
+    """How weights travel."""
+
+    changed: float | None = None  # the share of them that a delta has; None for full weights
+    overlaps: bool = False
+
+    def payload_share(self, cost: TaskCost) -> float:
+        """What is sent, for each byte of the weights."""
+        if self.changed is None:
+            return cost.trained_share
+        return self.changed * cost.software.delta_bytes / cost.value_bytes
+
+
+FULL = Transport()
+
+
+def rollout_transports(workload: Workload, software: Software) -> dict[WeightSync, Transport]:
+    """The ways in which rollout may get new weights. Only in bf16 are most too coarse to change in a step."""
+    overlaps = software.streams_weights and workload.staleness > 1
+    found: dict[WeightSync, Transport] = {"full": Transport(None, overlaps)}
+    if software.delta_bytes and workload.precision == "bf16" and not workload.lora:
+        rate = CHANGED_AT_LEARNING_RATE
+        with suppress(InputError):  # a stored plan may have anything there
+            rate = read_number((workload.training or {}).get("learning_rate"), rate, math.inf)
+        found["delta"] = Transport(min(1.0, CHANGED_SHARE * rate / CHANGED_AT_LEARNING_RATE), overlaps)
+    return found
+
+
+def weight_sync_seconds(trainer: Layout, users: Sequence[Layout], transport: Transport) -> SyncSeconds:
+    """Each layer enters each region once, then each node once, and is then copied to each GPU.
+
+    The `transport` is the first user's. The others need full weights before the next step.
+    """
+    if transport != FULL and users[1:]:
+        exposed, overlapped = weight_sync_seconds(trainer, users[:1], transport)
+        return SyncSeconds(exposed + weight_sync_seconds(trainer, users[1:], FULL).exposed, overlapped)
     weights, slice_key, copies = Receivers.of(users)
     missing = weights * (slice_key != trainer.gpu_bytes.slice_key)
-    return float(_seconds(trainer, missing.sum(axis=0)[None], copies.sum(axis=0)[None], relayed=False)[0])
+    return SyncSeconds(
+        *_seconds(trainer, missing.sum(axis=0)[None], copies.sum(axis=0)[None], transport)[0].tolist()
+    )
 
 
-def weight_sync_table(trainer: Layout, users: Receivers, has_more_users: bool) -> Floats:
-    """The sync to each of `users` alone; or, if the trainer `has_more_users`, the least that it can take."""
+def weight_sync_table(
+    trainer: Layout, users: Receivers, transports: Iterable[Transport], has_more_users: bool
+) -> Floats:
+    """A row of `SyncSeconds` for each of `users` alone, with the least that each figure can be."""
     missing = users.weights * (users.slice_key != trainer.gpu_bytes.slice_key)
-    return _seconds(trainer, missing, users.copies, relayed=has_more_users)
+    tables = [_seconds(trainer, missing, users.copies, own, has_more_users) for own in transports]
+    least: Floats = np.minimum.reduce(tables)
+    return least
 
 
-def _seconds(trainer: Layout, missing: Floats, copies: Floats, relayed: bool) -> Floats:
+def _seconds(
+    trainer: Layout, missing: Floats, copies: Floats, transport: Transport, relayed: bool = False
+) -> Floats:
     """Of several syncs, each with the bytes that every GPU is `missing` and the `copies` on every node.
 
     With `relayed`, any region may pass weights on, as it would if it had another user.
     """
     topology, cost, corrections = trainer.topology, trainer.cost, trainer.topology.cluster.corrections
+    share, constants = transport.payload_share(cost), cost.constants
     copying = (missing / topology.bus_rate[topology.node_of]).max(axis=1)
-    local = copying + cost.model.layers * cost.constants["weight_move_layer_seconds"]
-    seconds = local * ((corrections and corrections.weight_move) or 1.0)
+    local = cost.trained_share * copying + cost.model.layers * constants["weight_move_layer_seconds"]
+    if transport.changed is not None:  # the trainer reads its last weights from the host, and writes the new
+        local += 2 * float((trainer.gpu_bytes.weights / topology.host_rate).max())
+        local += transport.changed * cost.model.parameters * constants["delta_change_seconds"]
+    local *= (corrections and corrections.weight_move) or 1.0
 
-    held, sizes = np.minimum(trainer.weight_copies, 1), layer_bytes(cost)
+    held, sizes = np.minimum(trainer.weight_copies, 1), share * layer_bytes(cost)
     is_short = np.add.reduceat(missing, topology.first_gpus, axis=1) > 0
     wanted = np.minimum(copies, 1) * is_short[:, :, None]
     # The part of a layer that a node wants is cut another way than the part that it holds.
@@ -63,12 +120,16 @@ def _seconds(trainer: Layout, missing: Floats, copies: Floats, relayed: bool) ->
     receiving = (lacking @ sizes / topology.nic_rate).max(axis=1)
     sending = lacking.max(axis=1) @ (sizes / (topology.nic_rate @ (held > 0)))
     network = np.maximum(receiving, sending)
+    if cost.software.weight_sender:
+        apart = missing[:, trainer.gpu_bytes.slice_key == 0].any(axis=1)
+        network = np.maximum(network, apart * sizes.sum() / (1e9 * constants["weight_sender_gbyte_s"]))
     if len(topology.regions) > 1:
         network = np.maximum(network, _crossing_seconds(topology, held, wanted, sizes, relayed))
         has_user = copies.any(axis=2) @ topology.region_nodes.T > 0
         latency = (has_user * topology.route_latency[list(trainer.regions)].max(axis=0)).max(axis=1)
         network += latency * (latency > REGION_LATENCY_SECONDS)
-    found: Floats = (seconds + network) * (copying > 0)
+    parts = (local, network) if transport.overlaps else (local + network, np.zeros_like(local))
+    found: Floats = np.column_stack(parts) * (copying > 0)[:, None]
     return found
 
 

@@ -19,9 +19,9 @@ from hetrl.launcher.run_folder import RunFolder, Trace
 from hetrl.launcher.training_inputs import TrainingInputs
 from hetrl.launcher.worker_group import WorkerGroup, WorkersLostError
 from hetrl.nodes.listing import live_nodes
+from hetrl.spec.foreign import uneven_rollout_stages
 from hetrl.spec.metrics import StepRecord, placement_digest
 from hetrl.spec.plan import Plan
-from hetrl.spec.plan_checks import uneven_rollout_stages
 
 # Workers may die on nodes that live, as when memory runs out. That is not tried again for ever.
 _RESTARTS = 2

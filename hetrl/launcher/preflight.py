@@ -15,9 +15,9 @@ from hetrl.errors import InputError, RunError
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.environment import forwarded_environment
 from hetrl.launcher.node_check import NodeCheck, NodeFacts, Revisions, installed_versions, node_facts
+from hetrl.spec.foreign import uneven_rollout_stages
 from hetrl.spec.model_source import model_location
 from hetrl.spec.plan import Plan
-from hetrl.spec.plan_checks import uneven_rollout_stages
 from hetrl.spec.workload import Task
 
 VLLM_RELEASES = range(32, 37)  # as in the `vllm` extra

@@ -229,7 +229,7 @@ def _lengths(given: Lengths, mean: float | None, longest: float | None) -> Lengt
 
 
 def _tokens(workload: Workload) -> float:
-    return workload.prompt.mean + workload.response.mean
+    return workload.mean_tokens
 
 
 def _differ(one: float, other: float) -> bool:

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from hetrl.report.text import grid, headings, line, paragraph, seconds
 from hetrl.spec.metrics import StepRecord
-from hetrl.spec.plan import OTHER, Plan
+from hetrl.spec.plan import IN_TRANSIT, OTHER, Plan
 from hetrl.spec.wording import counted
 
 
@@ -33,7 +33,9 @@ def times(plan: Plan, records: Sequence[StepRecord]) -> dict[str, dict[str, floa
     """Medians, without warm-up unless there is nothing else. `records` are of this plan."""
     assert plan.estimate
     usual, estimate = [record for record in records if not record.warm_up] or records, plan.estimate
-    moving = sum(transfer.seconds for transfer in estimate.transfers if transfer.name != OTHER)
+    moving = sum(
+        transfer.seconds for transfer in estimate.transfers if transfer.name not in (OTHER, IN_TRANSIT)
+    )
     rows: dict[str, tuple[float, list[float]]] = {
         task: (predicted.seconds, [record.task_seconds[task] for record in usual])
         for task, predicted in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds)

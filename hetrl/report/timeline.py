@@ -4,7 +4,7 @@ from rich.table import Column, Table
 
 from hetrl.report.bar import Bar
 from hetrl.report.text import LABEL_WIDTH, grid, headings, line, seconds
-from hetrl.spec.plan import OTHER, Estimate, TaskEstimate
+from hetrl.spec.plan import IN_TRANSIT, OTHER, Estimate, TaskEstimate
 from hetrl.spec.workload import TRAINING_TASKS
 
 
@@ -18,10 +18,13 @@ def timeline(estimate: Estimate) -> Table:
 
     for task, span in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
         add(task, span, "cyan" if task == "rollout" else "magenta" if task in TRAINING_TASKS else "blue")
-    if moves := [move for move in estimate.transfers if move.seconds and move.name != OTHER]:
+    if moves := [
+        move for move in estimate.transfers if move.seconds and move.name not in (OTHER, IN_TRANSIT)
+    ]:
         # They follow one another at the end of the step, so one row shows them all.
         start, length = min(move.start_seconds for move in moves), sum(move.seconds for move in moves)
         add("new weights", TaskEstimate(start_seconds=start, seconds=length), "yellow")
-    for other in (transfer for transfer in estimate.transfers if transfer.name == OTHER):
-        add(OTHER, TaskEstimate(start_seconds=other.start_seconds, seconds=other.seconds), "white")
+    for own in (transfer for transfer in estimate.transfers if transfer.name in (OTHER, IN_TRANSIT)):
+        name, style = (OTHER, "white") if own.name == OTHER else ("in transit", "yellow")
+        add(name, TaskEstimate(start_seconds=own.start_seconds, seconds=own.seconds), style)
     return table

@@ -10,6 +10,7 @@ import numpy as np
 
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.schedule import makespan
+from hetrl.cost.weight_sync import SyncSeconds
 from hetrl.solver.cells import union
 from hetrl.solver.goal import Goal
 from hetrl.solver.space import Candidate, Column, Placement, Space
@@ -71,7 +72,8 @@ class Surrogate:
             longest = max(unbuilt, key=lambda own: max(map(seconds.__getitem__, own.unit)))
             return self.loss(candidate, offloaded, cutoff, work_weight) if self._build(longest) else math.inf
         for trainer, users in evaluator.weight_users.items():
-            step += self._sync_seconds(trainer, columns[trainer], *map(columns.__getitem__, users))
+            syncs = self._sync_seconds(trainer, columns[trainer], *map(columns.__getitem__, users))
+            step = min([max(step + exposed, overlapped) for exposed, overlapped in syncs])
             if (loss := goal.loss(violation, step, rate * (step + penalty))) > cutoff:
                 return math.inf
         if overflow := self._overflow(*dict.fromkeys(columns.values())):
@@ -95,10 +97,10 @@ class Surrogate:
     def _count_regions(self, footprint: int) -> int:
         return len({pool.region for pool in self._space.inventory.pools(footprint)})
 
-    def _weight_sync_seconds(self, trainer: Task, *columns: Column) -> float:
+    def _weight_sync_seconds(self, trainer: Task, *columns: Column) -> list[SyncSeconds]:
         tasks = zip((trainer, *self._evaluator.weight_users[trainer]), columns, strict=True)
-        layouts = [self._space.layouts(column.placement)[task] for task, column in tasks]
-        return self._evaluator.weight_sync_seconds(layouts[0], tuple(layouts[1:]))
+        layouts = {task: self._space.layouts(column.placement)[task] for task, column in tasks}
+        return list(self._evaluator.syncs(trainer, layouts).values())
 
     def _host_overflow(self, *columns: Column) -> float:
         if np.add.reduce([column.host_utilization for column in columns]).max() <= SAFE_MEMORY_SHARE:

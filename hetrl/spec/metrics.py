@@ -50,6 +50,8 @@ def placement_digest(tasks: Mapping[Task, TaskPlan]) -> str:
     choices = {
         name: task.model_dump(mode="json", exclude=later, exclude_none=True) for name, task in tasks.items()
     }
+    if tasks["rollout"].weight_sync == "full":  # as it does this
+        del choices["rollout"]["weight_sync"]
     return hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -14,10 +14,13 @@ from hetrl.spec.plan_checks import check_plan
 from hetrl.spec.workload import Task, Workload
 
 Sharding = Literal["none", "optimizer", "full"]
+WeightSync = Literal["full", "delta"]
 Fits = Literal["yes", "marginal", "no"]
 
 OTHER = "other"
 """The name of the transfer that stands for the rest of a step: a driver's work, or a reward function's."""
+IN_TRANSIT = "weights in transit"
+"""The name of the transfer that goes on beside the tasks, where rollout has no barrier."""
 CHECK = "check"
 """In place of a solver, for a plan that was read from a launch of verl."""
 VERL_CHOICES = ("max_tokens", "fused_logits", "lora", "memory_share", "logit_copies", "weight_bits")
@@ -67,7 +70,10 @@ class TaskPlan(Spec):
     lora: Flag | None = None
     memory_share: Annotated[float, number(0.001, 1)] | None = None  # of each GPU, that an engine takes
     logit_copies: Annotated[int, whole(1, 3)] | None = None  # that the loss holds at once
-    weight_bits: Annotated[int, whole(4, 16)] | None = None  # of an engine's quantised layers
+    weight_bits: Annotated[int, whole(4, 32)] | None = (
+        None  # of an engine's layers, or of those under adapters
+    )
+    weight_sync: Annotated[WeightSync, one_of(WeightSync)] | None = None  # how rollout gets new weights
     replicas: Items[Replica]
 
 

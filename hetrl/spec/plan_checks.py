@@ -37,29 +37,6 @@ def check_plan(plan: Plan) -> None:
     _check_order(plan.tasks)
 
 
-def foreign_models(workload: Workload) -> Iterator[str]:
-    """Why its engine cannot run each model that it cannot. Such a workload can still be planned."""
-    engine, types = workload.engine, FEATURES[workload.engine].model_types
-    for model in dict.fromkeys(workload.models.values()):
-        if types and model.model_type not in types:
-            yield f"{model.name} is a {model.model_type}, and the {engine} engine runs {either(types)}"
-
-
-def foreign_choices(plan: Plan) -> Iterator[str]:
-    """The same, of choices that only a typed plan has."""
-    for name, task in plan.tasks.items():
-        if (task.expert_parallel or 1) > 1 and not FEATURES[plan.workload.engine].expert_parallel:
-            yield f"{name} has expert_parallel, which the {plan.workload.engine} engine lacks"
-
-
-def uneven_rollout_stages(plan: Plan) -> Iterator[str]:
-    """vLLM has one TP size for a whole replica. Only CPUs can generate with several."""
-    for index, replica in enumerate(plan.tasks["rollout"].replicas):
-        if len(sizes := {len(stage.gpus) for stage in replica.stages}) > 1:
-            widths = " and ".join(map(str, sorted(sizes)))
-            yield f"rollout's replicas[{index}] has stages of {widths} GPUs, and vLLM needs them equal"
-
-
 def _check_task_names(tasks: Mapping[Task, TaskPlan], workload: Workload) -> None:
     expected = ", ".join(workload.models)
     for name in tasks:
@@ -109,18 +86,20 @@ def _check_task_choices(name: Task, task: TaskPlan) -> None:
         raise InputError(problem, "sequence_parallel")
     if task.optimizer_on_cpu and name not in TRAINING_TASKS:
         raise InputError(f"is true, but {name} has no optimizer; remove it", "optimizer_on_cpu")
+    if task.weight_sync and name != "rollout":
+        raise InputError(f"is {task.weight_sync}, but only rollout has that choice; remove it", "weight_sync")
 
 
 def _check_verl_choices(name: Task, task: TaskPlan, workload: Workload) -> None:
     served = name in ("rollout", "reward")
     fields = {"max_tokens": not served, "fused_logits": not served, "memory_share": served}
     fields |= {"lora": name in TRAINING_TASKS, "logit_copies": name == "actor_train"}
-    for key, applies in (fields | {"weight_bits": name == "rollout"}).items():
+    for key, applies in (fields | {"weight_bits": name == "rollout" or name in TRAINING_TASKS}).items():
         if getattr(task, key) and not FEATURES[workload.engine].verl_choices:
             raise InputError(f"is for verl, and the engine is {workload.engine}; remove it", key)
         if getattr(task, key) and not applies:
             raise InputError(f"does not apply to {name}; remove it", key)
-    if task.max_tokens and task.max_tokens < (longest := workload.prompt.max + workload.response.max):
+    if task.max_tokens and task.max_tokens < (longest := workload.longest_tokens):
         raise InputError(
             f"is {task.max_tokens:,}, but a sequence may have {longest:,}; raise it", "max_tokens"
         )
@@ -187,7 +166,7 @@ def _check_tokens(name: Task, replica: Replica, workload: Workload) -> None:
         raise InputError(
             f"is {replica.tokens:,.0f}, but rollout cannot know lengths ahead; remove it", "tokens"
         )
-    longest = workload.prompt.max + workload.response.max
+    longest = workload.longest_tokens
     if not replica.sequences <= round(replica.tokens) <= replica.sequences * longest:
         bounds = f"{replica.sequences:,} to {replica.sequences * longest:,}"
         problem = f"is {replica.tokens:,.0f}, but {replica.sequences:,} sequences have {bounds} tokens"
@@ -199,7 +178,7 @@ def _check_shares(task: TaskPlan, workload: Workload) -> None:
         step = f"{workload.sequences} ({workload.prompts_per_step} x {workload.responses_per_prompt})"
         problem = f"their sequences add up to {sequences}, but a step has {step}; make them equal"
         raise InputError(problem, "replicas")
-    mean = workload.prompt.mean + workload.response.mean
+    mean = workload.mean_tokens
     tokens = sum(replica.tokens or replica.sequences * mean for replica in task.replicas)
     if abs(tokens - sequences * mean) > _TOKEN_TOLERANCE * sequences * mean:
         problem = f"their tokens add up to {tokens:,.0f}, but a step has {sequences * mean:,.0f}"
@@ -228,8 +207,6 @@ def _check_experts(name: Task, task: TaskPlan, model: Model) -> None:
     if (ways := task.expert_parallel or 1) == 1:
         return
     with within("expert_parallel"):
-        if name == "rollout":
-            raise InputError(f"is {ways}, but rollout divides its experts over each stage's GPUs; remove it")
         if not model.experts:
             raise InputError(f"is {ways}, but {model.name} has no experts; remove it")
         common = math.gcd(model.experts, len(task.replicas))

@@ -1,15 +1,27 @@
-"""A workload's `training` block. The planner carries it unread, and a run checks it."""
+"""A workload's `training` block. Planning checks it, and a run follows it."""
 
 from typing import Annotated, Literal
 
+from pydantic import model_validator
+
+from hetrl.errors import InputError
 from hetrl.spec.base import Spec
 from hetrl.spec.fields import Flag, Text, number, one_of, whole
+from hetrl.spec.wording import field_path, nearest
 
 Optimizer = Literal["adamw", "sgd"]
 _Rate = Annotated[float, number(0, 1e6)]
 _Share = Annotated[float, number(0, 1)]
 _Positive = Annotated[float, number(1e-6, 1e30)]
 _Steps = Annotated[int, whole(1, 10**9)]
+# What people look for here, though it bears on time and memory.
+_OF_THE_WORKLOAD = {
+    "lora_rank": "lora: {rank: N}",
+    "lora": "lora: {rank: N}",
+    "ppo_epochs": "epochs_per_step: N",
+    "max_staleness": "max_staleness: N",
+    "max_turns": "turns: {mean: M, max: N}",
+}
 
 
 class Training(Spec):
@@ -17,6 +29,7 @@ class Training(Spec):
     prompt_key: Text = "prompt"
     shuffle: Flag = True
     reward_function: Text | None = None
+    environment: Text | None = None
     reward_timeout_seconds: Annotated[float, number(1e-3, 1e6)] = 300.0
     stall_timeout_seconds: Annotated[float, number(1, 1e9)] = 600.0
     steps: _Steps | None = None
@@ -33,3 +46,12 @@ class Training(Spec):
     value_clip: _Positive = 0.5
     discount: _Share = 1.0
     gae_lambda: _Share = 0.95
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_misplaced(cls, data: object) -> object:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields and (meant := nearest(key, _OF_THE_WORKLOAD, cutoff=0.75)):
+                remedy = f"write `{_OF_THE_WORKLOAD[meant]}` beside `training`, where the planner reads it"
+                raise InputError(f"unknown key; {remedy}", field_path(key))
+        return data

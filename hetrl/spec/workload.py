@@ -1,6 +1,7 @@
 """The RL job to plan: its algorithm, its models and the size of one step."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -20,11 +21,14 @@ from hetrl.spec.engines import DEFAULT_ENGINE, Engine
 from hetrl.spec.fields import (
     FORMAT_VERSION,
     Flag,
+    Items,
+    Name,
     Table,
     Version,
     number,
     one_of,
     read_name,
+    read_number,
     read_whole,
     tidy,
     whole,
@@ -33,7 +37,7 @@ from hetrl.spec.limits import MAX_GPUS, MAX_PROMPTS, MAX_RESPONSES, MAX_SEQUENCE
 from hetrl.spec.model import Model
 from hetrl.spec.model_source import load_model, resolve_model
 from hetrl.spec.tree import json_tree
-from hetrl.spec.wording import show
+from hetrl.spec.wording import either, show
 
 Task = Literal[
     "rollout", "reward", "reference", "actor_logprob", "critic_value", "actor_train", "critic_train"
@@ -41,6 +45,7 @@ Task = Literal[
 Algorithm = Literal["ppo", "grpo"]
 Mode = Literal["sync", "async"]
 Precision = Literal["bf16", "fp16", "fp32"]
+RolloutPrecision = Literal[Precision, "fp8"]
 OldLogprobs = Literal["recompute", "rollout"]
 ModelSource = str | dict[str, Any]
 
@@ -66,11 +71,12 @@ NEEDS: dict[Task, tuple[Task, ...]] = {
 _NO_MODEL = {"reference": "none", "reward": "function"}  # the word that a role takes in place of a model
 
 
-class Lengths(Spec):
-    """The tokens in one prompt, or in one response."""
+_MOST_SECONDS = 1e6
 
-    mean: Annotated[float, number(1, MAX_TOKENS)] = Field(examples=[1000])
-    max: Annotated[int, whole(1, MAX_TOKENS)] = Field(examples=[4096])
+
+class _Spread(Spec):
+    mean: float
+    max: float
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -81,13 +87,42 @@ class Lengths(Spec):
         return self
 
 
-def _read_lengths(value: object) -> object:
-    if isinstance(value, Mapping | Lengths):
-        return value
-    if isinstance(value, list | tuple):
-        raise InputError(f"expected a number, or keys as in {{mean: 1000, max: 4096}}, not {show(value)}")
-    tokens = read_whole(value, 1, MAX_TOKENS)
-    return {"mean": tokens, "max": tokens}
+class Lengths(_Spread):
+    """The tokens in one prompt or in one response, or a response's turns."""
+
+    mean: Annotated[float, number(1, MAX_TOKENS)] = Field(examples=[1000])
+    max: Annotated[int, whole(1, MAX_TOKENS)] = Field(examples=[4096])
+
+
+class Seconds(_Spread):
+    mean: Annotated[float, number(0, _MOST_SECONDS)] = Field(examples=[2])
+    max: Annotated[float, number(0, _MOST_SECONDS)] = Field(examples=[30])
+
+
+def _spread(read: Callable[[object], float], example: str) -> BeforeValidator:
+    """One number is both the mean and the max."""
+
+    def read_spread(value: object) -> object:
+        if isinstance(value, list | tuple):
+            raise InputError(f"expected a number, or keys as in {example}, not {show(value)}")
+        return value if isinstance(value, Mapping | _Spread) else dict.fromkeys(("mean", "max"), read(value))
+
+    return BeforeValidator(read_spread)
+
+
+_Lengths = Annotated[
+    Lengths, _spread(lambda value: read_whole(value, 1, MAX_TOKENS), "{mean: 1000, max: 4096}")
+]
+_Turns = Annotated[Lengths, _spread(lambda value: read_whole(value, 1, MAX_TOKENS), "{mean: 6, max: 16}")]
+_Seconds = Annotated[
+    Seconds, _spread(lambda value: read_number(value, 0, _MOST_SECONDS), "{mean: 2, max: 30}")
+]
+
+
+class Lora(Spec):
+    """Adapters on every matrix of the actor's layers, whose own weights stay frozen."""
+
+    rank: Annotated[int, whole(1, 4096)] = Field(examples=[32])
 
 
 def _read_training(value: object) -> object:
@@ -137,10 +172,22 @@ class Workload(Spec):
     prompts_per_step: Annotated[int, whole(1, MAX_PROMPTS)] = Field(examples=[1024])
     responses_per_prompt: Annotated[int, whole(1, MAX_RESPONSES)] = Field(examples=[8])
     updates_per_step: Annotated[int, whole(1, MAX_SEQUENCES)] = 1
-    prompt_tokens: Annotated[Lengths, BeforeValidator(_read_lengths)] = Field(examples=[1024])
-    response_tokens: Annotated[Lengths, BeforeValidator(_read_lengths)] = Field(examples=[4096])
+    prompt_tokens: _Lengths = Field(examples=[1024])
+    response_tokens: _Lengths = Field(examples=[4096])
     precision: Annotated[Precision, one_of(Precision)] = "bf16"
     old_logprobs: Annotated[OldLogprobs, one_of(OldLogprobs)] = "recompute"
+    max_staleness: Annotated[int, whole(1, 1024)] | None = None
+    epochs_per_step: Annotated[int, whole(1, 1024)] | None = None
+    lora: Lora | None = None
+    rollout_precision: Annotated[RolloutPrecision, one_of(RolloutPrecision)] | None = None
+    oversampling: Annotated[float, number(1, 1024)] | None = None
+    turns: _Turns | None = None
+    tool_seconds: _Seconds | None = None
+    tool_tokens: Annotated[float, number(0, MAX_TOKENS)] | None = None
+    image_tokens: Annotated[float, number(0, MAX_TOKENS)] | None = None
+    reward_seconds: Annotated[float, number(0, _MOST_SECONDS)] | None = None
+    reward_tokens: _Lengths | None = None
+    unmodelled: Items[Name] | None = None  # what else the job does; each widens the likely error
     constraints: Constraints | None = None
     training: Annotated[dict[str, Any], BeforeValidator(_read_training)] | None = None
 
@@ -156,6 +203,30 @@ class Workload(Spec):
     @property
     def response(self) -> Lengths:
         return self.response_tokens
+
+    @cached_property
+    def completion(self) -> Lengths:
+        """All that follows a prompt: the response, and what tools put between its turns."""
+        if not (self.turns and self.tool_tokens):
+            return self.response
+        mean, most = ((turns - 1) * self.tool_tokens for turns in (self.turns.mean, self.turns.max))
+        return Lengths.model_construct(
+            mean=self.response.mean + mean, max=self.response.max + math.ceil(most)
+        )
+
+    @property
+    def mean_tokens(self) -> float:
+        """Of a whole sequence."""
+        return self.prompt.mean + self.completion.mean
+
+    @property
+    def longest_tokens(self) -> int:
+        return self.prompt.max + self.completion.max
+
+    @property
+    def staleness(self) -> int:
+        """How many steps old a sample's weights may be."""
+        return (self.max_staleness or 1) * (self.mode == "async")
 
     @cached_property
     def models(self) -> dict[Task, Model]:
@@ -200,6 +271,32 @@ class Workload(Spec):
                 f"{self.updates_per_step} is more than the {self.sequences} sequences of a step; lower it"
             )
             raise InputError(problem, "updates_per_step")
+        return self
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.mode == "sync" and (self.max_staleness or 1) > 1:
+            problem = f"is {self.max_staleness}, but no sample is stale in sync mode"
+            raise InputError(f"{problem}; add `mode: async`, or remove it", "max_staleness")
+        allowed = [self.precision] + ["fp8"] * (self.precision != "fp32")
+        if self.rollout_precision not in (None, *allowed):
+            problem = f"is {self.rollout_precision}, which cannot go with `precision: {self.precision}`"
+            raise InputError(f"{problem}; use {either(allowed)}", "rollout_precision")
+        if self.reward_tokens and self.reward == "function":
+            raise InputError(
+                "is what a judge writes, and there is none; name it as `reward`", "reward_tokens"
+            )
+        if self.completion.max > MAX_TOKENS:
+            raise InputError(
+                f"makes responses of over {MAX_TOKENS:,} tokens; lower it, or turns", "tool_tokens"
+            )
+        if (images := self.image_tokens or 0) > self.prompt.mean:
+            problem = f"is {images:g}, but a prompt has {self.prompt.mean:g} tokens in all"
+            raise InputError(f"{problem}; count its images in prompt_tokens too", "image_tokens")
+        if images and not (actor := self.models["rollout"]).encoder:
+            raise InputError(
+                f"is {images:g}, but {actor.name} has no vision encoder; remove it", "image_tokens"
+            )
         return self
 
     @model_serializer(mode="wrap")

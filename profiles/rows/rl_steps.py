@@ -114,7 +114,7 @@ def _pass(row: Row, name: Task, workload: Workload, gpus: list[str], software: S
     width = row.count("train_tp", 1) * sequence_parallel
     layers = split_evenly(workload.models[name].layers, row.count("train_pp", 1))
     # With no stated size, the least budget of tokens that the frameworks accept: a longest sequence a GPU.
-    longest, mean = workload.prompt.max + workload.response.max, workload.prompt.mean + workload.response.mean
+    longest, mean = workload.longest_tokens, workload.mean_tokens
     micro_batch = row.count("micro_batch_sequences", round(sequence_parallel * longest / mean))
     found = replicas(gpus, width, layers, workload.sequences, micro_batch=micro_batch)
     expert_parallel = math.gcd(row.count("train_ep", 1), len(found))

@@ -10,7 +10,7 @@ import pytest
 import hetrl
 from hetrl.arguments import read_job
 from hetrl.cost.floor import floor_seconds
-from hetrl.spec.plan_checks import uneven_rollout_stages
+from hetrl.spec.foreign import uneven_rollout_stages
 from tests.cases import gpus_of, random_case, without_choices
 
 EVALUATIONS = 120
@@ -116,7 +116,7 @@ def test_the_order_of_nodes_does_not_change_an_estimate(seed):
 
 def test_no_plan_is_under_the_bound(seed):
     search = planned(seed).search
-    floor = floor_seconds(read_job(*random_case(seed)))
+    floor = floor_seconds(read_job(*random_case(seed)).evaluator)
     assert 0 < floor == search.lower_bound_seconds <= planned(seed).estimate.step_seconds
     assert search.gap == 1 - search.lower_bound_seconds / planned(seed).estimate.step_seconds
 

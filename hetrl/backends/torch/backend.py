@@ -5,8 +5,8 @@ from hetrl.cost.constants import STAGE_LAUNCHES, STAGE_LAUNCHES_ON_CPU
 from hetrl.cost.software import TRANSFORMERS, Software
 from hetrl.errors import InputError
 from hetrl.spec.cluster import Cluster
+from hetrl.spec.foreign import foreign_choices, foreign_needs
 from hetrl.spec.plan import Plan
-from hetrl.spec.plan_checks import foreign_choices, foreign_models
 
 _SOFTWARE = Software(TRANSFORMERS._replace(fp32_gradients=True), native=True, unmeasured="torch")
 
@@ -24,5 +24,5 @@ class TorchBackend(Backend):
         )
 
     def check_runnable(self, plan: Plan) -> None:
-        for problem in (*foreign_models(plan.workload), *foreign_choices(plan)):
+        for problem in (*foreign_needs(plan.workload), *foreign_choices(plan)):
             raise InputError(problem)

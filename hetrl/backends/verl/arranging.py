@@ -130,7 +130,7 @@ def arrange_role(cost: TaskCost, role: Role, ranks: Ranks, megatron: bool) -> Ar
             lora=role.lora and trains,
             logit_copies=role.logit_copies if trains else None,
         ),
-        config.trimmed(math.ceil(cost.sequences / len(gpus)), cost.updates),
+        cost.trimmed(config, math.ceil(cost.sequences / len(gpus))),
         gpus,
         offload=not role.weights_on_cpu and (role.offloads_optimizer if trains else role.offloads_weights),
     )
@@ -165,12 +165,12 @@ def arrange_server(
     own = Arrangement(
         with_memory_choices(cost, memory_share=server.memory_share), config, gpus, shared and server.sleeps
     )
-    if cost.kind != "rollout":
+    if not cost.generates:
         most = min(server.max_sequences, max(1, int(_SCORED_TOKENS // cost.tokens)), own.largest_share)
         return own._replace(config=config._replace(micro_batch=most))
     limits = (server.memory_share * topology.memory[gpus].min(axis=1)).tolist()
     live = (
-        max(1, min(share, most_live(cost, config, memory_limit)))
+        max(1, min(cost.at_once(share), most_live(cost, config, memory_limit)))
         for share, memory_limit in zip(own.shares, limits, strict=True)
     )
     return own._replace(live=tuple(live))
@@ -216,7 +216,7 @@ def least_share(topology: Topology, cost: TaskCost, server: Server, ranks: Ranks
     cost, layers = with_memory_choices(cost, weight_bits=server.weight_bits), cost.model.layers
     memory = cost.stage_memory(ParallelConfig((server.tensor,), (layers,)))[0]
     if server.context:
-        cache = cost.attended_tokens(server.context) * layers * cost.kv_bytes(server.tensor)
+        cache = layers * cost.cache_bytes(server.tensor, cost.kept_tokens(server.context), 1)
         memory = memory._replace(kv_cache=cache)
     return math.ceil(100 * sum(memory) / float(topology.memory[list(ranks)].min())) / 100
 

@@ -47,7 +47,7 @@ def broken_batch_rules(launch: Launch, mini_batch: int | None, streams: bool) ->
     updates = -(-prompts // mini_batch)
     passes = list(_passes(launch, 1 if streams else updates))
     yield from _kinds(launch)
-    yield from _budgets(passes, workload.prompt.max + workload.response.max)
+    yield from _budgets(passes, workload.longest_tokens)
     yield from _divisions(launch, list(_splits(launch, passes, updates)), mini_batch, updates)
 
 

@@ -101,5 +101,5 @@ def _may_cap_context(reading: ParsedLaunch) -> bool:
     return (
         is_vllm(settings, keys.ROLLOUT)
         and not any(settings.peek(f"{keys.ROLLOUT}.{key}") for key in own_lengths)
-        and (not context or context > workload.prompt.max + workload.response.max)
+        and (not context or context > workload.longest_tokens)
     )

@@ -27,12 +27,12 @@ def layout_overrides(launch: Launch) -> Overrides:
     settings["model_engine"] = "megatron" if launch.megatron else "dp"
     settings |= _server(keys.ROLLOUT, launch.rollout, workload)
     if (context := launch.rollout.context) != UNSET_CONTEXT:
-        settings[keys.CONTEXT_LENGTH] = context or workload.prompt.max + workload.response.max
+        settings[keys.CONTEXT_LENGTH] = context or workload.longest_tokens
     return settings | _reward(launch) | role_overrides(launch)
 
 
 def context_warnings(workload: Workload) -> Iterator[str]:
-    model, longest = workload.models["rollout"], workload.prompt.max + workload.response.max
+    model, longest = workload.models["rollout"], workload.longest_tokens
     if model.context and longest > model.context:
         yield (
             f"A prompt and its response may have {longest} tokens, and {model.name} has a context of "

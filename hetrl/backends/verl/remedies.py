@@ -55,10 +55,7 @@ def remedies(reading: ParsedLaunch, trial: EvaluatedLaunch) -> Iterator[str]:
 def _ladders(launch: Launch, least_share: float) -> Iterator[list[_Change]]:
     """Each kind of change, from its mildest form to its strongest."""
     yield [_in_roles(lambda _, role: {"offloads_weights": True, "offloads_optimizer": any(role.training)})]
-    yield [
-        _halved(times, launch.workload.prompt.max + launch.workload.response.max)
-        for times in range(1, _HALVINGS)
-    ]
+    yield [_halved(times, launch.workload.longest_tokens) for times in range(1, _HALVINGS)]
     yield [_in_roles(lambda name, _: {"fused_logits": name != "critic"})]
     yield [_in_roles(lambda _, role: {"recompute": any(role.training)})]
     shares = (hundredths / 100 for hundredths in range(95, 0, -5))

@@ -1,11 +1,19 @@
 """What verl does differently from other engines, as far as that bears on time and memory."""
 
 from hetrl.cost.evaluator import Evaluator
-from hetrl.cost.software import MEGATRON, Software
+from hetrl.cost.software import MEGATRON, TRANSFORMERS, Software
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Workload
 
-WITH_FSDP = Software(driver=True, in_turn=True, shares_weights=True)
+WITH_FSDP = Software(
+    TRANSFORMERS._replace(older_attention=True),
+    driver=True,
+    in_turn=True,
+    shares_weights=True,
+    reward_workers=8,  # its default `reward.num_workers`
+    weight_sender=True,
+    delta_bytes=6,  # an int32 position and the value
+)
 WITH_MEGATRON = WITH_FSDP._replace(trainer=MEGATRON)
 
 

@@ -46,7 +46,7 @@ def shardings(cost: TaskCost, topology: Topology, gpus: Ints, fixed: Fixed) -> I
     # Sharding the optimizer sends no more than an all-reduce does, so it is never left out.
     count, many = len(gpus), len(gpus) * fixed.sequence_parallel > 1
     yield ("optimizer", count) if cost.kind == "train" and many else ("none", 1)
-    if cost.kind != "rollout" and many and fixed.expert_parallel == 1:
+    if not cost.generates and many and fixed.expert_parallel == 1:
         # Over the replicas on one node, on two, on four, and over all.
         local = math.gcd(*(rows.stop for rows in equal_row_runs(topology.node_of[gpus])))
         sizes = sorted(own for own in {local, 2 * local, 4 * local, count} if own > 1 and count % own == 0)
@@ -76,7 +76,7 @@ def tune(
     def tuned(recompute: bool) -> Tuned:
         chosen = fixed._replace(recompute=recompute)
         violation, largest = _max_micro_batch_config(cost, stage_sizes, bare, chosen, memory_limit)
-        if fixed.micro_batch or cost.kind == "rollout":
+        if fixed.micro_batch or cost.generates:
             return Tuned(violation, cost.replica_seconds(largest, hardware, sequences), largest)
         return Tuned(violation, *_best_micro_batch(cost, hardware, largest, sequences))
 
@@ -139,13 +139,13 @@ def _max_micro_batch_config(
     if fixed.micro_batch:
         return 0.0, config
     # Memory is convex in the micro-batch, so the chord to a large one never promises too much.
-    large = max(2, cost.sequences)
+    large = max(2, limit := max(cost.sequences, cost.at_once(cost.sequences)))
     most = cost.utilization(config._replace(micro_batch=large), hardware)
     shares = (
         (memory_limit - low) / (high - low) for low, high in zip(least, most, strict=True) if high > low
     )
     size = 1 + (large - 1) * min(shares, default=2)
-    return 0.0, config._replace(micro_batch=min(cost.sequences, max(1, math.floor(size - 1e-9))))
+    return 0.0, config._replace(micro_batch=min(limit, max(1, math.floor(size - 1e-9))))
 
 
 def _best_micro_batch(
@@ -157,7 +157,7 @@ def _best_micro_batch(
         config = largest._replace(micro_batch=micro_batch)
         return cost.replica_seconds(config, hardware, sequences), config
 
-    limit, best = min(largest.micro_batch, math.ceil(sequences / cost.updates)), timed(1)
+    limit, best = min(largest.micro_batch, cost.at_once(sequences)), timed(1)
     while best[1].micro_batch < limit:
         larger = timed(min(limit, 2 * best[1].micro_batch))
         if larger[0] > 0.998 * best[0]:  # a gain too small to measure is not worth the memory

@@ -82,7 +82,7 @@ class ColumnPool:
             allowed &= apart | (pairs.lefts[:, None] == pairs.rights)
         table = np.where(allowed, span if both_train else pairs.table, math.inf)
         if with_syncs and not both_train:
-            table = tables.syncs(pairs._replace(table=table), self.sets)
+            table = tables.syncs(pairs._replace(table=table), self.sets, most + space.evaluator.other_seconds)
             table[span + table > most] = math.inf
         return table
 

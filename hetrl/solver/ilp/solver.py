@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from hetrl.cost.floor import cannot_fit, floor_price, floor_seconds
-from hetrl.cost.residency import peaks
 from hetrl.cost.schedule import ancestors
 from hetrl.solver.budget import Budget
 from hetrl.solver.goal import TOLERANCE, Bound
@@ -212,7 +211,6 @@ class Prover:
             if self._is_feasible(solution):
                 self._least_scored = min(self._least_scored, self._goal.value(step))
             elif step.violation > self._violation:  # in any order
-                held = peaks(topology, step.layouts, step.offloaded).gpus
-                self._overfilled.add(int((held / topology.memory).argmax()))
+                self._overfilled.add(int((step.peaks.gpus / topology.memory).argmax()))
                 break
         self._scored.append(columns)

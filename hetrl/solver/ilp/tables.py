@@ -63,12 +63,12 @@ class ColumnTables:
         options, starts = np.concatenate(sets), _starts(sets)
         return OptionArrays._make(np.minimum.reduceat(field[options], starts) for field in self.options)
 
-    def syncs(self, pairs: Pairs, sets: Sequence[Ints]) -> Floats:
-        """The least sync between the options of each pair of sets that is not ruled out."""
+    def syncs(self, pairs: Pairs, sets: Sequence[Ints], horizon: float) -> Floats:
+        """The least exposed sync between each pair of sets, of those whose rest is within `horizon`."""
         trainer, user = pairs.left, pairs.right
         if (trainer, user) not in self._syncs:
             (trainer_ids, sources), (user_ids, users) = self._distinct(trainer), self._distinct(user)
-            unknown = np.full((len(sources), len(users)), math.nan)
+            unknown = np.full((len(sources), len(users), 2), math.nan)
             footprints = np.array([self.placements[column].footprint for column in sources], object)
             for number, column in enumerate(users):
                 if self.space.is_aligned(own := self.placements[column]):
@@ -77,7 +77,8 @@ class ColumnTables:
             self._syncs[trainer, user] = trainer_ids, user_ids, receivers, unknown
         trainer_ids, user_ids, receivers, known = self._syncs[trainer, user]
         table = np.full(pairs.table.shape, math.inf)
-        has_more = len(self.space.evaluator.weight_users[trainer]) > 1
+        evaluator = self.space.evaluator
+        ways, has_more = evaluator.transports_to(user).values(), len(evaluator.weight_users[trainer]) > 1
         for choice, allowed in zip(range(len(table)), np.isfinite(pairs.table), strict=True):
             if not (partners := [sets[place] for place in pairs.rights[allowed].tolist()]):
                 continue
@@ -85,10 +86,11 @@ class ColumnTables:
             for column in np.unique(self.column_of[sets[pairs.lefts[choice]]]).tolist():
                 self.space.budget.check()
                 own = known[trainer_ids[column]]
-                if len(new := np.unique(wanted[np.isnan(own[wanted])])):
+                if len(new := np.unique(wanted[np.isnan(own[wanted, 0])])):
                     some = Receivers._make(field[new] for field in receivers)
-                    own[new] = weight_sync_table(self.layouts[column][trainer], some, has_more)
-                least = np.minimum.reduceat(own[wanted], _starts(partners))
+                    own[new] = weight_sync_table(self.layouts[column][trainer], some, ways, has_more)
+                exposed = np.where(own[wanted, 1] <= horizon, own[wanted, 0], math.inf)
+                least = np.minimum.reduceat(exposed, _starts(partners))
                 table[choice, allowed] = np.minimum(table[choice, allowed], least)
         return table
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 
@@ -22,7 +23,6 @@ from hetrl.backends.torch.engine.batch import (
     save_batch,
     text_of,
 )
-from hetrl.backends.torch.engine.batch_partitioning import partition_batch
 from hetrl.backends.torch.engine.checkpoint import CheckpointWriter, make_durable
 from hetrl.backends.torch.engine.losses import actor_loss, check_rollout, critic_loss, rewards_of
 from hetrl.backends.torch.engine.model_runner import DTYPES, ModelRunner, score
@@ -145,13 +145,10 @@ class GpuWorker:
     def _rollout(self, prompts: Sequence[Prompt], number: int) -> None:
         job, workload = self.job, self.job.plan.workload
         repeated = [prompt for prompt in prompts for _ in range(workload.responses_per_prompt)]
-        lengths, episodes = [len(prompt.tokens) for prompt in repeated], {}
-        shares = partition_batch(
-            job.plan.tasks["rollout"].replicas, lengths, range(len(repeated)), workload.prompt.mean
-        )
-        own = {
-            i: repeated[i].tokens for i in shares[job.task_ranks["rollout"][self.world.rank].replica_index]
-        }
+        replica = job.task_ranks["rollout"][self.world.rank].replica_index
+        # A run of the batch, so that the responses to a prompt share its place in one cache.
+        ends = [0, *accumulate(own.sequences for own in job.plan.tasks["rollout"].replicas)]
+        own, episodes = {i: repeated[i].tokens for i in range(ends[replica], ends[replica + 1])}, {}
         generate = self.vllm.generate if self.vllm else partial(cpu_rollout.generate, self.runners["rollout"])
         for index, response, scores in generate(own, number):
             if not np.isfinite(scores).all():

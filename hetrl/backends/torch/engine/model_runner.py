@@ -100,7 +100,7 @@ class ModelRunner:
     def micro_batches(self, sequences: Sequence[Tokens], chosen: range) -> list[list[int]]:
         """This replica's micro-batches of the `chosen` sequences."""
         workload, replicas, lengths = self.job.plan.workload, self.plan.replicas, list(map(len, sequences))
-        parts = partition_batch(replicas, lengths, chosen, workload.prompt.mean + workload.response.mean)
+        parts = partition_batch(replicas, lengths, chosen, workload.mean_tokens)
         max_tokens = [self.job.max_tokens(self.task, replica) for replica in replicas]
         return micro_batches(replicas, parts, self.parallel.replica_index, lengths, max_tokens)
 

@@ -46,7 +46,7 @@ def best_server(
     ample = min(cost.model.context or UNSET_CONTEXT, 4 * cost.longest + 1024)
     found, context = [], None if cost.kind == "rollout" else ample
     for size in [pins["tensor"]] if "tensor" in pins else tensor_sizes(cost, len(ranks), group_size):
-        most = min(_MOST_SEQUENCES, math.ceil(cost.sequences / (len(ranks) // size)))
+        most = min(_MOST_SEQUENCES, cost.at_once(math.ceil(cost.sequences / (len(ranks) // size))))
         server = Server(size, 0.0, most, context=context)._replace(**pins)
         least = least_share(topology, cost, server, ranks)
         share = min(1.0, max(least, min(_MOST_SHARE, math.floor(100 * free) / 100)))

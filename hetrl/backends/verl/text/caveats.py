@@ -77,7 +77,7 @@ def surprises(settings: Settings, launch: Launch) -> Iterator[str]:
     checkpointing = f"{keys.MODEL}.enable_gradient_checkpointing"
     if launch.megatron and settings.peek(checkpointing) is True and not launch.roles["actor"].recompute:
         yield f"Megatron ignores {checkpointing}; it needs {keys.TRANSFORMER}.recompute_granularity=full."
-    key, longest = keys.CONTEXT_LENGTH, launch.workload.prompt.max + launch.workload.response.max
+    key, longest = keys.CONTEXT_LENGTH, launch.workload.longest_tokens
     if isinstance(context := settings.peek(key), int) and context < longest:
         yield f"{key}={context} cuts sequences short of their {longest} tokens: {_FASTER}"
     if config := settings.unread_config:

@@ -235,7 +235,7 @@ def check_context(settings: Settings, workload: Workload) -> None:
 
 
 def _check_rollout(settings: Settings, workload: Workload) -> None:
-    model, longest = workload.models["rollout"], workload.prompt.max + workload.response.max
+    model, longest = workload.models["rollout"], workload.longest_tokens
     extension = f"or extend it with +{keys.MODEL}.override_config.max_position_embeddings"
     if problem := _too_long(settings, keys.ROLLOUT, model):
         settings.notes.broken.append(f"{problem}, {extension}")

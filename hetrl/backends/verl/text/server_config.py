@@ -31,7 +31,7 @@ def read_rollout(settings: Settings, trainer_config: TrainerConfig, workload: Wo
         )
     context = _context(settings, section, read_context(settings, ACTOR_PATH, workload.actor))
     server = server._replace(
-        context=None if context == workload.prompt.max + workload.response.max else context,
+        context=None if context == workload.longest_tokens else context,
         weight_bits=_QUANTISED_BITS.get(kind),
     )
     return _with_experts_split(settings, section, server, workload.models["rollout"], pool)

@@ -51,7 +51,7 @@ def kv_cache_bytes(job: TrainingJob, parallel: ParallelState) -> list[int]:
     """For each of the replica's GPUs. When the cache is full vLLM preempts, so it never needs more."""
     tokens, cost = job.max_tokens("rollout", parallel.replica) + _SPARE_TOKENS, job.costs["rollout"]
     return [
-        math.ceil(tokens * stage.layers * cost.kv_bytes(len(stage.gpus)))
+        math.ceil(stage.layers * cost.cache_bytes(len(stage.gpus), tokens))
         for stage in parallel.replica.stages
         for _ in stage.gpus
     ]
