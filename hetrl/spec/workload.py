@@ -21,8 +21,6 @@ from hetrl.spec.engines import DEFAULT_ENGINE, Engine
 from hetrl.spec.fields import (
     FORMAT_VERSION,
     Flag,
-    Items,
-    Name,
     Table,
     Version,
     number,
@@ -187,7 +185,7 @@ class Workload(Spec):
     image_tokens: Annotated[float, number(0, MAX_TOKENS)] | None = None
     reward_seconds: Annotated[float, number(0, _MOST_SECONDS)] | None = None
     reward_tokens: _Lengths | None = None
-    unmodelled: Items[Name] | None = None  # what else the job does; each widens the likely error
+    unmodelled: _Names | None = None  # what else the job does; each widens the likely error
     constraints: Constraints | None = None
     training: Annotated[dict[str, Any], BeforeValidator(_read_training)] | None = None
 
