@@ -18,7 +18,7 @@ from hetrl.cost.fitted import FITTED, TABLE
 from hetrl.profiler.calibration import STEP
 from rows.calibrated import calibrated_errors
 from rows.fitting import Fit, Free, Point
-from rows.reading import Table, read_cases
+from rows.reading import MEMORY_TABLES, TABLES, Table, read_cases, read_pairs
 from rows.table import BUNDLED
 
 # A likely error is one that this share of held-out rows stay within.
@@ -39,12 +39,15 @@ def fitted(tables: Mapping[str, Table], without: str | None, rounds: int) -> Fit
 
 def errors_by_table(tables: Mapping[str, Table], found: Sequence[Point]) -> dict[str, list[float]]:
     cases = [(name, case) for name, table in tables.items() for case in table.cases]
-    errors: dict[str, list[float]] = {name: [] for name in (*tables, "whole_steps", "memory", "mixed")}
+    errors: dict[str, list[float]] = {name: [] for name in (*tables, *MEMORY_TABLES, "whole_steps", "mixed")}
     for index, kind, log_ratio in found:
         table, case = cases[index]
-        subsets = {"mixed": case.row.flag("mixed_gpus"), "whole_steps": case.scored == STEP}
+        subsets = {
+            "mixed": case.row.flag("mixed_gpus"),
+            "whole_steps": table == "rl_steps" and case.scored == STEP,
+        }
         scored = [table, *(name for name, belongs in subsets.items() if belongs)]
-        for name in {"scored": scored, "memory": ["memory"], "phase": []}[kind]:
+        for name in {"scored": scored, "memory": [TABLES[table].memory], "phase": []}[kind]:
             errors[name].append(abs(math.expm1(log_ratio)))
     return errors
 
@@ -92,7 +95,11 @@ def main() -> None:
     unseen = fit.held_out()
     print(held_out_line("with each source left out", tables, unseen))
     whole_steps = [case for case in tables["rl_steps"].cases if case.scored == STEP]
-    write(fit.constants, errors_by_table(tables, unseen) | {"calibrated": calibrated_errors(whole_steps)})
+    others = {"calibrated": calibrated_errors(whole_steps)}
+    for pair in read_pairs(options.data):
+        for name, gain in pair.predicted(fit.without.get(pair.sync.row.source, fit.constants)).items():
+            others.setdefault(name, []).append(abs(gain / pair.measured - 1))
+    write(fit.constants, errors_by_table(tables, unseen) | others)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,12 @@ HOST_COPY_EFFICIENCY = 0.4
 COPY_EFFICIENCY = 0.9
 # One hop inside a node: a small all-reduce takes 7 to 33 us on 2 to 8 GPUs (aiconfigurator).
 NODE_LATENCY_SECONDS = 2e-6
+# The most of those hops in a small all-reduce, which goes between nodes along a tree and not round a ring.
+MOST_NODE_HOPS = 8
 # One hop between nodes of a region. Assumed.
 REGION_LATENCY_SECONDS = 25e-6
+# The same between NICs that are fast enough to be taken for RDMA: a tree's hop in NCCL's own tuning model.
+RDMA_LATENCY_SECONDS, RDMA_GBPS = 5e-6, 200
 # Parameters that Adam updates in a second on the host cores beside one GPU. Assumed.
 HOST_ADAM_PARAMETERS_PER_SECOND = 0.3e9
 # The error that is added for each way in which a plan is unlike every measurement. Assumed.

@@ -13,7 +13,7 @@ from itertools import product
 
 import numpy as np
 
-from hetrl.cost.constants import NODE_LATENCY_SECONDS
+from hetrl.cost.constants import MOST_NODE_HOPS, NODE_LATENCY_SECONDS
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.hardware import Channel, stage_hardware
 from hetrl.cost.parallel import ParallelConfig
@@ -96,7 +96,7 @@ def _longest_response_seconds(cost: RolloutCost, counts: Mapping[GpuClass, int])
     """Its tokens come one after another, each through every layer, on the quickest stage that there is."""
     layers, heads = [], []
     for size in cost.tp_sizes(sum(counts.values())):
-        ring = Channel(math.inf, size * NODE_LATENCY_SECONDS)
+        ring = Channel(math.inf, min(size, MOST_NODE_HOPS) * NODE_LATENCY_SECONDS)
         for gpu_class, experts in product(counts, {1, cost.model.experts or 1}):
             hardware = (stage_hardware((gpu_class.device,), ring, ring, ring._replace(latency=0.0)),)
             configs = (ParallelConfig((size,), (n,), expert_parallel=experts) for n in (0, 1))

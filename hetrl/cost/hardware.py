@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hetrl.cost.caching import cached
+from hetrl.cost.constants import MOST_NODE_HOPS, NODE_LATENCY_SECONDS
 from hetrl.cost.device import Device
 from hetrl.cost.parallel import next_in_group, rank_table
 from hetrl.cost.topology import Floats, Ints, Topology
@@ -28,7 +30,7 @@ class StageHardware:
 
     devices: tuple[Device, ...]  # the smallest sets the memory
     slowest: Device  # the lowest of each of their rates
-    tensor: Channel  # round its own GPUs
+    tensor: Channel  # through its own GPUs
     hop: Channel  # to the next stage, and from the last to the first
     shard: Channel  # round the replicas that it runs in lockstep with
 
@@ -52,7 +54,7 @@ def find_hardware(topology: Topology, gpus: Ints, stage_sizes: tuple[int, ...], 
     )
     rates, latencies = topology.channels(nodes[None], peers)
     tensor, hop, shard = np.minimum.reduceat(rates.min(axis=1), ranks.starts, axis=1).tolist()
-    tensor_latency: Floats = np.add.reduceat(latencies[0], ranks.starts, axis=1).max(axis=0)
+    tensor_latency = _tree_latency(latencies[0], nodes != peers[0], ranks.starts, stage_sizes)
     ring_latency = latencies[2].reshape(-1, lockstep, gpus.shape[1]).sum(axis=1).max(axis=0)
     hop_latency, shard_latency = np.maximum.reduceat(
         [latencies[1].max(axis=0), ring_latency], ranks.starts, axis=1
@@ -71,3 +73,13 @@ def find_hardware(topology: Topology, gpus: Ints, stage_sizes: tuple[int, ...], 
         )
         for stage, (start, size) in enumerate(zip(ranks.starts.tolist(), stage_sizes, strict=True))
     )
+
+
+def _tree_latency(hops: Floats, remote: NDArray[np.bool], starts: Ints, sizes: tuple[int, ...]) -> Floats:
+    """Of each stage, one way through its GPUs: inside a node, and then along a tree of its nodes."""
+    local = NODE_LATENCY_SECONDS * np.minimum(sizes, MOST_NODE_HOPS)
+    if not remote.any():
+        return local
+    depth = np.log2(np.maximum(1, np.add.reduceat(remote, starts, axis=1, dtype=np.intp)))
+    found: Floats = local + (depth * np.maximum.reduceat(hops, starts, axis=1)).max(axis=0)
+    return found

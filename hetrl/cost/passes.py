@@ -92,7 +92,9 @@ class ForwardCost(TaskCost):
             seconds[-1] += self.software.stage_launches * times.launch
             if len(seconds) == 1:
                 seconds[0] += products * tokens / self.tokens * self.encoder_flops * times.flop
-        seconds[-1] += (products - config.recompute) * (tokens * times.head + times.head_read)
+        # A fused head keeps no logits, and so works them out again for the backward pass.
+        heads = products - config.recompute + (bool(self.fused_logits) and self.kind == "train")
+        seconds[-1] += heads * (tokens * times.head + times.head_read)
         return seconds
 
     def _gather_seconds(self, config: ParallelConfig, stage: StageHardware, part: float) -> float:

@@ -56,6 +56,7 @@ class Topology:
         self.region_nodes = np.eye(len(self.regions))[:, self.region_of]
         self.bus_rate = np.array([gpu_link_gbyte_s(m, fitted) * 1e9 for m in self.machines])
         self.nic_rate = np.array([payload_rate(nic_gbps(m)) for m in self.machines])
+        self._has_rdma = self.nic_rate >= payload_rate(constants.RDMA_GBPS)
         self._flow_rate = np.minimum(self.nic_rate, self.bus_rate)
         self.host_memory = np.array([host_memory_gib(m) * GIB for m in self.machines])
 
@@ -104,9 +105,11 @@ class Topology:
         # A GPU feeds the network no faster than it feeds its neighbours.
         nic = np.minimum(self._flow_rate[senders], self._flow_rate[receivers])
         local = senders == receivers
+        direct = self._has_rdma[senders] & self._has_rdma[receivers] & (regions[0] == regions[1])
+        latency = np.where(direct, constants.RDMA_LATENCY_SECONDS, self.route_latency[regions])
         return (
             np.where(local, self.bus_rate[senders], np.minimum(nic, self.route_rate[regions])),
-            np.where(local, constants.NODE_LATENCY_SECONDS, self.route_latency[regions]),
+            np.where(local, constants.NODE_LATENCY_SECONDS, latency),
         )
 
     def _worst_route(self, sources: tuple[int, ...], readers: tuple[int, ...]) -> tuple[float, float]:

@@ -110,6 +110,8 @@ def _seconds(
     if transport.changed is not None:  # the trainer reads its last weights from the host, and writes the new
         local += 2 * float((trainer.gpu_bytes.weights / topology.host_rate).max())
         local += transport.changed * cost.model.parameters * constants["delta_change_seconds"]
+    elif not cost.software.native:  # other engines make each tensor whole on every GPU
+        local += share * float(layer_bytes(cost).sum()) / (1e9 * constants["weight_gather_gbyte_s"])
     local *= (corrections and corrections.weight_move) or 1.0
 
     held, sizes = np.minimum(trainer.weight_copies, 1), share * layer_bytes(cost)

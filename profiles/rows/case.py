@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,13 @@ from rows.layouts import Json, live_sequences
 from rows.table import Row
 
 
+class Peak(NamedTuple):
+    """Of the trainer's fullest GPU, as measured."""
+
+    gib: float
+    by_allocator: bool  # whose figure leaves the runtime's reserve out
+
+
 @dataclass(frozen=True)
 class Case:
     row: Row
@@ -30,6 +38,7 @@ class Case:
     scored: Timer
     seconds: float  # measured, of `scored`
     timers: Mapping[Timer, float] = field(default_factory=dict)  # all that was measured, if there is more
+    peak: Peak | None = None
 
     def steps(self, constants: Constants = FITTED, cluster: Cluster | None = None) -> list[EvaluatedPlan]:
         first = self.plans[0]
@@ -37,12 +46,11 @@ class Case:
         return [evaluate_tasks(evaluator, plan.tasks) for plan in self.plans]
 
     def peak_gib(self, steps: Sequence[EvaluatedPlan]) -> float:
-        """Of the trainer's fullest GPU. An allocator's own figure leaves the runtime's reserve out."""
         found = []
         for step in steps:
             trainer = step.layouts["actor_train"]
             gpus = peaks(trainer.topology, {"actor_train": trainer}, ()).gpus
-            unseen = trainer.topology.reserve if "allocator" in self.row["memory_kind"] else 0.0
+            unseen = trainer.topology.reserve if self.peak and self.peak.by_allocator else 0.0
             found.append(float(np.max(gpus - unseen)) / GIB)
         return fmean(found)
 

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from hetrl.catalog.gpus import find_gpu
+from hetrl.cost.constants import FABRIC_EFFICIENCY
 from rows.table import BUNDLED, Row, read_table
 
 # Where a source does not state its network: one NIC a GPU, as in the vendor's own servers of that generation.
 _NIC_GBPS_A_GPU = {"volta": 100, "turing": 100, "ampere": 200}
 _RECENT_NIC_GBPS_A_GPU = 400
+_BARE_NAMES = {"H100": "H100-SXM", "A100": "A100-SXM-80GB", "H20": "H20-96GB"}
 
 
 class Facts:
@@ -42,12 +44,18 @@ class Facts:
             keys["moe_intermediate_size"] = row.count("expert_ffn_size")
         return keys
 
+    def gpu(self, name: str) -> str:
+        """A bare name is the SXM part."""
+        return _BARE_NAMES.get(name) or find_gpu(name).name
+
     def nic_gbps(self, row: Row, gpu: str, gpus: int) -> float:
         """As the row states it, or as its source measured it, or else as is usual."""
         for stated in filter(None, row["inter_node_gbit_s"].split(";")):
             figure, _, applies_to = stated.strip().partition(" (")
             if gpu.startswith(applies_to.partition(" ")[0]):
                 return Row({"inter_node_gbit_s": figure}).needed("inter_node_gbit_s")
+        if "NVL72" in row["gpu_stated"]:  # a rack whose nodes are joined by NVLink
+            return 8 * gpus * FABRIC_EFFICIENCY * find_gpu(gpu).link_gbyte_s
         measured = [
             8 * link.needed("peak_gbyte_s")
             for link in self._links

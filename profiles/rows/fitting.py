@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,8 +44,8 @@ def points(cases: Sequence[Case], constants: Constants) -> list[Point]:
     for index, case in enumerate(cases):
         steps = case.steps(constants)
         found.append(Point(index, "scored", math.log(mean_seconds(steps, case.scored) / case.seconds)))
-        if gib := case.row.number("peak_memory_gib"):
-            found.append(Point(index, "memory", math.log(case.peak_gib(steps) / gib)))
+        if case.peak:
+            found.append(Point(index, "memory", math.log(case.peak_gib(steps) / case.peak.gib)))
         for timer, seconds in case.timers.items():
             if timer != case.scored and (predicted := mean_seconds(steps, timer)):
                 found.append(Point(index, "phase", math.log(predicted / seconds)))
@@ -76,19 +77,25 @@ class Fit:
     def constants(self) -> Constants:
         return self._constants(self._logs)
 
-    def held_out(self) -> list[Point]:
-        """Each case predicted by a fit to the other sources. The fits reuse the slopes of the whole one."""
-        found = []
-        whole = self._residuals(self._logs)
-        for source in dict.fromkeys(self._sources):
+    @cached_property
+    def without(self) -> dict[str, Constants]:
+        """For each source, a fit to the others. The fits reuse the slopes of the whole one."""
+        found, whole = {}, self._residuals(self._logs)
+        for source in dict.fromkeys(self._sources.tolist()):
             kept = self._sources != source
             logs = self._solve(self._logs, whole, kept, 3 * _LONGEST_STEP)
             for reach in (_LONGEST_STEP, _LONGEST_STEP / 2):
                 logs = self._solve(logs, self._residuals(logs), kept, reach)
-            own = [index for index, case in enumerate(self.cases) if case.row.source == source]
-            unseen = points([self.cases[index] for index in own], self._constants(logs))
-            found += [point._replace(case=own[point.case]) for point in unseen]
+            found[source] = self._constants(logs)
         return found
+
+    def held_out(self) -> list[Point]:
+        """Each case predicted by a fit to the other sources."""
+        return [
+            point._replace(case=index)
+            for index, case in enumerate(self.cases)
+            for point in points([case], self.without[case.row.source])
+        ]
 
     def _constants(self, logs: Floats) -> Constants:
         return {**self._start, **dict(zip(self._free, np.exp(logs).tolist(), strict=True))}

@@ -1,11 +1,9 @@
 """A run of a generation engine, as the `rollout` of a step."""
 
-from hetrl.cost.software import Software
-from hetrl.spec.load import load_workload
-from rows import engines
 from rows.case import Case, completed
 from rows.facts import Facts
-from rows.layouts import SPARE, bare_workload, cluster, replicas, task
+from rows.frameworks import GENERATORS, named
+from rows.layouts import SPARE, bare_workload, cluster, offline_workload, replicas, task
 from rows.table import Row
 
 # The default share of a GPU that vLLM takes, and of its free memory that TensorRT-LLM does.
@@ -17,13 +15,13 @@ def generation_case(row: Row, facts: Facts) -> Case:
     concurrency = row.count("concurrency", 0)
     sequences, width = concurrency or row.count("requests"), row.count("tp", 1)
     workload = bare_workload(row, facts, sequences, row.count("input_tokens"), row.count("output_tokens"))
-    layers = [load_workload(workload).models["rollout"].layers]
+    layers = [offline_workload(workload).models["rollout"].layers]
     nodes, gpus = cluster(row, facts, [row["gpu_match"]] * width, width)
     tasks = {
         "rollout": task(replicas(gpus, width, layers, sequences), offload=False),
         "actor_train": task(replicas([SPARE], 1, layers, sequences)),
     }
-    software = Software(generator=engines.generator(row["engine"]))
+    software = named(GENERATORS, row["engine"])
     plan = completed({"cluster": nodes, "workload": workload, "tasks": tasks}, software, MEMORY_SHARE)
     return Case(row, software, [plan], ("rollout",), _seconds(row, sequences))
 

@@ -6,14 +6,16 @@ from typing import Any
 from hetrl.completion import TypedTask
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.parallel import split_evenly
+from hetrl.spec.load import load_workload
 from hetrl.spec.plan import TaskPlan
+from hetrl.spec.workload import Workload
 from rows.facts import Facts
 from rows.table import Row, SkipError
 
 Json = dict[str, Any]
 
 # No source states its hosts' memory, and every run had enough.
-_HOST_GIB = 16384
+HOST_GIB = 16384
 # A plan needs both rollout and training. Where a row measures one, the other runs here, out of its way.
 SPARE = "spare:0"
 _SPARE_TYPE = {"tflops": 1000, "memory_gib": 10**6, "memory_gbyte_s": 1000}
@@ -30,8 +32,20 @@ def bare_workload(row: Row, facts: Facts, sequences: int, prompt: int, response:
         "responses_per_prompt": 1,
         "prompt_tokens": prompt,
         "response_tokens": response,
-        "precision": row["precision"] or "bf16",
-    }
+    } | precision(row)
+
+
+def offline_workload(typed: Json) -> Workload:
+    """A model that neither the tables nor the catalog has is not looked for on the hub."""
+    return load_workload(typed, allow_files=False)
+
+
+def precision(row: Row) -> Json:
+    return (
+        {"rollout_precision": "fp8"}
+        if row["precision"] == "fp8"
+        else {"precision": row["precision"] or "bf16"}
+    )
 
 
 def cluster(row: Row, facts: Facts, ranks: Sequence[str], per_node: int) -> tuple[Json, list[str]]:
@@ -41,7 +55,7 @@ def cluster(row: Row, facts: Facts, ranks: Sequence[str], per_node: int) -> tupl
         gpus = list(ranks[start : start + per_node])
         nic_gbps = facts.nic_gbps(row, gpus[0], per_node)
         nodes.append(
-            {"name": f"n{len(nodes)}", "gpu": gpus, "nic_gbps": nic_gbps, "host_memory_gib": _HOST_GIB}
+            {"name": f"n{len(nodes)}", "gpu": gpus, "nic_gbps": nic_gbps, "host_memory_gib": HOST_GIB}
         )
     names = [f"n{rank // per_node}:{rank % per_node}" for rank in range(len(ranks))]
     spare = {"name": "spare", "gpu": "spare", "gpus": 1}

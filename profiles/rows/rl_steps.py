@@ -1,17 +1,19 @@
 """A step of an RL framework."""
 
 import math
-import re
 
+from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.parallel import split_evenly
+from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.cost.software import MEGATRON, Software
 from hetrl.profiler.calibration import STEP, Timer
-from hetrl.spec.load import load_workload
+from hetrl.spec.plan import Plan
 from hetrl.spec.workload import KINDS, Task, Workload
-from rows import engines
 from rows.case import Case, completed
 from rows.facts import Facts
-from rows.layouts import Json, cluster, replicas, task
+from rows.frameworks import FRAMEWORKS, TRAINERS, Framework, named
+from rows.generation import MEMORY_SHARE
+from rows.layouts import Json, cluster, offline_workload, precision, replicas, task
 from rows.table import Row, SkipError
 
 _TIMERS: dict[str, Timer] = {
@@ -31,34 +33,31 @@ _LONGEST_OVER_MEAN = 4
 _MEMORY_SHARE = 0.6
 
 
-def rl_case(row: Row, facts: Facts) -> Case:
+def early_rl_case(row: Row, facts: Facts) -> Case:
+    return rl_case(row, facts, early=True)
+
+
+def rl_case(row: Row, facts: Facts, early: bool = False) -> Case:
+    """An `early` row has the software of 2025, and if it is of DAPO, it is taken to filter its samples."""
     pipelined = row.count("train_tp", 1) * row.count("train_pp", 1) > 1
-    software = Software(
-        engines.trainer(row["train_engine"] or ("Megatron" if pipelined else "")),
+    framework = named(FRAMEWORKS, row["framework"])
+    software = framework.software._replace(
+        trainer=named(TRAINERS, row["train_engine"] or ("Megatron" if pipelined else "FSDP")),
         cuda_graphs=row.flag("gen_cuda_graphs") is not False,
         pads=row.flag("padding_removed") is False,
-        driver=True,
+        early_rocm=early,
+        generator="vllm_in_rl_2025" if early else "vllm_in_rl",
     )
-    typed = _workload(row, facts, software)
-    workload = load_workload(typed)
-    nodes, gpus = cluster(
-        row, facts, [row["gpu_match"]] * row.count("gpu_count"), row.count("gpus_per_node", 8)
-    )
-    apart = row.count("rollout_gpus", 0) % len(gpus)
-    rollout = replicas(
-        gpus[-apart:], row.count("gen_tp", 1), [workload.models["rollout"].layers], workload.sequences
-    )
-    tasks: dict[Task, Json] = {
-        name: _pass(row, name, workload, gpus[: len(gpus) - apart], software)
-        for name in workload.models
-        if name != "rollout"
-    }
-    tasks["rollout"] = task(rollout, offload=not apart)
-    share = row.number("gen_memory_fraction") or _MEMORY_SHARE
-    plan = completed({"cluster": nodes, "workload": typed, "tasks": tasks}, software, share)
+    typed = _workload(row, facts, software) | _schedule(row, framework) | precision(row)
+    workload = offline_workload(typed)
+    # The run did fit. Where it would not with the engine's defaults, it must have saved more memory.
+    for lean in range(3):
+        plan = _plan(row, facts, typed, software, lean)
+        if evaluate_tasks(Evaluator(plan.cluster, workload, software), plan.tasks).fits != "no":
+            break
 
     timers = _timers(row, workload)
-    filters = re.search(r"filter (samples|them)", row["note"])
+    filters = row.flag("filters_samples") if row["filters_samples"] else early and row["algorithm"] == "DAPO"
     if row["step_s"] and not filters:
         return Case(row, software, [plan], STEP, row.needed("step_s"), timers | {STEP: row.needed("step_s")})
     if filters:  # it generated more than it trained on, by an unknown amount
@@ -72,11 +71,39 @@ def rl_case(row: Row, facts: Facts) -> Case:
     return Case(row, software, [plan], sum(timers, ()), sum(timers.values()), timers)
 
 
+def _plan(row: Row, facts: Facts, typed: Json, software: Software, lean: int) -> Plan:
+    workload, count = offline_workload(typed), row.count("gpu_count")
+    nodes, gpus = cluster(row, facts, [row["gpu_match"]] * count, row.count("gpus_per_node", 8))
+    apart, layers = row.count("rollout_gpus", 0) % count, [workload.models["rollout"].layers]
+    tasks: dict[Task, Json] = {
+        name: _pass(row, name, workload, gpus[: count - apart], software, lean)
+        for name in workload.models
+        if name != "rollout"
+    }
+    rollout = replicas(gpus[-apart:], row.count("gen_tp", 1), layers, workload.sequences)
+    tasks["rollout"] = task(rollout, offload=not apart, weight_sync="full")
+    share = row.number("gen_memory_fraction") or (MEMORY_SHARE if apart else _MEMORY_SHARE)
+    return completed({"cluster": nodes, "workload": typed, "tasks": tasks}, software, share)
+
+
+def _schedule(row: Row, framework: Framework) -> Json:
+    if "async" not in row["schedule"]:
+        return {}
+    stale, streams = row.number("staleness"), row["schedule"] == "fully-async"
+    steps = framework.staleness if stale is None else math.ceil(stale)
+    if streams and framework.stale_batches and stale:
+        steps += 1
+    found: Json = {"mode": "async", "max_staleness": steps} if steps else {}
+    return found | (
+        {"old_logprobs": "rollout"} if streams and not framework.recomputes_when_streaming else {}
+    )
+
+
 def _workload(row: Row, facts: Facts, software: Software) -> Json:
     sequences = row.count("sequences_per_step", 0) or row.count("prompts_per_step") * row.count(
         "samples_per_prompt"
     )
-    prompt, response = _means(row)
+    group, (prompt, response) = math.gcd(sequences, row.count("samples_per_prompt", 1)), _means(row)
     longest_prompt = row.number("prompt_tokens_cap") or prompt
     whole_cap = row.number("sequence_tokens_cap")
     cap = row.number("response_tokens_cap") or (
@@ -86,13 +113,13 @@ def _workload(row: Row, facts: Facts, software: Software) -> Json:
     has_reference = row.flag("has_reference") or row["reference_s"] or row["logprob_plus_reference_s"]
     return {
         "algorithm": "ppo" if row["critic_model"] else "grpo",
-        "mode": "async" if "async" in row["schedule"] else "sync",
         "engine": "verl-megatron" if software.trainer == MEGATRON else "verl-fsdp",
         "actor": facts.model(row["model"]),
         "critic": facts.model(row["critic_model"]) if row["critic_model"] else None,
         "reference": facts.model(row["model"]) if has_reference else "none",
-        "prompts_per_step": sequences,
-        "responses_per_prompt": 1,
+        "lora": {"rank": rank} if (rank := row.count("lora_rank", 0)) else None,
+        "prompts_per_step": sequences // group,
+        "responses_per_prompt": group,
         "updates_per_step": math.ceil(sequences / row.count("minibatch_sequences", sequences)),
         "prompt_tokens": {"mean": prompt, "max": math.ceil(max(prompt, longest_prompt))},
         "response_tokens": {"mean": response, "max": math.ceil(max(response, longest))},
@@ -108,33 +135,40 @@ def _means(row: Row) -> tuple[float, float]:
     return prompt, whole - prompt
 
 
-def _pass(row: Row, name: Task, workload: Workload, gpus: list[str], software: Software) -> Json:
-    """A forward or training task, laid out as the trainer is."""
+def _pass(row: Row, name: Task, workload: Workload, gpus: list[str], software: Software, lean: int) -> Json:
+    """A forward or training task, laid out as the trainer is.
+
+    With `lean` at 1 the choices that are not stated are left open, and at 2 the host may run the optimizer.
+    """
     trains, sequence_parallel = KINDS[name] == "train", row.count("train_cp", 1)
     width = row.count("train_tp", 1) * sequence_parallel
     layers = split_evenly(workload.models[name].layers, row.count("train_pp", 1))
     # With no stated size, the least budget of tokens that the frameworks accept: a longest sequence a GPU.
     longest, mean = workload.longest_tokens, workload.mean_tokens
     micro_batch = row.count("micro_batch_sequences", round(sequence_parallel * longest / mean))
-    found = replicas(gpus, width, layers, workload.sequences, micro_batch=micro_batch)
+    is_open = lean and not row["micro_batch_sequences"]
+    found = replicas(gpus, width, layers, workload.sequences, micro_batch=None if is_open else micro_batch)
     expert_parallel = math.gcd(row.count("train_ep", 1), len(found))
     group = max(1, row.count("fsdp_group_gpus", len(gpus)) // width)
     # Where it is not stated, the engine's default.
     recompute = row.flag("recompute") or (not row["recompute"] and software.trainer != MEGATRON)
     for index, replica in enumerate(found):
-        replica["recompute"] = trains and recompute
+        replica["recompute"] = None if trains and lean and not row["recompute"] else trains and recompute
         if software.trainer != MEGATRON and expert_parallel == 1:
             replica |= {"sharding": "full", "shard_group": index // group}
         else:
             replica["sharding"] = "optimizer" if trains else "none"
     offload = row.flag("actor_offload") if trains else None
-    return task(found, offload=offload, sequence_parallel=sequence_parallel, expert_parallel=expert_parallel)
+    sizes = {"sequence_parallel": sequence_parallel, "expert_parallel": expert_parallel}
+    return task(found, offload=offload, optimizer_on_cpu=None if lean > 1 else False, **sizes)
 
 
 def _timers(row: Row, workload: Workload) -> dict[Timer, float]:
     timers = {timer: seconds for column, timer in _TIMERS.items() if (seconds := row.number(column))}
     if ("rollout",) not in timers and (seconds := row.number("rollout_phase_s")):
         timers["rollout",] = seconds - timers.get(("weight_move",), 0)
+    if row["schedule"] not in ("sync", "async-1-step"):  # where a response's time is not a phase of the step
+        timers.pop(("rollout",), None)
     if ("actor_logprob",) in timers or ("reference",) in timers:
         timers.pop(("actor_logprob", "reference"), None)
     return {

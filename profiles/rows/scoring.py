@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from hetrl.profiler.calibration import STEP
 from rows.calibrated import calibrated_errors
 from rows.case import mean_seconds
-from rows.reading import Table
+from rows.gains import GAINS, Pair
+from rows.reading import MEMORY_TABLES, TABLES, Table
+
+_CALIBRATED = ("training", "generation", "rl_steps")
 
 
 class Scored(NamedTuple):
@@ -32,22 +35,40 @@ def score(tables: Mapping[str, Table]) -> list[Scored]:
             fits = min(steps, key=lambda step: step.utilization).fits
             seconds = mean_seconds(steps, case.scored)
             found.append(Scored(name, case.row["id"], f"{what} seconds", seconds, case.seconds, fits))
-            if gib := case.row.number("peak_memory_gib"):
-                found.append(Scored("memory", case.row["id"], "peak GiB", case.peak_gib(steps), gib, fits))
+            if case.peak:
+                sizes = case.peak_gib(steps), case.peak.gib
+                found.append(Scored(TABLES[name].memory, case.row["id"], "peak GiB", *sizes, fits))
     return found
 
 
-def report(tables: Mapping[str, Table]) -> dict[str, Any]:
+def report(tables: Mapping[str, Table], pairs: Sequence[Pair]) -> dict[str, Any]:
     scored = score(tables)
     skipped = [(name, row, reason) for name, table in tables.items() for row, reason in table.skipped]
-    skipped += [("memory", row, reason) for _, row, reason in skipped if row["peak_memory_gib"]]
+    peaks = (own for own in skipped if own[1]["peak_memory_gib"] or own[1]["peak_gib"])
+    skipped += [(TABLES[name].memory, row, reason) for name, row, reason in peaks]
     summary: dict[str, Any] = {}
-    for name in (*tables, "memory"):
+    for name in (*tables, *MEMORY_TABLES):
         errors, left_out = [s.error for s in scored if s.table == name], sum(s[0] == name for s in skipped)
         summary[name] = {"rows": len(errors) + left_out, "skipped": left_out, **_averages(errors)}
-    whole = [s.error for s in scored if s.of == "step seconds"]
+    whole = [s.error for s in scored if (s.table, s.of) == ("rl_steps", "step seconds")]
+    summary["rl_steps_2026"]["not_fitting"] = sum(
+        s.table == "rl_steps_2026" and s.fits == "no" for s in scored
+    )
+    gains = [
+        Scored(name, pair.other.row["id"], "gain", gain, pair.measured, "")
+        for pair in pairs
+        for name, gain in pair.predicted().items()
+    ]
+    for name in GAINS:
+        summary[name] = {
+            "rows": len(pairs),
+            "skipped": 0,
+            **_averages([s.error for s in gains if s.table == name]),
+        }
     summary["rl_steps"]["whole_steps"] = {"rows": len(whole), **_averages(whole)}
-    calibrated = {name: calibrated_errors(table.cases) for name, table in tables.items()}
+    calibrated = {
+        name: calibrated_errors(table.cases) for name, table in tables.items() if name in _CALIBRATED
+    }
     calibrated["all"] = [error for errors in calibrated.values() for error in errors]
     return summary | {
         "mixed_rank_correlation": _rank_correlation([s for s in scored if s.id.startswith("amp-mixed")]),
@@ -56,7 +77,7 @@ def report(tables: Mapping[str, Table]) -> dict[str, Any]:
             name: {"pairs": len(errors), **_averages(errors)} for name, errors in calibrated.items()
         },
         "skipped_rows": [{"table": name, "id": row["id"], "reason": reason} for name, row, reason in skipped],
-        "scored_rows": [s._asdict() | {"error": s.error} for s in scored],
+        "scored_rows": [s._asdict() | {"error": s.error} for s in (*scored, *gains)],
     }
 
 

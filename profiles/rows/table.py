@@ -2,8 +2,9 @@
 
 import csv
 import math
-from collections.abc import Mapping
 from pathlib import Path
+
+from rows.frameworks import FRAMEWORKS, named
 
 BUNDLED = Path(__file__).resolve().parent.parent / "measured"
 
@@ -13,7 +14,7 @@ class SkipError(Exception):
 
 
 class Row:
-    def __init__(self, cells: Mapping[str, str]) -> None:
+    def __init__(self, cells: dict[str, str]) -> None:
         self.cells = cells
 
     def __getitem__(self, column: str) -> str:
@@ -46,6 +47,8 @@ class Row:
     @property
     def source(self) -> str:
         """A repository at a commit, or a page. Its rows share a cluster and software."""
+        if family := named(FRAMEWORKS, self["framework"]).family:
+            return family
         cell = self["source"].split(";")[0]
         return cell if "://" in cell else cell.partition(":")[0]
 

@@ -1,12 +1,11 @@
 """A training iteration, as the `actor_train` of a step with one update."""
 
 from hetrl.cost.parallel import split_evenly
-from hetrl.cost.software import Software
-from hetrl.spec.load import load_workload
-from rows import engines
-from rows.case import Case, completed
+from hetrl.cost.software import TRANSFORMERS, Software
+from rows.case import Case, Peak, completed
 from rows.facts import Facts
-from rows.layouts import SPARE, bare_workload, cluster, replicas, task
+from rows.frameworks import TRAINERS, named
+from rows.layouts import SPARE, bare_workload, cluster, offline_workload, replicas, task
 from rows.table import Row, SkipError
 
 # A plan recomputes all layers or none, so selective recomputation is taken as midway between the two.
@@ -16,9 +15,10 @@ _RECOMPUTE: dict[str, list[bool | None]] = {"none": [False], "full": [True], "se
 def training_case(row: Row, facts: Facts) -> Case:
     sequences, width, depth = row.count("global_batch_sequences"), row.count("tp", 1), row.count("pp", 1)
     workload = bare_workload(row, facts, sequences, 1, row.count("sequence_tokens") - 1)
-    total = load_workload(workload).models["actor_train"].layers
+    total = offline_workload(workload).models["actor_train"].layers
     nodes, gpus = cluster(row, facts, _ranks(row, width), row.count("gpus_per_node", 8))
-    software = Software(engines.trainer(row["engine"], row["note"]))
+    stack = TRANSFORMERS if row.flag("compiled") is False else named(TRAINERS, row["engine"])
+    software = Software(stack._replace(overlaps_exchange=True) if row.flag("tp_overlap") else stack)
     unstated = "optimizer" if "Megatron" in row["engine"] else None  # which never shards weights
     plans = []
     for recompute in _RECOMPUTE.get(row["recompute"], [None]):
@@ -34,7 +34,9 @@ def training_case(row: Row, facts: Facts) -> Case:
             ),
         }
         plans.append(completed({"cluster": nodes, "workload": workload, "tasks": tasks}, software))
-    return Case(row, software, plans, ("actor_train",), row.needed("iteration_s", "derived_iteration_s"))
+    seconds, gib = row.needed("iteration_s", "derived_iteration_s"), row.number("peak_memory_gib")
+    peak = Peak(gib, "allocator" in row["memory_kind"]) if gib else None
+    return Case(row, software, plans, ("actor_train",), seconds, peak=peak)
 
 
 def _ranks(row: Row, width: int) -> list[str]:
