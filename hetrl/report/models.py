@@ -13,6 +13,7 @@ from hetrl.spec.model_source import load_model
 _FIGURES = {
     "parameters": "Parameters",
     "active_parameters": "Active for a token",
+    "encoder_parameters": "In its encoders",
     "layers": "Layers",
     "hidden": "Hidden size",
     "heads": "Attention heads",
@@ -22,6 +23,7 @@ _FIGURES = {
     "vocab": "Vocabulary",
     "context": "Context in tokens",
     "kv_bytes_per_token": "KV bytes a token",
+    "state_bytes_per_sequence": "State bytes a sequence",
 }
 
 
@@ -32,6 +34,7 @@ def model_facts(source: str | Mapping[str, Any]) -> dict[str, Any]:
     return {
         "name": entry.name if entry else model.name,
         **{key: getattr(model, key) for key in _FIGURES},
+        "unmodelled": list(model.unmodelled),
         "source": entry.source if entry else "its config.json",
     }
 
@@ -43,9 +46,11 @@ def catalog_facts() -> list[dict[str, Any]]:
 def model_view(facts: Mapping[str, Any]) -> Group:
     table = grid(Column(), Column(justify="right"))
     for key, label in _FIGURES.items():
-        if facts["experts"] or key not in ("experts", "active_parameters"):
+        if facts["experts" if key == "active_parameters" else key] != 0:
             table.add_row(line(label), line("unknown" if facts[key] is None else f"{facts[key]:,}", "cyan"))
-    return Group(paragraph(facts["name"], "bold"), table, paragraph(f"Source: {facts['source']}", "dim"))
+    notes = [paragraph(f"Counted roughly or not at all: {part}", "yellow") for part in facts["unmodelled"]]
+    source = paragraph(f"Source: {facts['source']}", "dim")
+    return Group(paragraph(facts["name"], "bold"), table, *notes, source)
 
 
 def model_list(models: Iterable[Mapping[str, Any]]) -> Table:

@@ -47,10 +47,12 @@ class Attention(Mixer):
     latent: int = 0  # the width of the one compressed vector that is cached in place of keys and values
     window: int | None = None
     qk_norm: bool = False
+    output_gate: bool = False
 
     @property
     def width(self) -> int:
-        return (self.heads + self.kv_heads) * (self.head_dim + self.value_dim)
+        gate = self.output_gate * self.heads * self.value_dim
+        return (self.heads + self.kv_heads) * (self.head_dim + self.value_dim) + gate
 
     def flops(self, context: float) -> float:
         return 2 * self.heads * (self.head_dim + self.value_dim) * self.kept_tokens(context)
@@ -65,6 +67,97 @@ class Attention(Mixer):
 
     def kept_tokens(self, context: float) -> float:
         return min(context, self.window or context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedCacheAttention(Attention):
+    """Reads the keys and values of an earlier layer, and makes none."""
+
+    @property
+    def width(self) -> int:
+        return self.heads * (self.head_dim + self.value_dim)
+
+    def cached_values(self, tp_size: int = 1) -> float:
+        return 0.0
+
+    def read_values(self, context: float, tp_size: int) -> float:
+        return self.kept_tokens(context) * super().cached_values(tp_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention(Attention):
+    """Attends to the `top_k` entries of a latent cache that an indexer scores highest."""
+
+    top_k: int | None  # None attends to them all
+    index_heads: int = 0  # 0 in a layer that has no indexer of its own
+    index_dim: int = 0
+
+    @property
+    def width(self) -> int:
+        return super().width + (self.index_heads + 1) * self.index_dim
+
+    def flops(self, context: float) -> float:
+        scoring = self.index_heads * self.index_dim * self._entries(context)
+        return 2 * (self.heads * (self.head_dim + self.value_dim) * self._attended(context) + scoring)
+
+    def cached_values(self, tp_size: int = 1) -> float:
+        return self.latent + self.index_dim
+
+    def read_values(self, context: float, tp_size: int) -> float:
+        return self.latent * self._attended(context) + self.index_dim * self._entries(context)
+
+    def _entries(self, context: float) -> float:
+        return context
+
+    def _attended(self, context: float) -> float:
+        return min(self._entries(context), self.top_k or context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttention(SparseAttention):
+    """Attends to a window of tokens, and to entries that each pool `ratio` tokens."""
+
+    ratio: int
+
+    def cached_values(self, tp_size: int = 1) -> float:
+        return self.latent + (self.latent + self.index_dim) / self.ratio
+
+    def kept_tokens(self, context: float) -> float:
+        """As many whole tokens as would fill the same memory: past the window, only entries stay."""
+        dropped = context - super().kept_tokens(context)
+        return context - dropped * self.latent / self.cached_values()
+
+    def _entries(self, context: float) -> float:
+        return context / self.ratio
+
+    def _attended(self, context: float) -> float:
+        return super().kept_tokens(context) + super()._attended(context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence(Mixer):
+    """Gated DeltaNet or Mamba-2: each head keeps a `key_dim` by `value_dim` state in place of a cache."""
+
+    heads: int
+    key_heads: int  # Mamba's groups
+    key_dim: int
+    value_dim: int
+    delta_rule: bool  # it reads the state before it writes
+
+    @property
+    def width(self) -> int:
+        """Queries, keys and values before and after the convolution, a gate and the output."""
+        return 4 * (self.key_heads * self.key_dim + self.heads * self.value_dim)
+
+    def flops(self, context: float) -> float:
+        return 2 * (2 + self.delta_rule) * self.heads * self.key_dim * self.value_dim
+
+    def splits_over(self, gpus: int) -> bool:
+        """vLLM copies a lone group, but not several."""
+        return self.heads % gpus == 0 and (self.key_heads % gpus == 0 or self.key_heads == 1)
+
+    def kept_tokens(self, context: float) -> float:
+        return 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +190,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A vision tower, with what joins it to the language model."""
+    """Vision and audio towers, with what joins them to the language model."""
 
     parameters: int
-    flops: float  # for each token that it gives the language model
+    flops: float  # for each token of an image that it gives the language model

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from hetrl.spec.model_keys import ConfigKeys
 
 Switch = bool | str  # fixed for the family, or the name of the key that decides
+MixerKind = Literal["attention", "delta_net", "kimi_delta", "mamba", "sparse", "compressed", "gemma4"]
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,19 @@ class ModelFamily:
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
     needs: tuple[str, ...] = ()  # sizes without which the model would pass for a simpler one
+    mixer: MixerKind = "attention"  # what it has beside plain attention, or in its place
+    one_part_layers: bool = False  # a layer has a mixer or a feed-forward block, not both
+    dense_beside_experts: bool = False  # experts are added to a layer's dense block, and do not replace it
+    dense_width: str = "intermediate_size"  # the key that gives it
     gated: bool = True
+    output_gate: bool = False  # of attention
     qkv_bias: Switch = "attention_bias"
     output_bias: Switch = "attention_bias"
     ffn_bias: Switch = "mlp_bias"
     norms: int = 2  # in each layer
     norm_vectors: int = 1  # a scale; 2 with a bias as well
     qk_norm: Literal["none", "shared", "per_head"] = "none"
+    has_qk_norm: Switch = True
     sinks: bool = False  # a learned logit for each head
     router_bias: bool = False
     shared_expert_gate: bool = False
@@ -54,14 +61,50 @@ _QWEN3_MOE = ModelFamily(
     needs=(*_EXPERTS, "moe_intermediate_size"),
     qk_norm="shared",
 )
+_DELTA_NET = {
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_QWEN3_5 = ModelFamily(
+    _DELTA_NET | {"head_dim": 256, "num_key_value_heads": 4},
+    mixer="delta_net",
+    output_gate=True,
+    qk_norm="shared",
+)
+_QWEN3_NEXT = _QWEN3_5.but(
+    {"num_key_value_heads": 2, "shared_expert_intermediate_size": 512},
+    needs=(*_EXPERTS, "moe_intermediate_size"),
+    shared_expert_gate=True,
+)
 _GEMMA = ModelFamily(_TIED | {"head_dim": 256})
 _GEMMA2 = _GEMMA.but({"num_key_value_heads": 4, "sliding_window": 4096, "sliding_window_pattern": 2}, norms=4)
 _GEMMA3 = _GEMMA2.but(
     {"num_attention_heads": 8, "vocab_size": 262_208, "sliding_window_pattern": 6}, qk_norm="shared"
 )
+_GEMMA4 = _GEMMA3.but(
+    {"vocab_size": 262_144, "global_head_dim": 512},
+    mixer="gemma4",
+    dense_beside_experts=True,
+    router_bias=True,  # a scale for each expert, which counts the same
+)
 _DEEPSEEK_V2 = ModelFamily({"q_lora_rank": 1536, "n_shared_experts": 2}, needs=(*_EXPERTS, "kv_lora_rank"))
 _DEEPSEEK_V3 = _DEEPSEEK_V2.but({"n_shared_experts": 1, "first_k_dense_replace": 3}, router_bias=True)
+_INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+_DEEPSEEK_V32 = _DEEPSEEK_V3.but(_INDEXER | {"index_skip_topk_offset": 2}, mixer="sparse")
 _GLM = ModelFamily({"attention_bias": True, "head_dim": 128, "num_key_value_heads": 2}, output_bias=False)
+_GLM4_MOE = ModelFamily(
+    {"n_shared_experts": 1, "first_k_dense_replace": 1},
+    needs=_EXPERTS,
+    output_bias=False,
+    qk_norm="shared",
+    has_qk_norm="use_qk_norm",
+    router_bias=True,
+)
+_MAMBA = {"conv_kernel": 4, "use_conv_bias": True, "mamba_conv_bias": True}
 _OLMO2 = ModelFamily(qk_norm="per_head")
 _COHERE = ModelFamily(_TIED, norms=1)
 _GPT = ModelFamily(_TIED, gated=False, norm_vectors=2, ffn_ratio=4, **_biases(True))
@@ -85,13 +128,34 @@ FAMILIES: dict[str, ModelFamily] = {
     "qwen3_vl": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_vl_moe": _QWEN3_MOE,
+    "qwen3_next": _QWEN3_NEXT,
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_NEXT,
     "gemma": _GEMMA,
     "gemma2": _GEMMA2,
     "gemma3": _GEMMA3,
+    "gemma4": _GEMMA4.but(
+        {"sliding_window": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
+    ),
+    "gemma4_unified": _GEMMA4.but({"sliding_window": 1024}),
     "deepseek": ModelFamily(needs=_EXPERTS),
     "deepseek_v2": _DEEPSEEK_V2,
     "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V32,
+    "deepseek_v4": ModelFamily(
+        _INDEXER
+        | {"index_topk": 512, "head_dim": 512, "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024}
+        | {"sliding_window": 128, "n_shared_experts": 1, "hc_mult": 4},
+        needs=_EXPERTS,
+        mixer="compressed",
+    ),
     "kimi_k2": _DEEPSEEK_V3,
+    "kimi_k25": _DEEPSEEK_V3,
+    "kimi_linear": _DEEPSEEK_V3.but(
+        {"q_lora_rank": None, "first_k_dense_replace": 1}
+        | {"linear_num_heads": 32, "linear_head_dim": 128, "linear_conv_kernel_dim": 4},
+        mixer="kimi_delta",
+    ),
     "gpt_oss": ModelFamily(
         {"attention_bias": True, "head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2},
         needs=_EXPERTS,
@@ -105,7 +169,9 @@ FAMILIES: dict[str, ModelFamily] = {
     "glm": _GLM,
     "glm4": _GLM.but(norms=4),
     "glm4v": _GLM.but(norms=4),
-    "glm4_moe": ModelFamily(needs=_EXPERTS, output_bias=False, router_bias=True),
+    "glm4_moe": _GLM4_MOE,
+    "glm4v_moe": _GLM4_MOE.but({"attention_bias": True}),
+    "glm_moe_dsa": _DEEPSEEK_V32.but({"q_lora_rank": 2048, "index_n_heads": 32}),
     "glm4_moe_lite": _DEEPSEEK_V3.but({"q_lora_rank": 768, "first_k_dense_replace": 1}),
     "chatglm": ModelFamily(
         qkv_bias="add_qkv_bias", output_bias="add_bias_linear", ffn_bias="add_bias_linear"
@@ -117,6 +183,18 @@ FAMILIES: dict[str, ModelFamily] = {
     "smollm3": ModelFamily(_TIED | {"use_sliding_window": False, "num_key_value_heads": 4}),
     "granite": LLAMA,
     "granitemoe": ModelFamily(needs=_EXPERTS),
+    "granitemoehybrid": ModelFamily(
+        _MAMBA | {"mamba_num_heads": 128, "mamba_expand": 2, "n_groups": 1, "ssm_state_size": 256},
+        needs=("shared_expert_intermediate_size",),
+        mixer="mamba",
+        dense_width="shared_expert_intermediate_size",
+    ),
+    "hy_v3": ModelFamily(
+        {"head_dim": 128, "n_shared_experts": 1, "first_k_dense_replace": 1},
+        needs=(*_EXPERTS, "moe_intermediate_size"),
+        qk_norm="shared",
+        router_bias=True,
+    ),
     "cohere": _COHERE,
     "cohere2": _COHERE.but({"sliding_window": 4096, "sliding_window_pattern": 4}),
     "ernie4_5": ModelFamily(_TIED | {"head_dim": 128, "num_key_value_heads": 2}, **_biases("use_bias")),
@@ -129,6 +207,16 @@ FAMILIES: dict[str, ModelFamily] = {
     "seed_oss": ModelFamily({"attention_bias": True, "head_dim": 128}, output_bias="attention_out_bias"),
     "stablelm": ModelFamily(qkv_bias="use_qkv_bias", norm_vectors=2),
     "nemotron": ModelFamily(gated=False, norm_vectors=2),
+    "nemotron_h": ModelFamily(
+        _MAMBA
+        | {"mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+        | {"mamba_ssm_cache_dtype": "float32", "head_dim": 128, "num_key_value_heads": 8},
+        mixer="mamba",
+        one_part_layers=True,
+        gated=False,
+        norms=1,
+        router_bias=True,
+    ),
     "arcee": ModelFamily(gated=False),
     "apertus": ModelFamily(gated=False, qk_norm="shared"),
     "gpt2": _GPT.but({"max_position_embeddings": 1024}, position_offset=0),

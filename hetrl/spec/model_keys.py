@@ -2,21 +2,25 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hetrl.errors import InputError
 
 _WIDEST = 2**20
-_MOST_LAYERS = 1024
+MOST_LAYERS = 1024
+_MOST_KEYS = 512
+_LONGEST_KEY = 100
+
+Sizes = Mapping[str, tuple[int, *tuple[str, ...]]]
 
 # Each size that we read, under its usual name: the most that it may be, then its other names.
-SIZES: dict[str, tuple[int, *tuple[str, ...]]] = {
-    "num_hidden_layers": (_MOST_LAYERS, "n_layer", "n_layers", "num_layers"),
+SIZES: Sizes = {
+    "num_hidden_layers": (MOST_LAYERS, "n_layer", "n_layers", "num_layers"),
     "hidden_size": (2**17, "n_embd", "n_embed", "d_model"),
     "num_attention_heads": (4096, "n_head", "n_heads", "num_heads"),
     "num_key_value_heads": (4096, "num_kv_heads", "multi_query_group_num"),
-    "head_dim": (2**14, "kv_channels"),
+    "head_dim": (2**14, "kv_channels", "attention_head_dim"),
     "intermediate_size": (_WIDEST, "n_inner", "ffn_dim", "ffn_hidden_size"),
     "intermediate_size_mlp": (_WIDEST,),
     "vocab_size": (2**23, "padded_vocab_size"),
@@ -30,16 +34,20 @@ SIZES: dict[str, tuple[int, *tuple[str, ...]]] = {
     "qk_rope_head_dim": (2**14,),
     "v_head_dim": (2**14,),
     "num_experts": (2**14, "num_local_experts", "n_routed_experts"),
-    "num_experts_per_tok": (2**14, "experts_per_token"),
+    "num_experts_per_tok": (2**14, "experts_per_token", "num_experts_per_token", "top_k_experts"),
     "moe_intermediate_size": (_WIDEST,),
     "n_shared_experts": (2**14, "num_shared_experts"),
-    "shared_expert_intermediate_size": (_WIDEST, "shared_intermediate_size"),
-    "first_k_dense_replace": (_MOST_LAYERS,),
-    "decoder_sparse_step": (_MOST_LAYERS, "interleave_moe_layer_step"),
-    "moe_layer_freq": (_MOST_LAYERS,),
+    "shared_expert_intermediate_size": (
+        _WIDEST,
+        "shared_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+    ),
+    "first_k_dense_replace": (MOST_LAYERS,),
+    "decoder_sparse_step": (MOST_LAYERS, "interleave_moe_layer_step"),
+    "moe_layer_freq": (MOST_LAYERS,),
     "sliding_window": (2**25, "attention_chunk_size", "window_size"),
-    "sliding_window_pattern": (_MOST_LAYERS, "_sliding_window_pattern"),
-    "max_window_layers": (_MOST_LAYERS,),
+    "sliding_window_pattern": (MOST_LAYERS, "_sliding_window_pattern"),
+    "max_window_layers": (MOST_LAYERS,),
 }
 LISTS = (
     "architectures",
@@ -50,6 +58,41 @@ LISTS = (
     "moe_layers",
 )
 
+# Those that only some families have, so that they do not let an unknown family pass for a Llama.
+FAMILY_SIZES: Sizes = {
+    "full_attention_interval": (MOST_LAYERS,),
+    "linear_num_key_heads": (4096,),
+    "linear_num_value_heads": (4096,),
+    "linear_key_head_dim": (2**14,),
+    "linear_value_head_dim": (2**14,),
+    "linear_num_heads": (4096,),
+    "linear_head_dim": (2**14,),
+    "linear_conv_kernel_dim": (1024, "short_conv_kernel_size"),
+    "mamba_num_heads": (4096, "mamba_n_heads"),
+    "mamba_head_dim": (2**14,),
+    "mamba_expand": (64,),
+    "n_groups": (4096, "mamba_n_groups"),
+    "ssm_state_size": (2**14, "mamba_d_state"),
+    "conv_kernel": (1024, "mamba_d_conv"),
+    "index_topk": (2**25,),
+    "index_n_heads": (4096,),
+    "index_head_dim": (2**14,),
+    "index_topk_freq": (MOST_LAYERS,),
+    "index_skip_topk_offset": (MOST_LAYERS,),
+    "compressed_sparse_attention": (2**14,),
+    "heavily_compressed_attention": (2**14,),
+    "o_groups": (4096,),
+    "o_lora_rank": (2**17,),
+    "hc_mult": (64,),
+    "global_head_dim": (2**14,),
+    "num_global_key_value_heads": (4096,),
+    "num_kv_shared_layers": (MOST_LAYERS,),
+    "hidden_size_per_layer_input": (2**17,),
+    "vocab_size_per_layer_input": (2**23,),
+    "moe_latent_size": (2**17,),
+}
+FAMILY_LISTS = ("layers_block_type", "kda_layers", "indexer_types", "index_topk_pattern", "compress_ratios")
+
 
 @dataclass(frozen=True)
 class ConfigKeys:
@@ -58,6 +101,15 @@ class ConfigKeys:
     given: Mapping[str, Any]
     defaults: Mapping[str, Any]
     prefix: str = ""  # of field names, where the config is nested in another
+    sizes: Sizes = field(default_factory=lambda: {**SIZES, **FAMILY_SIZES})
+
+    def nested(self, key: str) -> "ConfigKeys":
+        """The config under `key`, which is empty if there is none."""
+        inner = self.given.get(key)
+        return checked_keys({} if inner is None else inner, self.prefix + key)
+
+    def but(self, **values: Any) -> "ConfigKeys":
+        return replace(self, given={**self.given, **values})
 
     def size(self, key: str, default: int | None = None) -> int:
         """A positive whole number, which must be there unless it has a default."""
@@ -88,9 +140,25 @@ class ConfigKeys:
 
     def items(self, key: str) -> Sequence[Any]:
         value = self._value(key)
-        if not isinstance(value, list | tuple | None) or len(value or ()) > _MOST_LAYERS:
-            raise self.error(key, f"must be a list of at most {_MOST_LAYERS} items, not {shown(value)}")
+        if not isinstance(value, list | tuple | None) or len(value or ()) > MOST_LAYERS:
+            raise self.error(key, f"must be a list of at most {MOST_LAYERS} items, not {shown(value)}")
         return value or ()
+
+    def per_layer(self, key: str, layers: int) -> Sequence[Any]:
+        """A list with an item for each layer, or else an empty one."""
+        items = self.items(key)
+        if items and len(items) != layers:
+            raise self.error(key, f"lists {len(items)} layers, but the model has {layers}; make them agree")
+        return items
+
+    def indices(self, key: str) -> set[int]:
+        indices = set()
+        for item in self.items(key):
+            index = as_whole(item)
+            if index is None or index < 0:
+                raise self.error(key, f"must list layer numbers from 0, not {shown(item)}")
+            indices.add(index)
+        return indices
 
     def has(self, key: str) -> bool:
         return self._value(key) is not None
@@ -100,7 +168,7 @@ class ConfigKeys:
 
     def spelt(self, key: str) -> str:
         """What this config calls `key`."""
-        others = SIZES[key][1:] if key in SIZES else ()
+        others = self.sizes[key][1:] if key in self.sizes else ()
         names = [name for name in (key, *others) if name in self.given]
         return min(names, key=lambda name: self.given[name] is None, default=key)
 
@@ -108,11 +176,20 @@ class ConfigKeys:
         return self.given.get(self.spelt(key), self.defaults.get(key))
 
     def _whole(self, key: str, least: int) -> int:
-        value, most = self._value(key), SIZES[key][0]
+        value, most = self._value(key), self.sizes[key][0]
         number = as_whole(value)
         if number is None or not least <= number <= most:
             raise self.error(key, f"must be a whole number from {least} to {most:,}, not {shown(value)}")
         return number
+
+
+def checked_keys(config: object, field: str = "") -> ConfigKeys:
+    if not isinstance(config, Mapping) or len(config) > _MOST_KEYS:
+        raise InputError(f"must be a mapping of at most {_MOST_KEYS} config keys, not {shown(config)}", field)
+    for key in config:
+        if not isinstance(key, str) or len(key) > _LONGEST_KEY:
+            raise InputError(f"{shown(key)} is not a config key; remove it", field)
+    return ConfigKeys(config, {}, f"{field}." if field else "")
 
 
 def as_whole(value: object) -> int | None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from hetrl.catalog.models import find_model, nearest_models
 from hetrl.errors import InputError
 from hetrl.spec.model import Model
 from hetrl.spec.model_config import find_nest, model_from_config
-from hetrl.spec.model_keys import LISTS
+from hetrl.spec.model_encoders import TOWERS
+from hetrl.spec.model_keys import FAMILY_LISTS, LISTS, checked_keys
 from hetrl.spec.text_files import detect_encoding
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*(?<!\.json)", re.ASCII)
 _LONGEST_TEXT = 1024
 _MOST_ITEMS = 16
+_LISTS = (*LISTS, *FAMILY_LISTS, "fullatt_block_indexes", "deepstack_visual_indexes")
 
 CONFIG = "config.json"
 _MOST_BYTES = 4 * 2**20
@@ -88,9 +90,19 @@ def _self_contained(data: bytes, location: str) -> dict[str, Any]:
 
 
 def _trimmed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the keys that would only bloat a plan, such as a vision tower or a list of labels."""
+    """Drop the keys that would only bloat a plan, such as a list of labels or of quantized modules."""
     nest = find_nest(config)
-    return _small_keys(config) | ({nest: _small_keys(config[nest])} if nest else {})
+    kept = _small_keys(config) | {nest: _language_keys(config[nest])} if nest else _language_keys(config)
+    return kept | _inner_configs(config, TOWERS)
+
+
+def _language_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    return _small_keys(config) | _inner_configs(config, ("linear_attn_config", "per_layer_config"))
+
+
+def _inner_configs(config: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    present = (key for key in keys if isinstance(config.get(key), Mapping))
+    return {key: _small_keys(checked_keys(config[key], key).given) for key in present}
 
 
 def _small_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,7 +110,7 @@ def _small_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         if key == "id2label" and value and isinstance(value, Mapping):
             kept["num_labels"] = config.get("num_labels") or len(value)
-        elif key in LISTS and isinstance(value, list | tuple):
+        elif key in _LISTS and isinstance(value, list | tuple):
             kept[key] = list(filter(_is_plain, value))
         elif _is_plain(value) or (_is_small(value) and not key.endswith(("_config", "label2id"))):
             kept[key] = value
@@ -123,7 +135,7 @@ def model_location(source: str | Mapping[str, Any]) -> str | None:
         location = source.get("_name_or_path")
         return str(Path(location).parent) if location and Path(location).is_file() else location or None
     entry = find_model(source)
-    return source if "/" in source or not entry else f"{entry.name.partition('/')[0]}/{source}"
+    return source if "/" in source or not entry else entry.hub_id_of(source)
 
 
 def find_config(name: str, folder: Path) -> Path | None:

@@ -30,6 +30,14 @@ def test_a_catalog_model(hetrl):
     assert f"{facts['parameters']:,}" in hetrl("show model qwen3-8b").out
 
 
+def test_an_encoder_a_state_and_a_rough_count_are_shown_where_there_is_one(hetrl):
+    facts = json.loads(hetrl("show model Qwen3.5-27B --json").out)
+    assert (facts["encoder_parameters"], facts["state_bytes_per_sequence"]) == (460_730_096, 153_944_064)
+    assert "State bytes" in hetrl("show model Qwen3.5-27B").out
+    assert "State bytes" not in hetrl("show model Qwen3-8B").out
+    assert "roughly or not at all: the audio encoder" in hetrl("show model gemma-4-E2B").out
+
+
 @pytest.mark.parametrize(
     ("name", "context", "text"), [("Qwen3-4B-Base", 32_768, "32,768"), ("Qwen3-4B-chat", None, "unknown")]
 )

@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from hetrl.spec.model import Model
 from hetrl.spec.model_config import model_from_config
 from hetrl.spec.model_families import FAMILIES
 from hetrl.spec.model_keys import LISTS, SIZES
+from hetrl.spec.model_source import load_model
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+RECENT = SAMPLES.parent / "faults" / "models"
 
 BASE = {
     "num_hidden_layers": 4,
@@ -95,23 +98,26 @@ def test_experts_and_latent_attention() -> None:
     assert model.parameters - model.active_parameters == 3 * 6 * expert
     assert model.routed_layer_parameters == 3 * 8 * expert / 4
     assert model.ffn_width == (160 + 3 * (2 + 2) * 24) / 4
-    assert (model.latent, model.head_dim, model.value_dim, model.kv_values_per_layer) == (True, 16, 8, 36)
+    assert (model.head_dim, model.attention.value_dim, model.attention.cached_values(tp_size=4)) == (
+        16,
+        8,
+        36,
+    )
 
 
 @pytest.mark.parametrize(
-    ("changes", "window", "layers"),
+    ("changes", "windows"),
     [
-        ({"model_type": "mistral"}, 4096, 4),
-        ({"model_type": "mistral", "sliding_window": None}, None, 0),
-        ({"model_type": "qwen2", "sliding_window": 64, "max_window_layers": 1}, None, 0),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, 4096, 3),
-        ({"model_type": "gemma2"}, 4096, 2),
-        ({"sliding_window": 64, "layer_types": ["sliding_attention"] + ["full_attention"] * 3}, 64, 1),
+        ({"model_type": "mistral"}, [4096] * 4),
+        ({"model_type": "mistral", "sliding_window": None}, [None] * 4),
+        ({"model_type": "qwen2", "sliding_window": 64, "max_window_layers": 1}, [None] * 4),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, [None] + [4096] * 3),
+        ({"model_type": "gemma2"}, [4096, None] * 2),
+        ({"sliding_window": 64, "layer_types": ["full_attention", "sliding_attention"] * 2}, [None, 64] * 2),
     ],
 )
-def test_sliding_windows(changes: dict[str, Any], window: int | None, layers: int) -> None:
-    model = build(GROUPED, **changes)
-    assert (model.window, model.windowed_layers) == (window, layers)
+def test_sliding_windows_are_in_their_order(changes: dict[str, Any], windows: list[int | None]) -> None:
+    assert [layer.mixer.window for layer in build(GROUPED, **changes).stack] == windows
 
 
 def test_a_nested_language_model_takes_no_key_from_the_vision_tower() -> None:
@@ -149,7 +155,11 @@ def test_an_unknown_family_passes_only_if_nothing_sets_it_apart_from_llama() -> 
     ("changes", "named"),
     [
         ({"layer_types": ["linear_attention", "full_attention"] * 2}, "linear attention"),
-        ({"model_type": "qwen3_next", "linear_num_key_heads": 16}, "linear attention"),
+        ({"model_type": "olmo_hybrid", "linear_num_key_heads": 16}, "linear attention"),
+        ({"model_type": "minimax_m1"}, "linear attention"),
+        ({"model_type": "kimi_linear", "attn_res_block_size": 12}, "attention-residual"),
+        ({"model_type": "llama", "per_layer_config": {"1": {"head_dim": 8}}}, "differently shaped"),
+        ({"model_type": "qwen3_5", "layer_types": ["linear_attention"] * 4}, "no attention layer"),
         ({"model_type": "jamba", "mamba_d_state": 16}, "Mamba"),
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "deberta-v2"}, "encoder-only"),
@@ -212,7 +222,7 @@ def test_a_damaged_config_gives_a_sound_model_or_an_input_error() -> None:
         built += 1
         assert 0 < model.active_parameters <= model.parameters
         assert model.kv_bytes_per_token > 0
-        assert 0 <= model.windowed_layers <= model.layers == len(model.layer_parameters)
+        assert model.layers == len(model.layer_parameters)
     assert built > 200
 
 
@@ -223,12 +233,28 @@ def test_real_configs_match_their_index() -> None:
     assert rows
     for row in rows:
         config = json.loads((SAMPLES / row["file"]).read_bytes())
-        if "Qwen3.5" in row["file"]:
-            assert "linear attention" in refusal(config).problem
-            continue
         model = build(config)
-        assert model.parameters == int(row["text_params"])
-        assert model.active_parameters == int(row["active_params"])
+        assert model.parameters == int(row["params"])
+        assert model.parameters - model.encoder_parameters == int(row["text_params"])
+        assert model.active_parameters - model.encoder_parameters == int(row["active_params"])
         assert model.kv_bytes_per_token == int(row["kv_bytes_per_token_bf16"])
         for figure in ("layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "tied"):
             assert str(getattr(model, figure)) == row[figure]
+
+
+# As AlexsJones/llmfit and keras-hub list them. DeepSeek's is that of V3, to which it adds only indexers.
+@pytest.mark.skipif(not RECENT.is_dir(), reason="the shared folder is absent")
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("DeepSeek-V3.2", 671e9),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 31_577_937_344),
+        ("Qwen3-VL-8B-Instruct", 8_767_123_696),
+        ("Qwen3.5-35B-A3B", 35_107_181_936),
+        ("gemma-4-26B-A4B", 26e9),
+    ],
+)
+def test_recent_configs_give_their_published_counts(name: str, parameters: float) -> None:
+    model = build(json.loads((RECENT / f"{name}.json").read_bytes()))
+    assert model.parameters == pytest.approx(parameters, rel=0.01)
+    assert model == replace(load_model(name), name=model.name)

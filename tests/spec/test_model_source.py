@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from hetrl.errors import InputError
-from hetrl.spec.model_source import load_model, resolve_model
+from hetrl.spec.model_source import load_model, model_location, resolve_model
 
 TINY = {
     "model_type": "llama",
@@ -58,6 +58,18 @@ def test_a_catalog_name_stays_as_it_was_typed(tmp_path: Path) -> None:
     assert (model.name, model.layers) == ("qwen3-8b-base", 36)
 
 
+@pytest.mark.parametrize(
+    ("typed", "location"),
+    [
+        ("Qwen3-8B-Base", "Qwen/Qwen3-8B-Base"),
+        ("Nemotron-3-Nano-30B-A3B", "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+        ("unsloth/gpt-oss-20b-BF16", "unsloth/gpt-oss-20b-BF16"),
+    ],
+)
+def test_a_catalog_name_gives_a_hub_id(typed: str, location: str) -> None:
+    assert model_location(typed) == location
+
+
 def test_inline_keys_are_checked_and_kept() -> None:
     assert resolve_model(TINY, folder=None) == TINY
     assert refusal(TINY | {"hidden_size": 0}, None).startswith("hidden_size: ")
@@ -104,10 +116,12 @@ def test_trimming_drops_the_bulk_and_keeps_the_shape(tmp_path: Path) -> None:
         "architectures": ["TinyForSequenceClassification"],
         "id2label": {str(index): "label" for index in range(500)},
         "text_config": TINY | layers | {"sliding_window": 8, "limit": float("inf")},
-        "vision_config": {"hidden_size": 32},
+        "vision_config": {"hidden_size": 32, "depth": 2, "image_mean": [0.5] * 100},
+        "quantization_config": {"bits": 4},
     }
     resolved = resolve_model(str(save(tmp_path / "model", config)), folder=tmp_path)
-    assert set(resolved) == {"architectures", "num_labels", "text_config", "_name_or_path"}
+    assert set(resolved) == {"architectures", "num_labels", "text_config", "vision_config", "_name_or_path"}
+    assert resolved["vision_config"] == {"hidden_size": 32, "depth": 2}
     assert resolve_model(json.loads(json.dumps(resolved, allow_nan=False)), folder=None) == resolved
     assert replace(load_model(resolved), name="inline model") == load_model(config)
     assert load_model(resolved).scores == 500

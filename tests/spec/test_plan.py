@@ -1,6 +1,5 @@
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -89,7 +88,8 @@ def test_built_from_objects():
 
 
 def test_legal_tensor_parallel():
-    model = replace(load_model("Qwen/Qwen3-8B"), heads=24, kv_heads=4)
+    sizes = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 128, "vocab_size": 100}
+    model = load_model(sizes | {"num_attention_heads": 24, "num_key_value_heads": 4})
     assert [tp for tp in range(50) if model.splits_over(tp)] == [1, 2, 4, 8, 12, 24]
 
 
