@@ -1,12 +1,13 @@
 """Write the accuracy figures, their plot and the table of constants into `docs/`."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from hetrl.cost.fitted import TABLE
-from rows.reading import read_cases
+from rows.reading import TABLES, read_cases, read_pairs
 from rows.scoring import report
 from rows.table import BUNDLED
 
@@ -16,7 +17,12 @@ _TITLES = {
     "generation": "Generation",
     "rl_steps": "RL step",
     "memory": "Peak training memory",
+    "rl_steps_2026": "RL step of 2026",
+    "weight_sync": "Weight sync",
+    "trainer_only": "Trainer of 2026",
+    "trainer_memory": "Its peak memory",
 }
+_GAINS = {"async_gain": "Gain of async", "async_gain_blind": "The same, at one length"}
 _WORST = 10
 
 
@@ -37,7 +43,7 @@ def _errors(results: dict[str, Any], held_out: dict[str, dict[str, float]]) -> I
 
     yield "| Rows | Scored | Median | Mean | Held out: median | Held out: 2 in 3 | Calibrated: median |"
     yield "| --- " * 7 + "|"
-    for name, title in _TITLES.items():
+    for name, title in (_TITLES | _GAINS).items():
         yield line(title, name, results[name], results["calibrated"].get(name, {}).get("median_error"))
         if name == "rl_steps":
             yield line(
@@ -46,10 +52,10 @@ def _errors(results: dict[str, Any], held_out: dict[str, dict[str, float]]) -> I
                 results[name]["whole_steps"],
                 held_out["calibrated"]["median"],
             )
-    fits = [row["fits"] for row in results["scored_rows"] if row["table"] != "memory"]
+    fits = [row["fits"] for row in results["scored_rows"] if row["table"] in TABLES]
     pooled, pairs = results["calibrated"]["all"], results["sync_async_pairs"]
     yield ""
-    yield "- Calibrated, all tables together: {median_error:.1%}, over {pairs:,} pairs of rows.".format(
+    yield "- Calibrated, the first three tables: {median_error:.1%}, over {pairs:,} pairs of rows.".format(
         **pooled
     )
     yield "- Spearman's correlation on AMP's mixed GPUs: {mixed_rank_correlation:.2f}.".format(**results)
@@ -66,9 +72,9 @@ def _worst(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _constants(entries: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield from ("| Constant | Value | Meaning |", "| --- " * 3 + "|")
+    yield from ("| Constant | Value | Meaning | Evidence for its prior |", "| --- " * 4 + "|")
     for name, entry in entries.items():
-        yield f"| `{name}` | {entry['value']:g} | {entry['meaning']} |"
+        yield f"| `{name}` | {entry['value']:g} | {entry['meaning']} | {entry.get('evidence', '')} |"
 
 
 def with_tables(page: str, places: dict[str, list[str]]) -> str:
@@ -82,28 +88,32 @@ def with_tables(page: str, places: dict[str, list[str]]) -> str:
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 9), layout="constrained")
+    figure = Figure(figsize=(16, 8.5), layout="constrained")
     for place, (name, title) in enumerate(_TITLES.items()):
         rows = [row for row in results["scored_rows"] if row["table"] == name]
-        axes = figure.add_subplot(2, 2, place + 1, xscale="log", yscale="log", aspect="equal", title=title)
+        axes = figure.add_subplot(2, 4, place + 1, xscale="log", yscale="log", aspect="equal", title=title)
         figures = [row[key] for row in rows for key in ("measured", "predicted")]
         low, high = min(figures) / 1.5, max(figures) * 1.5
         axes.fill_between(
             [low, high], [low / 1.2, high / 1.2], [low * 1.2, high * 1.2], color="0.9", label="within 20%"
         )
-        for study in dict.fromkeys(row["id"].split("-")[0] for row in rows):
-            own = [row for row in rows if row["id"].split("-")[0] == study]
+        for study in dict.fromkeys(map(_study, rows)):
+            own = [row for row in rows if _study(row) == study]
             axes.scatter(
                 [row["measured"] for row in own], [row["predicted"] for row in own], s=12, label=study
             )
-        unit = "GiB" if name == "memory" else "s"
+        unit = "GiB" if "memory" in name else "s"
         axes.set(xlim=(low, high), ylim=(low, high), xlabel=f"measured, {unit}", ylabel=f"predicted, {unit}")
         axes.legend(frameon=False)
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
+def _study(row: dict[str, Any]) -> str:
+    return re.split("[-:]", row["id"])[0]
+
+
 def main() -> None:
-    results = report(read_cases(BUNDLED))
+    results = report(read_cases(BUNDLED), read_pairs(BUNDLED))
     for name, places in tables(results).items():
         page = DOCS / name
         page.write_text(with_tables(page.read_text(encoding="utf-8"), places), encoding="utf-8")

@@ -15,6 +15,7 @@ class LayerTimes(NamedTuple):
     product: float  # the same, in a layer's matrices
     byte: float  # per byte that one GPU reads
     attention: float
+    scan: float  # through the states of linear attention or Mamba
     elementwise: float  # writing and reading activations
     exchange: float  # tensor, sequence and expert parallel traffic
     exchange_latency: float  # per pass
@@ -52,8 +53,9 @@ def layer_times(
         flop=flop,
         product=slowdown / size / stage.slowest.fp8_flops if cost.in_fp8 else flop,
         byte=byte,
-        attention=cost.attention_flops(cost.context) * slowdown / size / attending,
+        attention=(cost.attention_flops(cost.context) - cost.recurrent_flops) * slowdown / size / attending,
         elementwise=(passes * cost.activation_bytes(tp_size) / sequence_parallel + adapters) * byte,
+        scan=cost.recurrent_flops * flop / constants["recurrence_efficiency"],
         exchange=exchanged / stage.tensor.rate + routed / stage.shard.rate,
         exchange_latency=(reduces + swaps) * stage.tensor.latency
         + (2 * stage.shard.latency if routed else 0.0),

@@ -79,7 +79,7 @@ class ForwardCost(TaskCost):
             times = layer_times(self, stage, size, sequence_parallel, config.expert_parallel)
             part = sequence_parallel / size
             layer = products * (sequence_parallel * flops * times.product + read * part * times.byte)
-            layer += arithmetic * (tokens * (times.attention + times.elementwise) + times.launch)
+            layer += arithmetic * (tokens * (times.attention + times.scan + times.elementwise) + times.launch)
             layer += exchanges * (tokens * times.exchange + times.exchange_latency)
             if shards > 1 or config.weights_on_cpu:
                 # The next layer is fetched while this one runs, which hides all but the first. FSDP2 with a

@@ -96,8 +96,9 @@ class ReplicaGroup:
             key = hash((place, (split.weight_shards, split.sequence_parallel, split.expert_parallel))) % 2**48
             parameters = cost.parameters(split, stage)
             on_host, weights = cost.host_bytes(config, parameters), cost.value_bytes * parameters.held
-            if cost.takes_whole_tensors:  # and into another process, so even a trainer's own GPU copies them
-                weights, key = weights * stage.size, key + 2**48
+            weights *= stage.size if cost.takes_whole_tensors else 1
+            if cost.kind == "rollout" and not cost.software.on_cpu:
+                key += 2**48  # vLLM is another process, so even a trainer's own GPU copies its weights
             rows.append((memory.state, sum(memory) - memory.state, on_host, weights, key))
         replica = np.array(rows).T[:, ranks.stage]
         replica[-1] += ranks.rank

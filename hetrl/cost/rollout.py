@@ -258,7 +258,7 @@ class RolloutCost(TaskCost):
         first, whole = list[float](), list[float]()  # on each stage and hop
         for stage, size, layers in zip(hardware, config.stage_sizes, config.layers, strict=True):
             times = layer_times(self, stage, size, 1, config.expert_parallel)
-            token = flops * times.product + times.elementwise + times.exchange
+            token = flops * times.product + times.scan + times.elementwise + times.exchange
             images = 0.0 if first else self.encoder_flops * times.flop
             first.append(self.prompt.mean * layers * (token + times.attention) + images)
             rest = (later + again) * token + (later + again / 2) * farther * times.attention

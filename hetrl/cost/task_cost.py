@@ -14,6 +14,7 @@ from hetrl.cost.hardware import Channel, Hardware, stage_hardware
 from hetrl.cost.parallel import ParallelConfig, StateSplit
 from hetrl.cost.software import Software, TrainingStack
 from hetrl.cost.topology import GpuClass
+from hetrl.spec.layers import Recurrence
 from hetrl.spec.model import Model
 from hetrl.spec.workload import Kind, Lengths, Task, Workload
 
@@ -325,6 +326,11 @@ class TaskCost(ABC):
     def attention_flops(self, context: float) -> float:
         """For one token in one layer."""
         return self.model.mixer_mean(lambda own: own.flops(context))
+
+    @cached_property
+    def recurrent_flops(self) -> float:
+        """The part of those that updates a state."""
+        return self.model.mixer_mean(lambda own: own.flops(1) if isinstance(own, Recurrence) else 0.0)
 
     @cached(4096)
     def matmul(self, tokens: float, expert_parallel: int = 1) -> tuple[float, float]:

@@ -13,7 +13,8 @@ class Framework(NamedTuple):
     software: Software = Software(driver=True)
     family: str = ""  # of sources that share their clusters, and so are held out together
     staleness: int = 1  # in steps, where an async row does not say
-    stale_batches: bool = False  # its `staleness` is a share of a batch, and a long response may carry over
+    steps_ahead: int = 0  # beyond its `staleness`, where weights change under responses that go on
+    barrier_at: str = ""  # a `schedule` that has a barrier all the same
     recomputes_when_streaming: bool = True  # old log-probabilities, in a `fully-async` run
 
 
@@ -21,9 +22,10 @@ _VERL = Framework(Software(driver=True, weight_sender=True, delta_bytes=WITH_FSD
 
 FRAMEWORKS = {
     "": Framework(),
-    "verl": _VERL._replace(stale_batches=True, recomputes_when_streaming=False),
+    # Its staleness is a share of a batch, and above 0 lets a long response carry over.
+    "verl": _VERL._replace(steps_ahead=1, barrier_at="async-1-step", recomputes_when_streaming=False),
     "verl V1": _VERL._replace(staleness=8),  # its default max_off_policy_threshold
-    "NeMo-RL": Framework(family="NeMo-RL"),
+    "NeMo-RL": Framework(family="NeMo-RL", steps_ahead=1),
     "TRL": Framework(Software(streams_weights=True), recomputes_when_streaming=False),
     # The bytes for each changed weight follow from their published payloads.
     "NeMo-DCR": Framework(Software(delta_bytes=1.6)),

@@ -91,8 +91,8 @@ def _schedule(row: Row, framework: Framework) -> Json:
         return {}
     stale, streams = row.number("staleness"), row["schedule"] == "fully-async"
     steps = framework.staleness if stale is None else math.ceil(stale)
-    if streams and framework.stale_batches and stale:
-        steps += 1
+    if steps and row["schedule"] != framework.barrier_at:
+        steps += framework.steps_ahead
     found: Json = {"mode": "async", "max_staleness": steps} if steps else {}
     return found | (
         {"old_logprobs": "rollout"} if streams and not framework.recomputes_when_streaming else {}

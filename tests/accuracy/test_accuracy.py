@@ -14,7 +14,7 @@ import hetrl
 from hetrl.cost.fitted import FITTED
 from rows.case import mean_seconds
 from rows.fitting import Fit, Free
-from rows.reading import read_cases
+from rows.reading import read_cases, read_pairs
 from rows.scoring import report
 from rows.table import BUNDLED, read_table
 
@@ -28,7 +28,7 @@ def tables():
 
 @pytest.fixture(scope="module")
 def results(tables):
-    return report(tables)
+    return report(tables, read_pairs(BUNDLED))
 
 
 # Just above what the model reaches. Lower them when it gets better.
