@@ -22,7 +22,7 @@ _UNSUPPORTED = {
     "attention-residual": r"attn_res_block_size",
 }
 _COSTED: dict[MixerKind, tuple[str, ...]] = {
-    "delta_net": ("linear_.*", "mamba_ssm_dtype"),
+    "delta_net": ("linear_(num|key|value|conv)_.*", "mamba_ssm_dtype"),
     "kimi_delta": ("linear_.*",),
     "mamba": ("mamba_.*", "use_mamba_kernels", "ssm_state_size", "hybrid_override_pattern"),
     "sparse": ("index_.*",),

@@ -96,6 +96,8 @@ def _block(keys: ConfigKeys, family: ModelFamily, inputs: int, width: int) -> Fe
 def _sparse_layers(keys: ConfigKeys, layers: int) -> set[int]:
     """The layers that have experts. Each family has its own way to say which."""
     if types := keys.per_layer("mlp_layer_types", layers):
+        if not all(isinstance(kind, str) for kind in types):
+            raise keys.error("mlp_layer_types", "must give a name, such as dense or sparse, for each layer")
         return {index for index, kind in enumerate(types) if kind != "dense"}
     if keys.has("moe_layers"):
         return keys.indices("moe_layers")

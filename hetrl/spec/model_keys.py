@@ -155,8 +155,8 @@ class ConfigKeys:
         indices = set()
         for item in self.items(key):
             index = as_whole(item)
-            if index is None or index < 0:
-                raise self.error(key, f"must list layer numbers from 0, not {shown(item)}")
+            if index is None or not 0 <= index <= MOST_LAYERS:
+                raise self.error(key, f"must list layer numbers up to {MOST_LAYERS:,}, not {shown(item)}")
             indices.add(index)
         return indices
 
