@@ -173,12 +173,13 @@ class Evaluator:
         )
 
     def syncs(self, trainer: Task, layouts: Mapping[Task, Layout]) -> dict[WeightSync, SyncSeconds]:
-        """Each way to sync its weights. A delta is for a rollout with GPUs of its own."""
+        """Each way to sync its weights. A delta is for a rollout with GPUs of its own, and whole replicas."""
         own, users = layouts[trainer], tuple(map(layouts.__getitem__, self.weight_users[trainer]))
         return {
             method: self._weight_sync_seconds(own, users, transport)
             for method, transport in self.transports_to(self.weight_users[trainer][0]).items()
-            if method == "full" or users[0].mask & ~own.mask
+            if method == "full"
+            or (users[0].mask & ~own.mask and users[0].groups[0].config.expert_parallel == 1)
         }
 
     def transports_to(self, user: Task) -> Mapping[WeightSync, Transport]:

@@ -17,6 +17,7 @@ from hetrl.cost.constants import MOST_NODE_HOPS, NODE_LATENCY_SECONDS
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.hardware import Channel, stage_hardware
 from hetrl.cost.parallel import ParallelConfig
+from hetrl.cost.residency import TRAINER_OF
 from hetrl.cost.rollout import RolloutCost
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, GpuClass
@@ -53,7 +54,12 @@ def floor_price(evaluator: Evaluator) -> float:
 def cannot_fit(evaluator: Evaluator) -> bool:
     """Whether it is certain: the models' state is over all memory, or one layer is too much for a GPU."""
     topology, costs = evaluator.topology, evaluator.costs.values()
-    state = sum(sum(cost.model.layer_parameters) * cost.state_bytes for cost in costs)
+    borrowers = [
+        *TRAINER_OF,
+        *["reference"] * bool(evaluator.workload.lora),
+    ] * evaluator.software.shares_weights
+    owners = (cost for task, cost in evaluator.costs.items() if task not in borrowers)
+    state = sum(sum(cost.model.layer_parameters) * cost.state_bytes for cost in owners)
     usable = float((topology.memory - topology.reserve).max())
     return bool(state > topology.memory.sum() + topology.host_memory.sum()) or any(
         _least_working_bytes(cost, len(topology.names)) > usable for cost in costs

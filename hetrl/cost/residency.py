@@ -41,10 +41,6 @@ def offload_seconds(task: Task, layout: Layout) -> float:
 
 def memory_use(task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]) -> MemoryUse:
     held, cost = layouts[task].gpu_bytes, layouts[task].cost
-    if is_base_model(task, layouts):
-        return MemoryUse(
-            None, held.working + held.state * ("actor_train" in offloaded), np.zeros_like(held.state)
-        )
     if cost.software.shares_weights and (shared := _with_one_copy(task, layouts, offloaded)):
         return shared
     if task in offloaded:
@@ -70,7 +66,7 @@ def _with_one_copy(
     task: Task, layouts: Mapping[Task, Layout], offloaded: Collection[Task]
 ) -> MemoryUse | None:
     """The trainer's `offload` then moves its optimizer, and that of the task which scores its weights."""
-    trainer = TRAINER_OF.get(task, task)
+    trainer = "actor_train" if is_base_model(task, layouts) else TRAINER_OF.get(task, task)
     if layouts[trainer].cost.kind != "train":
         return None
     scorer = next((other for other in layouts if TRAINER_OF.get(other) == trainer), trainer)

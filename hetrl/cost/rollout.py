@@ -38,8 +38,10 @@ class RolloutCost(TaskCost):
     def of(
         cls, workload: Workload, task: Task, software: Software, constants: Constants, correction: Correction
     ) -> Self:
+        cost = super().of(workload, task, software, constants, correction)
         return replace(
-            super().of(workload, task, software, constants, correction),
+            cost,
+            adapter_rank=0 if software.merges_adapters(workload) else cost.adapter_rank,
             own_tokens=workload.response,
             group=workload.responses_per_prompt,
             staleness=max(1, workload.staleness),

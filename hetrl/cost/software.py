@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from hetrl.spec.workload import Workload
+
 
 class TrainingStack(NamedTuple):
     """An engine for forward passes and training."""
@@ -41,6 +43,7 @@ class Software(NamedTuple):
     reward_workers: int = 0  # that call the reward function beside rollout; with none, each replica does
     weight_sender: bool = False  # new weights leave the trainer's GPUs through one of them
     delta_bytes: float = 0.0  # that a delta sync sends for each changed weight; 0 if it has none
+    sends_adapters: bool = True  # alone, even to a rollout that is asynchronous or in FP8
     streams_weights: bool = False  # without a barrier, they travel while rollout and training go on
 
     # The engine's name in the notes of an estimate, while no measurement on a GPU bears on its times.
@@ -50,3 +53,8 @@ class Software(NamedTuple):
     def own_vllm(self) -> bool:
         """Whether rollout is vLLM as HetRL's engine drives it."""
         return self.native and not self.on_cpu
+
+    def merges_adapters(self, workload: Workload) -> bool:
+        """Whether rollout gets whole weights, with the adapters added in."""
+        is_remote = workload.mode == "async" or workload.rollout_precision == "fp8"
+        return bool(workload.lora) and is_remote and not self.sends_adapters

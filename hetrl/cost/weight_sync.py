@@ -48,11 +48,12 @@ class Transport(NamedTuple):
 
     changed: float | None = None  # the share of them that a delta has; None for full weights
     overlaps: bool = False
+    merged: bool = False  # adapters are added to the frozen weights, which are all sent
 
     def payload_share(self, cost: TaskCost) -> float:
         """What is sent, for each byte of the weights."""
         if self.changed is None:
-            return cost.trained_share
+            return 1.0 if self.merged else cost.trained_share
         return self.changed * cost.software.delta_bytes / cost.value_bytes
 
 
@@ -62,8 +63,14 @@ FULL = Transport()
 def rollout_transports(workload: Workload, software: Software) -> dict[WeightSync, Transport]:
     """The ways in which rollout may get new weights. Only in bf16 are most too coarse to change in a step."""
     overlaps = software.streams_weights and workload.staleness > 1
-    found: dict[WeightSync, Transport] = {"full": Transport(None, overlaps)}
-    if software.delta_bytes and workload.precision == "bf16" and not workload.lora:
+    found: dict[WeightSync, Transport] = {
+        "full": Transport(None, overlaps, software.merges_adapters(workload))
+    }
+    if (
+        software.delta_bytes
+        and (workload.rollout_precision or workload.precision) == "bf16"
+        and not workload.lora
+    ):
         rate = CHANGED_AT_LEARNING_RATE
         with suppress(InputError):  # a stored plan may have anything there
             rate = read_number((workload.training or {}).get("learning_rate"), rate, math.inf)
