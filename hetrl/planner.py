@@ -49,6 +49,14 @@ def plan(
     mean_response: float | None = None,
     model: str | None = None,
     reward_model: str | None = None,
+    mean_turns: float | None = None,
+    tool_seconds: float | None = None,
+    max_tool_seconds: float | None = None,
+    tool_tokens: float | None = None,
+    oversampling: float | None = None,
+    reward_tokens: float | None = None,
+    reward_seconds: float | None = None,
+    image_tokens: float | None = None,
     solver: str = "hybrid",
     engine: str | None = None,
     time_limit_seconds: float | None = None,
@@ -73,7 +81,8 @@ def plan(
 
     `verl` is the path of a launch of verl, in place of a workload. The plan then carries it, with changes to
     its layout alone. A mean length that is not given is its cap, and `model` and `reward_model` give the
-    shapes of models whose paths are private.
+    shapes of models whose paths are private. The figures from `mean_turns` to `image_tokens` are as in a
+    workload. One that the launch calls for and that is not given is assumed, and widens the likely error.
 
     With `objective="cost"` it is the plan with the lowest price per step, paying for the nodes that it uses.
     `from_plan` is an earlier plan, perhaps for another cluster: the search is then brief, keeps that plan
@@ -89,7 +98,10 @@ def plan(
     if (workload is None) == (verl is None):
         raise InputError("give either a workload or a launch of verl")
     hints: dict[str, Any] = {"mean_prompt": mean_prompt, "mean_response": mean_response}
-    hints |= {"model": model, "reward_model": reward_model}
+    hints |= {"model": model, "reward_model": reward_model, "mean_turns": mean_turns}
+    hints |= {"tool_seconds": tool_seconds, "max_tool_seconds": max_tool_seconds, "tool_tokens": tool_tokens}
+    hints |= {"oversampling": oversampling, "reward_tokens": reward_tokens}
+    hints |= {"reward_seconds": reward_seconds, "image_tokens": image_tokens}
     if verl is not None:
         return _for_launch(cluster, verl, hints, engine, options, budget)
     for name, hint in hints.items():
@@ -162,7 +174,7 @@ def _for_launch(
 ) -> Plan:
     from hetrl.backends.verl.reading import ParsedLaunch, read_launch
     from hetrl.backends.verl.search.from_launch import LaunchPlanner
-    from hetrl.backends.verl.text.launch_workload import Hints
+    from hetrl.backends.verl.text.hints import Hints
 
     nodes = load_cluster(cluster)
     parsed = launch if isinstance(launch, ParsedLaunch) else read_launch(fspath(launch), Hints(**hints))

@@ -16,7 +16,7 @@ from hetrl.backends.verl.changes import is_listed
 from hetrl.backends.verl.checking import check
 from hetrl.backends.verl.export import export
 from hetrl.backends.verl.reading import ParsedLaunch, read_launch
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.backends.verl.text.placeholders import readable
 from hetrl.errors import HetRLError, InputError, NoFitError
 from hetrl.spec.cluster import Cluster

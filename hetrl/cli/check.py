@@ -15,18 +15,26 @@ from hetrl.cli.shared_options import (
     LAUNCH_HELP,
     SEARCH_FLAGS,
     AsJson,
+    ImageTokens,
+    MaxToolSeconds,
     MeanPrompt,
     MeanResponse,
+    MeanTurns,
     ModelShape,
     Output,
+    Oversampling,
     RewardModelShape,
+    RewardSeconds,
+    RewardTokens,
+    ToolSeconds,
+    ToolTokens,
 )
 from hetrl.errors import HetRLError, NoFitError
 from hetrl.spec.wording import within
 
 if TYPE_CHECKING:
     from hetrl.backends.verl.checking import Verdict
-    from hetrl.backends.verl.text.launch_workload import Hints
+    from hetrl.backends.verl.text.hints import Hints
     from hetrl.spec.plan import Plan
 
 
@@ -37,6 +45,14 @@ def check(
     mean_response: MeanResponse = None,
     model: ModelShape = None,
     reward_model: RewardModelShape = None,
+    mean_turns: MeanTurns = None,
+    tool_seconds: ToolSeconds = None,
+    max_tool_seconds: MaxToolSeconds = None,
+    tool_tokens: ToolTokens = None,
+    oversampling: Oversampling = None,
+    reward_tokens: RewardTokens = None,
+    reward_seconds: RewardSeconds = None,
+    image_tokens: ImageTokens = None,
     placement: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="What `export` printed. Default: verl places its own pools."),
@@ -61,10 +77,15 @@ def check(
 
     from hetrl.backends.verl import checking
     from hetrl.backends.verl.reading import read_launch
-    from hetrl.backends.verl.text.launch_workload import Hints
+    from hetrl.backends.verl.text.hints import Hints
 
     pinned = None if placement is None else checking.read_placement(placement)
-    reading = read_launch(launch, hints := Hints(mean_prompt, mean_response, model, reward_model))
+    hints = Hints(
+        *(mean_prompt, mean_response, model, reward_model),
+        *(mean_turns, tool_seconds, max_tool_seconds, tool_tokens),
+        *(oversampling, reward_tokens, reward_seconds, image_tokens),
+    )
+    reading = read_launch(launch, hints)
     try:
         verdict = checking.check(nodes, replace(reading, placement=pinned or reading.placement), hints)
     except NoFitError as error:

@@ -15,13 +15,21 @@ from hetrl.cli.shared_options import (
     Evaluations,
     Example,
     Gap,
+    ImageTokens,
+    MaxToolSeconds,
     MeanPrompt,
     MeanResponse,
+    MeanTurns,
     ModelShape,
     Output,
+    Oversampling,
     RewardModelShape,
+    RewardSeconds,
+    RewardTokens,
     Seed,
     TimeLimit,
+    ToolSeconds,
+    ToolTokens,
     WorkloadFile,
     limits,
     named_as_typed,
@@ -42,6 +50,14 @@ def plan(
     mean_response: MeanResponse = None,
     model: ModelShape = None,
     reward_model: RewardModelShape = None,
+    mean_turns: MeanTurns = None,
+    tool_seconds: ToolSeconds = None,
+    max_tool_seconds: MaxToolSeconds = None,
+    tool_tokens: ToolTokens = None,
+    oversampling: Oversampling = None,
+    reward_tokens: RewardTokens = None,
+    reward_seconds: RewardSeconds = None,
+    image_tokens: ImageTokens = None,
     solver: Annotated[
         str,
         typer.Option(
@@ -95,7 +111,9 @@ def plan(
     options.update(warm_start=not cold, backend=backend, objective=objective)
     options.update(max_step_seconds=max_step_seconds, from_plan=earlier)
     options.update(verl=launch, mean_prompt=mean_prompt, mean_response=mean_response)
-    options.update(model=model, reward_model=reward_model)
+    options.update(model=model, reward_model=reward_model, mean_turns=mean_turns, tool_tokens=tool_tokens)
+    options.update(tool_seconds=tool_seconds, max_tool_seconds=max_tool_seconds, oversampling=oversampling)
+    options.update(reward_tokens=reward_tokens, reward_seconds=reward_seconds, image_tokens=image_tokens)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
         best = planner.plan(*specs, solver=solver, engine=engine, progress=progress, **options)
     output_plan(best, output, as_json)

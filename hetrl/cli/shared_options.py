@@ -29,12 +29,14 @@ Gap = Annotated[
     typer.Option(metavar="SHARE", help="A plan proven within this of the best is optimal, and ilp stops."),
 ]
 LAUNCH_HELP = "A list of verl's overrides, or a shell script. It is not run."
-MeanPrompt = Annotated[
-    str | None, typer.Option(metavar="N", help="A launch's mean prompt. Default: its cap.")
-]
-MeanResponse = Annotated[
-    str | None, typer.Option(metavar="N", help="A launch's mean response. Default: its cap.")
-]
+
+
+def _figure(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"A launch's {text}")
+
+
+MeanPrompt = Annotated[str | None, _figure("N", "mean prompt. Default: its cap.")]
+MeanResponse = Annotated[str | None, _figure("N", "mean response, less tools' tokens. Default: its cap.")]
 ModelShape = Annotated[
     str | None,
     typer.Option("--model", metavar="NAME_OR_CONFIG", help="The shape of a launch's actor. Its path stays."),
@@ -42,12 +44,28 @@ ModelShape = Annotated[
 RewardModelShape = Annotated[
     str | None, typer.Option(metavar="NAME_OR_CONFIG", help="The same, for its reward model.")
 ]
+MeanTurns = Annotated[str | None, _figure("N", "mean number of turns in a response.")]
+ToolSeconds = Annotated[str | None, _figure("SECONDS", "mean time for a tool call.")]
+MaxToolSeconds = Annotated[str | None, _figure("SECONDS", "slowest tool call in a step. Default: the mean.")]
+ToolTokens = Annotated[str | None, _figure("N", "tokens that a tool call returns.")]
+Oversampling = Annotated[str | None, _figure("RATIO", "responses generated for each that is trained on.")]
+RewardTokens = Annotated[str | None, _figure("N", "mean verdict, where a judge writes one.")]
+RewardSeconds = Annotated[str | None, _figure("SECONDS", "time in its reward function, for one response.")]
+ImageTokens = Annotated[str | None, _figure("N", "tokens of images in the mean prompt.")]
 
 SEARCH_FLAGS = {
     "mean_prompt": "--mean-prompt",
     "mean_response": "--mean-response",
     "model": "--model",
     "reward_model": "--reward-model",
+    "mean_turns": "--mean-turns",
+    "tool_seconds": "--tool-seconds",
+    "max_tool_seconds": "--max-tool-seconds",
+    "tool_tokens": "--tool-tokens",
+    "oversampling": "--oversampling",
+    "reward_tokens": "--reward-tokens",
+    "reward_seconds": "--reward-seconds",
+    "image_tokens": "--image-tokens",
     "solver": "--solver",
     "engine": "--engine",
     "time_limit_seconds": "--time-limit",

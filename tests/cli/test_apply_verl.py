@@ -244,3 +244,11 @@ def test_a_run_shows_its_phases_once_it_has_a_step_after_warm_up(hetrl):
     assert code == 0
     assert re.search(r"Phase +Predicted +Measured.*\nactor_train +[\d.]+ s +12.0 s", out, re.DOTALL)
     assert hetrl("calibrate plan.json --from run/verl.log").code == 0
+
+
+def test_an_agent_is_not_trained_without_its_tools(hetrl):
+    plan_workload(environment="tools.py:step")
+    result = hetrl(f"{APPLY} 1")
+    assert (result.code, "verl cannot call training.environment" in result.err) == (2, True)
+    result = hetrl(f"{APPLY} 1 -- actor_rollout_ref.rollout.multi_turn.function_tool_path=tools.py")
+    assert (result.code, "training.environment" in result.err) == (0, False)

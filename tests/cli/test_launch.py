@@ -82,6 +82,19 @@ def test_a_loss_that_depends_on_its_micro_batches_keeps_them(hetrl, more, kept):
     assert {kind for kind, key in kinds.items() if not re.search(key, " ".join(changed))} == kept
 
 
+def test_figures_from_a_run_reach_check_and_plan(hetrl):
+    write("A.rollout.multi_turn.enable=True")
+    figures = "--mean-turns 3 --tool-seconds 2 --max-tool-seconds 7 --tool-tokens 50 --oversampling 2"
+    figures += " --reward-seconds 0.5"
+    checked, planned = (
+        json.loads(hetrl(f"{command} {figures} --json").out)["workload"]
+        for command in (VERDICT, f"{PLAN} --evaluations 2")
+    )
+    assert checked == planned
+    assert (checked["turns"], checked["tool_seconds"]) == ({"mean": 3, "max": 5}, {"mean": 2, "max": 7})
+    assert (checked["tool_tokens"], checked["oversampling"], checked["reward_seconds"]) == (50, 2, 0.5)
+
+
 def test_adapters_are_not_lost_to_the_other_engine(hetrl):
     write("A.model.lora_rank=32")
     result = hetrl(f"{PLAN} --engine verl")

@@ -1,5 +1,6 @@
 """Small jobs for verl, which between them have every kind of plan."""
 
+import hetrl
 from tests.cases import link
 
 _PRICED = {"price_per_hour": 8, "nic_gbps": 100, "host_memory_gib": 1024}
@@ -33,3 +34,14 @@ def job(**changes):
         "prompt_tokens": {"mean": 200, "max": 512},
         "response_tokens": {"mean": 700, "max": 2048},
     } | changes
+
+
+def with_divided_experts(plan):
+    """Rollout as one engine, of replicas with two GPUs each."""
+    typed = plan.to_dict()
+    gpus = [gpu for replica in plan.tasks["rollout"].replicas for gpu in replica.gpus]
+    count, layers = len(gpus) // 2, plan.workload.models["rollout"].layers
+    stages = ([{"gpus": gpus[2 * at : 2 * at + 2], "layers": layers}] for at in range(count))
+    replicas = [{"sequences": plan.workload.sequences // count, "stages": own} for own in stages]
+    typed["tasks"]["rollout"] = {"expert_parallel": count, "replicas": replicas}
+    return hetrl.evaluate(typed)

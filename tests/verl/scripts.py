@@ -39,6 +39,10 @@ EXPERIMENTS = {
     "multi-turn": f"{DYNAMIC} A.rollout.multi_turn.enable=True A.rollout.multi_turn.max_assistant_turns=5",
     "fp8": f"{DYNAMIC} A.rollout.quantization=fp8",
     "lora": f"{FIXED} A.model.lora_rank=32 A.model.lora_alpha=64 A.rollout.load_format=safetensors",
+    "lora kl": f"{DYNAMIC} {KL} A.model.lora_rank=32 A.actor.fsdp_config.model_dtype=bf16",
+    "filtered": f"{DYNAMIC} {JUDGE} algorithm.filter_groups.enable=True",
+    "divided experts": f"{DYNAMIC} A.model.path=Qwen/Qwen3-30B-A3B A.rollout.tensor_model_parallel_size=2 "
+    "A.rollout.data_parallel_size=2 A.rollout.expert_parallel_size=4",
     "total micro-batch": "A.actor.ppo_micro_batch_size=4 A.rollout.log_prob_micro_batch_size=4",
     "ulysses": f"{DYNAMIC} {KL} A.actor.strategy=fsdp2 A.actor.ulysses_sequence_parallel_size=4",
     "offloaded": f"{DYNAMIC} A.actor.fsdp_config.param_offload=True "

@@ -11,7 +11,7 @@ import hetrl
 from hetrl.backends.verl.checking import check, read_placement
 from hetrl.backends.verl.export import export
 from hetrl.backends.verl.reading import read_launch
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.cost.constants import GIB
 from hetrl.spec.load import load_cluster
 from tests.cases import gpus_of, link

@@ -9,7 +9,7 @@ import pytest
 
 from hetrl.backends.verl.launch import Batching, Pool, Server
 from hetrl.backends.verl.reading import read_launch
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.errors import InputError
 from tests.cases import TINY
 
@@ -205,7 +205,9 @@ def test_what_stops_a_launch(read, text, phrase):
         (f"{FIXED} A.actor.ppo_mini_batch_size=96", "verl pads each step"),
         (f"{FIXED} +trainer.nnode=2", "did you mean trainer.nnodes?"),
         (f"{FIXED} custom_reward_function.path=r.py", "as reward.custom_reward_function.path"),
-        (f"{FIXED} A.model.lora_rank=32", "the time is that of full training"),
+        (f"{FIXED} A.rollout.over_sample_rate=0.2", "finishes every response"),
+        (f"{FIXED} trainer.use_v1=False algorithm.filter_groups.enable=True", "in its legacy trainer"),
+        (f"{SEPARATE} {POOL} A.rollout.checkpoint_engine.backend=delta_sharded", "checkpoint patch API"),
         (f"{SEPARATE} {POOL}".replace("=WARN", "=INFO"), "VERL_LOGGING_LEVEL=WARN"),
         (f"{FIXED} data.max_response_length=50000", "stops at the 40960"),
         (f"{FIXED} A.rollout.enforce_eager=True", "longer than predicted"),
@@ -309,17 +311,6 @@ def test_the_engine_is_guessed_only_for_a_bare_list(read):
 def test_a_context_that_may_be_longer_is_not_checked(read, more):
     reading = read(f"{FIXED} data.max_response_length=49000 A.rollout.max_model_len=50000 {more}")
     assert problems(reading) + reading.notes.warnings == []
-
-
-@pytest.mark.parametrize(
-    ("gpus", "size", "words"), [(8, 8, "one replica of TP 8"), (64, 32, "2 replicas of TP 32")]
-)
-def test_an_expert_parallel_engine_holds_one_copy(read, gpus, size, words):
-    sizes = f"tensor_model_parallel_size=1 data_parallel_size={gpus} expert_parallel_size={gpus}"
-    engine = " ".join(f"A.rollout.{each}" for each in sizes.split())
-    reading = read(f"{DYNAMIC} A.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes={gpus // 8} {engine}")
-    assert (reading.launch.rollout, problems(reading)) == (Server(size, 0.5, 256 * size, context=40960), [])
-    assert any(words in each for each in reading.notes.assumptions)
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,24 @@ def test_async_learns_with_a_rollout_pool_of_its_own(apply, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("nodes", "solver", "changes"),
+    [
+        (cluster(("small", 1), **SLOW), "hybrid", {"epochs_per_step": 2, "oversampling": 1.2}),
+        (cluster(("big", 1), ("small", 1), **SLOW), "split", {"mode": "async", "max_staleness": 3}),
+    ],
+    ids=["sync", "stale"],
+)
+def test_adapters_learn_and_are_saved(apply, tmp_path, nodes, solver, changes):
+    training = {"steps": 30, "learning_rate": 0.01}
+    plan_workload(tmp_path, nodes, solver, training, lora={"rank": 8}, **changes)
+    answer, log = trained(apply("--json"))
+    values = list(rewards(log).values())
+    assert mean(values[-5:]) > mean(values[:5]) + 0.1, values
+    assert (tmp_path / answer["model"] / "lora_adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.long
 def test_an_export_saves_its_model_and_each_start_is_from_step_0(address, tmp_path):
     plan = plan_workload(tmp_path, cluster(("small", 1)), training={"steps": 2})
     settings = variables(RAY_ADDRESS=address, PATH=f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}")

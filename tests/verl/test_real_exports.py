@@ -9,6 +9,8 @@ import hetrl
 from hetrl.backends.verl.export import export
 from hetrl.spec.model_source import load_model
 from hetrl.verl.placement import decode
+from tests.cases import link
+from tests.verl.jobs import with_divided_experts
 from tests.verl.later_rules import broken_rules, gpus_of, tree
 from tests.verl.real import answer, needs_verl
 
@@ -36,6 +38,12 @@ JOBS = {
     "async-ppo": ([(H100, 8), (L40S, 4)], {"mode": "async", "algorithm": "ppo"}),
     "async-judged": ([(H100, 4), (A100, 4), (L40S, 2)], {"mode": "async", "reward": SMALL}),
     "async-long": ([(H100, 8), (A100, 4)], {"mode": "async", "actor": LARGE, **LONG}),
+    "lora": ([(A100, 4)], {"lora": {"rank": 32}, "epochs_per_step": 4, "old_logprobs": "rollout"}),
+    "stale-lora": ([(H100, 4), (L40S, 4)], {"mode": "async", "max_staleness": 4, "lora": {"rank": 8}}),
+    "agent": ([(H100, 4)], {"turns": {"mean": 3, "max": 8}, "tool_tokens": 100, "rollout_precision": "fp8"}),
+    "verdicts": ([(H100, 4), (L40S, 2)], {"reward": SMALL, "reward_tokens": 256, "oversampling": 1.5}),
+    "far": ([(H100, 4), (H100, 4)], {"mode": "async"}),
+    "divided": ([(H100, 8)], {"actor": MOE}),
 }
 CASES = [f"{job}/{engine}" for job in JOBS for engine in ("verl-fsdp", "verl-megatron")]
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -51,6 +59,9 @@ def planned(case):
     job, engine = case.split("/")
     nodes, changes = JOBS[job]
     cluster = {"nodes": [{"name": f"n{i}", "gpu": gpu, "gpus": gpus} for i, (gpu, gpus) in enumerate(nodes)]}
+    if job == "far":
+        cluster = {"nodes": [own | {"region": own["name"]} for own in cluster["nodes"]]}
+        cluster["links"] = [link("n0", "n1", 2)]
     workload = {
         "algorithm": "grpo",
         "actor": MEDIUM,
@@ -61,7 +72,8 @@ def planned(case):
     }
     with mock.patch("hetrl.planner.alternative", return_value={}):  # a second search, which no export shows
         plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
-    return with_fixed_micro_batches(plan) if job == "fixed" else plan
+    edits = {"fixed": with_fixed_micro_batches, "divided": with_divided_experts}
+    return edits[job](plan) if job in edits else plan
 
 
 def with_fixed_micro_batches(plan):
@@ -118,6 +130,33 @@ def test_the_plans_are_varied(outcomes):
     assert len({(engine, algorithm, mode == "sync") for engine, algorithm, mode in kinds}) == 8
     assert "separate_async" in {mode for *_, mode in kinds}
     assert {config.actor_rollout_ref.actor.use_dynamic_bsz for config in configs} == {True, False}
+
+
+@pytest.mark.parametrize("engine", ["verl-fsdp", "verl-megatron"])
+def test_each_kind_of_job_reaches_the_keys_that_verl_reads(outcomes, engine):
+    lora, stale, agent, verdicts, far, divided = (
+        tree(outcomes[f"{job}/{engine}"]["config"])
+        for job in ("lora", "stale-lora", "agent", "verdicts", "far", "divided")
+    )
+    model, rollout = lora.actor_rollout_ref.model, agent.actor_rollout_ref.rollout
+    assert (model.lora_rank, model.lora.rank) == ((32, 0) if engine == "verl-fsdp" else (0, 32))
+    assert (lora.actor_rollout_ref.actor.ppo_epochs, lora.algorithm.rollout_correction.rollout_is) == (
+        4,
+        None,
+    )
+    assert (stale.trainer.v1.sampler.max_off_policy_threshold, stale.actor_rollout_ref.model.lora.merge) == (
+        5,
+        True,
+    )
+    assert stale.algorithm.rollout_correction.rollout_is == "token"
+    assert (rollout.multi_turn.max_assistant_turns, rollout.agent.default_agent_loop) == (8, "tool_agent")
+    assert (rollout.quantization, rollout.response_length) == ("fp8", 2048 + 7 * 100)
+    judge = verdicts.reward.reward_model
+    assert (verdicts.algorithm.filter_groups.enable, judge.enable_resource_pool) == (True, True)
+    assert (judge.rollout.response_length, judge.rollout.enforce_eager) == (256, False)
+    assert far.actor_rollout_ref.rollout.checkpoint_engine.backend == "delta_sharded"
+    rollout = divided.actor_rollout_ref.rollout
+    assert (rollout.data_parallel_size, rollout.expert_parallel_size) == (4, 8)
 
 
 def test_the_users_text_arrives_as_it_was(outcomes):

@@ -28,7 +28,7 @@ OWN_ARGUMENT = "trainer.experiment_name=from_the_command_line"
 
 def documented():
     """The table of keys in docs/verl.md, by kind."""
-    rows = re.findall(r"(?m)^\| ([\w-]+) \| (`.*`) \|$", (ROOT / "docs/verl.md").read_text())
+    rows = re.findall(r"(?m)^\| ([\w -]+) \| (`.*`) \|$", (ROOT / "docs/verl.md").read_text())
     return {kind: re.findall(r"`(\S+)`", names) for kind, names in rows if kind in LISTED}
 
 
@@ -69,7 +69,10 @@ def test_only_listed_keys_differ(name, plans, configs):
     changed = {key for key in before | script if before.get(key) != script.get(key)}
     patterns = [pattern for names in documented().values() for pattern in names]
     assert changed
-    assert {key for key in changed if not any(fnmatchcase(key.split(".")[-1], p) for p in patterns)} == set()
+    ends = {key: (key.split(".")[-1], ".".join(key.split(".")[-2:])) for key in changed}
+    assert {
+        key for key in changed if not any(fnmatchcase(e, p) for e in ends[key] for p in patterns)
+    } == set()
     for change in plans[name].launch.changes:
         assert change.after is None or script[change.key] == change.after
     strategies = [config["actor_rollout_ref.actor.strategy"] for config in (before, script)]

@@ -2,7 +2,7 @@ import pytest
 
 from hetrl.backends.verl.checking import check
 from hetrl.backends.verl.reading import read_launch
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.spec.load import load_cluster
 
 pytestmark = pytest.mark.usefixtures("no_comparison")

@@ -12,7 +12,7 @@ from hetrl.backends.verl import checking
 from hetrl.backends.verl.export import export
 from hetrl.backends.verl.expressing import express
 from hetrl.backends.verl.reading import read_launch
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.report.terminal import PlanView
 from hetrl.spec.load import load_cluster
 from tests.cases import gpus_of

@@ -15,8 +15,8 @@ from hetrl.cost.parallel import ParallelConfig, split_evenly
 from hetrl.cost.plan_tasks import ReplicaChoice, write_task
 from hetrl.cost.task_cost import TaskCost, with_memory_choices
 from hetrl.cost.topology import Ints, Topology
-from hetrl.spec.plan import Replica, Sharding, Stage, Tasks
-from hetrl.spec.workload import Task
+from hetrl.spec.plan import Replica, Sharding, Stage, Tasks, WeightSync
+from hetrl.spec.workload import Task, Workload
 from hetrl.verl.placement import Placement, PoolName
 
 ORDER: tuple[Task, ...] = (
@@ -34,6 +34,10 @@ _SCORED_TOKENS = 8192  # that a reward model's engine takes at a time, by defaul
 
 Ranks = tuple[int, ...]
 """A pool's GPUs, by their numbers in the topology."""
+
+
+def role_of(workload: Workload, task: Task) -> ModelRole:
+    return "actor" if task == "reference" and workload.lora else ROLE_OF[task]
 
 
 class Arrangement(NamedTuple):
@@ -86,9 +90,8 @@ def arrange(
     for task in (task for task in ORDER if task in (tasks or evaluator.costs)):
         cost = evaluator.costs[task]
         if task in ROLE_OF:
-            arranged[task] = arrange_role(
-                cost, launch.roles[ROLE_OF[task]], ranks["trainer"], launch.megatron
-            )
+            role = launch.roles[role_of(launch.workload, task)]
+            arranged[task] = arrange_role(cost, role, ranks["trainer"], launch.megatron)
             continue
         pool: PoolName = "rollout" if task == "rollout" else "reward"
         server = launch.reward if launch.reward and pool == "reward" else launch.rollout
@@ -128,6 +131,7 @@ def arrange_role(cost: TaskCost, role: Role, ranks: Ranks, megatron: bool) -> Ar
             max_tokens=max_tokens,
             fused_logits=role.fused_logits and cost.has_logits,
             lora=role.lora and trains,
+            weight_bits=role.frozen_bits if role.lora and trains else None,
             logit_copies=role.logit_copies if trains else None,
         ),
         cost.trimmed(config, math.ceil(cost.sequences / len(gpus))),
@@ -158,9 +162,12 @@ def arrange_server(
     topology: Topology, cost: TaskCost, server: Server, ranks: Ranks, shared: bool
 ) -> Arrangement:
     """A replica is a run of ranks, and any left over idle. Requests all come at once, so shares are even."""
-    count = min(len(ranks) // server.tensor, cost.sequences)
+    count = min(len(ranks) // server.engine_gpus * server.data, cost.sequences)
+    ways = math.gcd(count, server.data, cost.model.experts or 1)
     gpus = np.array(ranks[: count * server.tensor]).reshape(count, server.tensor)
-    config = ParallelConfig((server.tensor,), (cost.model.layers,), server.max_sequences)
+    config = ParallelConfig(
+        (server.tensor,), (cost.model.layers,), server.max_sequences, expert_parallel=ways
+    )
     cost = with_memory_choices(cost, weight_bits=server.weight_bits)
     own = Arrangement(
         with_memory_choices(cost, memory_share=server.memory_share), config, gpus, shared and server.sleeps
@@ -168,12 +175,12 @@ def arrange_server(
     if not cost.generates:
         most = min(server.max_sequences, max(1, int(_SCORED_TOKENS // cost.tokens)), own.largest_share)
         return own._replace(config=config._replace(micro_batch=most))
-    limits = (server.memory_share * topology.memory[gpus].min(axis=1)).tolist()
+    limits = (server.memory_share * topology.memory[gpus].reshape(count // ways, -1).min(axis=1)).tolist()
     live = (
         max(1, min(cost.at_once(share), most_live(cost, config, memory_limit)))
-        for share, memory_limit in zip(own.shares, limits, strict=True)
+        for share, memory_limit in zip(own.shares[::ways], limits, strict=True)
     )
-    return own._replace(live=tuple(live))
+    return own._replace(live=tuple(each for each in live for _ in range(ways)))
 
 
 @cached(4096)
@@ -186,14 +193,17 @@ def most_live(cost: TaskCost, config: ParallelConfig, memory_limit: float) -> in
     return bisect_left(range(1, config.micro_batch + 1), True, key=overflows)
 
 
-def step_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> EvaluatedPlan:
+def step_of(
+    evaluator: Evaluator, arranged: Mapping[Task, Arrangement], sync: WeightSync | None
+) -> EvaluatedPlan:
+    """With no `sync`, the better one is taken."""
     layouts = {task: arranged[task].layout(evaluator.topology) for task in evaluator.costs}
     offload = {task: own.offload for task, own in arranged.items()}
-    return evaluator.evaluate(layouts, list(arranged), offload)
+    return evaluator.evaluate(layouts, list(arranged), offload, sync)
 
 
-def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> Tasks:
-    step, names, tasks = step_of(evaluator, arranged), evaluator.topology.names, {}
+def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement], sync: WeightSync) -> Tasks:
+    step, names, tasks = step_of(evaluator, arranged, sync), evaluator.topology.names, {}
     for task in evaluator.costs:
         own, replicas, choices = arranged[task], [], []
         for index, (row, share, config) in enumerate(zip(own.gpus, own.shares, own.configs, strict=True)):
@@ -214,7 +224,8 @@ def tasks_of(evaluator: Evaluator, arranged: Mapping[Task, Arrangement]) -> Task
 def least_share(topology: Topology, cost: TaskCost, server: Server, ranks: Ranks) -> float:
     """Of each GPU, in hundredths, that an engine needs for its weights and one sequence of its context."""
     cost, layers = with_memory_choices(cost, weight_bits=server.weight_bits), cost.model.layers
-    memory = cost.stage_memory(ParallelConfig((server.tensor,), (layers,)))[0]
+    ways = math.gcd(server.data, cost.model.experts or 1)
+    memory = cost.stage_memory(ParallelConfig((server.tensor,), (layers,), expert_parallel=ways))[0]
     if server.context:
         cache = layers * cost.cache_bytes(server.tensor, cost.kept_tokens(server.context), 1)
         memory = memory._replace(kv_cache=cache)
@@ -229,9 +240,12 @@ class EvaluatedLaunch(NamedTuple):
 
     def tasks(self) -> Tasks:
         ranks = ranks_of(self.evaluator.topology, self.placement)
-        return tasks_of(self.evaluator, arrange(self.evaluator, self.launch, ranks))
+        return tasks_of(self.evaluator, arrange(self.evaluator, self.launch, ranks), self.launch.weight_sync)
 
 
-def evaluate_launch(evaluator: Evaluator, launch: Launch, placement: Placement) -> EvaluatedLaunch:
+def evaluate_launch(
+    evaluator: Evaluator, launch: Launch, placement: Placement, chooses_sync: bool = False
+) -> EvaluatedLaunch:
     arranged = arrange(evaluator, launch, ranks_of(evaluator.topology, placement))
-    return EvaluatedLaunch(evaluator, launch, placement, step_of(evaluator, arranged))
+    step = step_of(evaluator, arranged, None if chooses_sync else launch.weight_sync)
+    return EvaluatedLaunch(evaluator, launch._replace(weight_sync=step.weight_sync), placement, step)

@@ -73,8 +73,9 @@ class EitherVerlBackend(VerlBackend):
 
         def on(engine: Engine, options: Options, share: float) -> SearchResult:
             workload = evaluator.workload.model_copy(update={"engine": engine})
+            own = verl_evaluator(evaluator.topology.cluster, workload, bool(evaluator.software.delta_bytes))
             with budget.time_slice(share):
-                return self.search(verl_evaluator(evaluator.topology.cluster, workload), options, budget)
+                return self.search(own, options, budget)
 
         fsdp, megatron = on("verl-fsdp", options, 0.4), on("verl-megatron", options, 1.0)
         if options.evaluations and _is_clearly_better(megatron, fsdp):

@@ -56,14 +56,18 @@ def _passes(launch: Launch, scored: int) -> Iterator[_Pass]:
         names = keys.ROLES[name]
         if names.training:
             yield _Pass(names.training, role.training, role, 1)
-        if name != "actor" or launch.workload.old_logprobs == "recompute":
+        if name != "actor" or _actor_scores(launch):
             yield _Pass(names.scoring, role.scoring, role, scored)
+
+
+def _actor_scores(launch: Launch) -> bool:
+    return launch.workload.old_logprobs == "recompute" or launch.scores_base_model
 
 
 def _kinds(launch: Launch) -> Iterator[str]:
     actor, critic = launch.roles["actor"], launch.roles.get("critic")
     alike = bool(actor.scoring.tokens) == bool(actor.training.tokens)
-    if launch.workload.old_logprobs == "recompute" and not alike:
+    if _actor_scores(launch) and not alike:
         yield f"{keys.ROLLOUT}.log_prob_use_dynamic_bsz is not as {keys.ACTOR}.use_dynamic_bsz; set it so"
     if critic and critic.scoring.tokens != critic.training.tokens:
         yield f"the critic's two passes have one token budget, {keys.CRITIC_TOKENS}; give them the same"

@@ -1,7 +1,7 @@
 """The overrides that give a user's launch another layout. Each set is proven by reading the result again."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import translate
 from typing import Any
 
@@ -30,8 +30,9 @@ LISTED = {
     "optimizer_offload_fraction overlap_cpu_optimizer_d2h_h2d use_precision_aware_optimizer",
     "Memory": "gpu_memory_utilization max_model_len free_cache_engine enable_gradient_checkpointing "
     "recompute_* use_fused_kernels attn_implementation use_remove_padding",
+    "Weight sync": "checkpoint_engine.backend",
 }
-"""The last part of every key that HetRL may change in a launch. docs/verl.md has this list."""
+"""The end of every key that HetRL may change in a launch. docs/verl.md has this list."""
 
 _IS_LISTED = re.compile("|".join(translate(name) for names in LISTED.values() for name in names.split()))
 _FOLLOWS_ACTOR = re.compile(rf"\.log_prob_|{keys.REFERENCE}\.|actor\.fsdp_config\.ulysses")
@@ -39,7 +40,7 @@ _STAGES = re.compile(r"virtual_pipeline|pipeline_stage\Z|pipeline_split\Z|parall
 
 
 def is_listed(key: str) -> bool:
-    return bool(_IS_LISTED.match(key.rpartition(".")[2]))
+    return key == keys.BACKEND or bool(_IS_LISTED.match(key.rpartition(".")[2]))
 
 
 def can_become(reading: ParsedLaunch, target: Launch) -> bool:
@@ -124,8 +125,6 @@ def _all_changes(reading: ParsedLaunch, target: Launch) -> Changes:
     old, new = _layout(reading, reading.launch), _layout(reading, target)
     totals = [key.removesuffix("_per_gpu") for key in new if key.endswith("micro_batch_size_per_gpu")]
     changes = dict.fromkeys([*_clashing(reading, target), *old, *totals]) | new
-    for section in _kept_engines(reading, target):  # whose TP is not as typed, if they split their experts
-        del changes[f"{section}.{keys.TENSOR}"], changes[f"{section}.max_num_seqs"]
     return {key: value for key, value in changes.items() if typed.get(key) != value}
 
 
@@ -144,26 +143,14 @@ def _layout(reading: ParsedLaunch, launch: Launch) -> Changes:
     return layout
 
 
-def _kept_engines(reading: ParsedLaunch, target: Launch) -> Iterator[str]:
-    pairs = {keys.ROLLOUT: (reading.launch.rollout, target.rollout)}
-    if reading.launch.reward and target.reward:
-        pairs[f"{keys.REWARD}.rollout"] = reading.launch.reward, target.reward
-    for section, (old, new) in pairs.items():
-        if (old.tensor, old.max_sequences) == (new.tensor, new.max_sequences):
-            yield section
-
-
 def _clashing(reading: ParsedLaunch, target: Launch) -> list[str]:
     """Listed keys of the launch that verl would refuse, or that belong to a layout which is now gone."""
     known, launch = config_keys(target.megatron, reading.schedule.trainer), reading.launch
     recut = any(_cut(role) != _cut(target.roles[name]) for name, role in launch.roles.items())
-    kept, clashing = tuple(_kept_engines(reading, target)), []
+    clashing = []
     for typed in reading.settings.typed:
         key, of_a_role = typed.key, typed.key.startswith((keys.ACTOR, keys.REFERENCE, "critic."))
-        if key.endswith(("rollout.data_parallel_size", "rollout.expert_parallel_size")):
-            gone = not key.startswith(kept)
-        else:
-            gone = of_a_role and (launch.megatron != target.megatron or (recut and bool(_STAGES.search(key))))
+        gone = of_a_role and (launch.megatron != target.megatron or (recut and bool(_STAGES.search(key))))
         # The other engine's keys tell of a forgotten model_engine, which is the user's to mend.
         stale = of_a_role and not (typed.sign or key in known or reading.settings.unread_config)
         stale &= (".fsdp" if target.megatron else ".megatron.") not in key and not key.endswith(

@@ -16,7 +16,7 @@ from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.remedies import remedies
 from hetrl.backends.verl.saving import saved_launch
 from hetrl.backends.verl.software import verl_evaluator
-from hetrl.backends.verl.text.launch_workload import Hints
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.cost.estimate import estimate
 from hetrl.cost.evaluator import EvaluatedPlan, Evaluator
 from hetrl.cost.peak_memory import MemoryPeak, highest_peak, peak_during
@@ -58,7 +58,7 @@ def check(cluster: Cluster, reading: ParsedLaunch, hints: Hints) -> Verdict:
     memory = [*figures.warnings, *_other_overflows(phases, step)]
     if trial is not at_caps:
         memory = [_only_if_shorter(trial, at_caps)]
-        assumptions = [each for each in assumptions if "--mean-" not in each]
+        assumptions = [each for each in assumptions if not re.search("--mean-(prompt|response)", each)]
     unpinned = not reading.placement and len(evaluator.topology.machines) > 1
     notes = {
         "warnings": (*memory, *remedies(reading, at_caps), *_understated(launch), *reading.notes.warnings),
@@ -130,7 +130,10 @@ def _longest_that_fits(at_caps: EvaluatedLaunch, hints: Hints) -> EvaluatedLaunc
         lengths = {
             name: Lengths(mean=max(1, cap * steps // _LENGTH_STEPS), max=cap) for name, cap in caps.items()
         }
-        own = workload.model_copy(update=lengths)
+        images = workload.image_tokens and min(
+            workload.image_tokens, lengths.get("prompt_tokens", workload.prompt).mean
+        )
+        own = workload.model_copy(update={**lengths, "image_tokens": images})
         return evaluate_launch(
             verl_evaluator(cluster, own), at_caps.launch._replace(workload=own), at_caps.placement
         )

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hetrl.backends.verl.arranging import ORDER, ROLE_OF
+from hetrl.cost.task_cost import TaskCost
 from hetrl.errors import InputError
 from hetrl.spec.plan import Replica, TaskPlan
 from hetrl.spec.wording import show
-from hetrl.spec.workload import Task, Workload
+from hetrl.spec.workload import Task
 
 _HABITS = {
     "offload": "an engine on GPUs of its own never sleeps, and weights that stream are not offloaded as well",
@@ -18,7 +19,9 @@ _HABITS = {
     "micro_batch": "a role has one size, or one budget of tokens, and an engine what its cache holds",
     "max_tokens": "a budget divides by the sequence_parallel, and the critic has one for both of its passes",
     "stages": "a model is cut one way for all of its passes, and an engine is a run of the trainer's ranks",
-    "lora": "a workload cannot describe adapters",
+    "lora": "only `lora` in the workload gives adapters, and those are the actor's",
+    "weight_bits": "frozen weights are held in 16 bits, or by FSDP in 32, and FP8 is `rollout_precision`",
+    "weight_sync": "a delta is for a bf16 rollout on GPUs of its own, with no LoRA or expert parallelism",
 }
 _TASK_CHOICES = [key for key in TaskPlan.model_fields if key not in ("order", "replicas")]
 
@@ -46,10 +49,12 @@ def _cut(replica: Replica) -> list[tuple[int, int]]:
     return [(len(stage.gpus), stage.layers) for stage in replica.stages]
 
 
-def check_same(given: Mapping[Task, TaskPlan], run: Mapping[Task, TaskPlan], workload: Workload) -> None:
+def check_same(
+    given: Mapping[Task, TaskPlan], run: Mapping[Task, TaskPlan], costs: Mapping[Task, TaskCost]
+) -> None:
     """Every choice that is `given` must be the one that would be `run`."""
-    for name in workload.models:
-        for key, field, asked, done in _pairs(given[name], run[name]):
+    for name, cost in costs.items():
+        for key, field, asked, done in _pairs(given[name], run[name], cost):
             if asked is not None and (asked or None) != (done or None):
                 habit = f": {_HABITS[key]}" if key in _HABITS else ""
                 change = f"is {show(asked)}, but verl would make it {show(done or False)}"
@@ -68,7 +73,7 @@ def _members(replica: Replica) -> str:
     return " | ".join(f"{stage.layers} layers on {' '.join(sorted(stage.gpus))}" for stage in replica.stages)
 
 
-def _pairs(given: TaskPlan, run: TaskPlan) -> Iterator[tuple[str, str, Any, Any]]:
+def _pairs(given: TaskPlan, run: TaskPlan, cost: TaskCost) -> Iterator[tuple[str, str, Any, Any]]:
     """Each choice with its path, as it is asked for and as it would be. Replicas may be in any order."""
     twins = {gpu: replica for replica in run.replicas for stage in replica.stages for gpu in stage.gpus}
     mates: dict[int | None, int | None] = {}
@@ -77,7 +82,8 @@ def _pairs(given: TaskPlan, run: TaskPlan) -> Iterator[tuple[str, str, Any, Any]
         yield "stages", f"{path}stages", _members(replica), twin and _members(twin)
         assert twin
         alone = len(run.replicas) == 1 and (run.sequence_parallel or 1) == 1  # then sharding divides nothing
-        asked, done = (own.micro_batch and min(own.micro_batch, replica.sequences) for own in (replica, twin))
+        most = max(replica.sequences, cost.at_once(replica.sequences))
+        asked, done = (own.micro_batch and min(own.micro_batch, most) for own in (replica, twin))
         yield "micro_batch", f"{path}micro_batch", asked, done
         yield "recompute", f"{path}recompute", replica.recompute, twin.recompute
         if not alone:

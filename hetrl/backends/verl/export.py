@@ -4,6 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from hetrl.backends.verl.expressing import express
+from hetrl.backends.verl.job_overrides import job_warnings
 from hetrl.backends.verl.learning import NO_DATA, own_folder_overrides
 from hetrl.backends.verl.loose_ends import loose_ends
 from hetrl.backends.verl.overrides import context_warnings, to_overrides
@@ -74,6 +75,7 @@ def export(plan: Plan, path: str | None = None) -> Export:
     warnings = [
         *estimate(evaluator, evaluate_tasks(evaluator, tasks)).warnings,
         *context_warnings(launch.workload),
+        *job_warnings(launch),
     ]
     if "data" not in (plan.workload.training or {}):
         warnings.append(NO_DATA)

@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from hetrl.backends.verl.arranging import ROLE_OF, ranks_of
+from hetrl.backends.verl.arranging import ROLE_OF, ranks_of, role_of
 from hetrl.backends.verl.differences import check_same, check_uniform
 from hetrl.backends.verl.gpu_rules import broken_gpu_rules
-from hetrl.backends.verl.launch import Batching, Launch
+from hetrl.backends.verl.launch import Batching, Launch, Server
 from hetrl.backends.verl.learning import foreign_workload
 from hetrl.backends.verl.ranks import placement_of
 from hetrl.backends.verl.rules import broken_rules
-from hetrl.backends.verl.search.roles import Pins
+from hetrl.backends.verl.search.roles import Pins, expert_sizes
 from hetrl.backends.verl.search.tuner import Tuner
 from hetrl.backends.verl.software import verl_evaluator
+from hetrl.completion import is_complete
 from hetrl.cost.evaluator import Evaluator
 from hetrl.errors import InputError
 from hetrl.spec.engines import Engine
+from hetrl.spec.model import Model
 from hetrl.spec.plan import Plan, TaskPlan, Tasks
 from hetrl.spec.workload import Task
 from hetrl.verl.placement import Placement
@@ -42,7 +44,7 @@ def express(plan: Plan) -> Expressed:
     if broken := broken_rules(trial.launch) or broken_gpu_rules(evaluator, trial.launch, ranks):
         raise InputError("\n  ".join(["verl would not start", *broken]), "tasks")
     tasks = trial.tasks()
-    check_same(plan.tasks, tasks, evaluator.workload)
+    check_same(plan.tasks, tasks, evaluator.costs)
     return Expressed(trial.launch, placement, evaluator, tasks)
 
 
@@ -60,13 +62,15 @@ def _megatron_traits(plan: Plan) -> Iterator[bool]:
 
 
 def _pins(plan: Plan, megatron: bool) -> Pins:
-    pins: dict[str, dict[str, Any]] = {}
+    # A plan that spells out all else is from before there was this choice.
+    sync = plan.tasks["rollout"].weight_sync or ("full" if is_complete(plan.tasks) else None)
+    pins: dict[str, dict[str, Any]] = {"trainer": {"weight_sync": sync}}
     # Training comes last, so that where a model's two tasks disagree, it is the other that is blamed.
-    for name in plan.workload.models:
+    for name, model in plan.workload.models.items():
         task = plan.tasks[name]
-        own = _role_pins(name, task, megatron) if name in ROLE_OF else _server_pins(task)
+        own = _role_pins(name, task, model, megatron) if name in ROLE_OF else _server_pins(task)
         given = {key: value for key, value in own.items() if value is not None}
-        pins.setdefault(ROLE_OF.get(name, name), {}).update(given)
+        pins.setdefault(role_of(plan.workload, name) if name in ROLE_OF else name, {}).update(given)
     for role, scorer in (("actor", "actor_logprob"), ("critic", "critic_value")):
         if role in pins and "offloads_optimizer" in pins[role]:
             pins[role].setdefault("offloads_weights", pins[role]["offloads_optimizer"])
@@ -75,7 +79,7 @@ def _pins(plan: Plan, megatron: bool) -> Pins:
     return pins
 
 
-def _role_pins(name: Task, task: TaskPlan, megatron: bool) -> dict[str, Any]:
+def _role_pins(name: Task, task: TaskPlan, model: Model, megatron: bool) -> dict[str, Any]:
     first, trains = task.replicas[0], name.endswith("_train")
     width = len(first.stages[0].gpus)
     if not megatron and (len(first.stages) > 1 or width != (task.sequence_parallel or width)):
@@ -92,7 +96,7 @@ def _role_pins(name: Task, task: TaskPlan, megatron: bool) -> dict[str, Any]:
         "tensor": width // sequence,
         "layers": tuple(stage.layers for stage in first.stages) if len(first.stages) > 1 else (),
         "sequence": sequence,
-        "expert": task.expert_parallel or 1,
+        **expert_sizes(task.expert_parallel or 1, width // sequence, [model]),
         "recompute": first.recompute if trains else None,
         "fused_logits": task.fused_logits,
     }
@@ -102,12 +106,14 @@ def _role_pins(name: Task, task: TaskPlan, megatron: bool) -> dict[str, Any]:
     return pins | {
         "shard": group * width if first.sharding == "full" and group < len(task.replicas) else None,
         "weights_on_cpu": None if name == "reference" else task.weights_on_cpu,
+        "frozen_bits": 32 if task.weight_bits == 32 else None,
     }
 
 
 def _server_pins(task: TaskPlan) -> dict[str, Any]:
+    sizes = Server(len(task.replicas[0].stages[0].gpus), 0, 0).with_data(task.expert_parallel or 1)
     return {
-        "tensor": len(task.replicas[0].stages[0].gpus),
+        **{name: getattr(sizes, name) for name in ("tensor", "data", "expert")},
         "memory_share": task.memory_share,
         "max_sequences": max(replica.micro_batch or 0 for replica in task.replicas) or None,
         "sleeps": task.offload,

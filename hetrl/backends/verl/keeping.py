@@ -8,6 +8,7 @@ from hetrl.backends.verl.launch import ModelRole
 from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.text.server_config import is_vllm
 from hetrl.backends.verl.text.settings import Settings
+from hetrl.backends.verl.text.weight_sync import delta_obstacle
 from hetrl.errors import InputError
 from hetrl.spec.engines import FEATURES, Engine
 from hetrl.verl import VERSION
@@ -53,7 +54,7 @@ def launch_pins(reading: ParsedLaunch, engine: Engine) -> dict[str, dict[str, An
     """What the search must leave as the launch has it."""
     launch, settings = reading.launch, reading.settings
     roles = on_engine(reading, engine).launch.roles
-    kept = ["lora", "padded", "fused_logits", "logit_copies", "flash_attention"]
+    kept = ["lora", "frozen_bits", "padded", "fused_logits", "logit_copies", "flash_attention"]
     pins: dict[str, dict[str, Any]] = {
         name: {field: getattr(role, field) for field in kept} for name, role in roles.items()
     }
@@ -63,19 +64,28 @@ def launch_pins(reading: ParsedLaunch, engine: Engine) -> dict[str, dict[str, An
         # Such a loss may add up over a replica's micro-batches, as geo_mean's does, and so feel how many.
         pins["trainer"] = {"replicas": launch.pools["trainer"].gpus // launch.roles["actor"].replica_gpus}
     pins["rollout"] = {}
+    sizes = {name: getattr(launch.rollout, name) for name in ("tensor", "data", "expert")}
     if launch.rollout.weight_bits:  # in blocks, which another TP may not cut evenly
-        pins["rollout"] = {"weight_bits": launch.rollout.weight_bits, "tensor": launch.rollout.tensor}
+        pins["rollout"] = {"weight_bits": launch.rollout.weight_bits, **sizes}
+    elif not is_vllm(settings, keys.ROLLOUT) and launch.rollout.data == 1:  # the rules are vLLM's
+        pins["rollout"] = {"data": 1}
     if not _may_cap_context(reading):
         pins["rollout"]["context"] = launch.rollout.context
     if settings.peek(f"{keys.ROLLOUT}.enable_sleep_mode") is False:
         pins["rollout"]["sleeps"] = False
     if reading.schedule.trainer == "separate_async" and settings.flag(keys.HYBRID, True):
         # The trainer's GPUs hold such engines too, which are not costed. So they get no less room.
-        pins["rollout"] |= {"tensor": launch.rollout.tensor, "memory_share": launch.rollout.memory_share}
+        pins["rollout"] |= {**sizes, "memory_share": launch.rollout.memory_share}
         pins["actor"] |= {"offloads_weights": True, "offloads_optimizer": True}
     if launch.reward:
         pins["reward"] = {"context": launch.reward.context}
     return pins
+
+
+def may_send_deltas(reading: ParsedLaunch) -> bool:
+    """They go over NCCL. Another transport was chosen for the network's sake, and stays."""
+    backend = reading.settings.peek(keys.BACKEND)
+    return backend in (None, "nccl", keys.DELTA) and not delta_obstacle(reading.settings, reading.launch)
 
 
 def _loss_mode(settings: Settings) -> object:

@@ -16,9 +16,20 @@ REWARD_FUNCTION = "reward.custom_reward_function"
 BATCH = "data.train_batch_size"
 MINI_BATCH = f"{ACTOR}.ppo_mini_batch_size"
 BYPASS = "algorithm.rollout_correction.bypass_mode"
+IMPORTANCE = "algorithm.rollout_correction.rollout_is"
+FILTER = "algorithm.filter_groups"
+PASSES = f"{ACTOR}.ppo_epochs"
+MERGE = f"{MODEL}.lora.merge"
+QUANTISATION = f"{ROLLOUT}.quantization"
+TURNS = f"{ROLLOUT}.multi_turn"
+AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
+VERDICT_LENGTH = f"{REWARD}.rollout.response_length"
 MODE = "trainer.v1.trainer_mode"
+MOST_VERSIONS = "trainer.v1.sampler.max_off_policy_threshold"
+WHEN_STALE = "trainer.v1.sampler.max_off_policy_strategy"
 SYNC_STEP = "trainer.v1.separate_async.parameter_sync_step"
 BACKEND = f"{ROLLOUT}.checkpoint_engine.backend"
+DELTA = "delta_sharded"
 HYBRID = "actor_rollout_ref.hybrid_engine"
 LOGGER = "trainer.logger"
 VALIDATE_FIRST = "trainer.val_before_train"
@@ -39,6 +50,7 @@ PIPELINE = "pipeline_model_parallel_size"
 CONTEXT = "context_parallel_size"
 EXPERT = "expert_model_parallel_size"
 EXPERT_TENSOR = "expert_tensor_parallel_size"
+SERVER_DATA, SERVER_EXPERT = "data_parallel_size", "expert_parallel_size"
 ULYSSES = "ulysses_sequence_parallel_size"
 TRANSFORMER = "override_transformer_config"
 ATTENTION = "override_config.attn_implementation"
@@ -47,6 +59,14 @@ CONTEXT_LENGTH = f"{ROLLOUT}.max_model_len"
 LAYOUT = "pipeline_model_parallel_layout"
 
 POOLS: dict[PoolName, str] = {"trainer": "trainer", "rollout": ROLLOUT, "reward": REWARD}
+
+
+def lora_rank(model: str, megatron: bool) -> str:
+    return f"{model}.{'lora.rank' if megatron else 'lora_rank'}"
+
+
+def warm_up(mode: str) -> str:
+    return f"trainer.v1.{mode}.num_warmup_batches"
 
 
 class PassKeys(NamedTuple):

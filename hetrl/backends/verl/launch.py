@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from hetrl.spec.plan import WeightSync
 from hetrl.spec.workload import Workload
 from hetrl.verl.placement import PoolName
 
@@ -45,6 +46,7 @@ class Role(NamedTuple):
     optimizer_on_cpu: bool = False  # during them too: Megatron's optimizer_cpu_offload
     weights_on_cpu: bool = False  # FSDP2's offload_policy; and every reference under FSDP
     lora: bool = False  # only adapters are trained
+    frozen_bits: int = 16  # of the weights under them: FSDP's model_dtype
     logit_copies: int | None = None  # that the actor's loss holds, where it is known to work in place
     padded: bool = False  # a micro-batch is as long as its longest sequence, and cannot be split along it
     flash_attention: bool = True  # FSDP
@@ -71,7 +73,16 @@ class Server(NamedTuple):
     max_sequences: int
     sleeps: bool = True  # gives its memory back between its turns, where it shares the trainer's GPUs
     context: int | None = None  # tokens of the one sequence that vLLM's cache must hold; None is the longest
-    weight_bits: int | None = None  # where they are quantised
+    weight_bits: int | None = None  # where torchao quantises them; FP8 is the workload's
+    data: int = 1  # replicas in one engine, which divide any experts and so run in lockstep
+    expert: int = 1  # 1, where each expert is cut; or the GPUs of an engine, each of which has whole ones
+
+    @property
+    def engine_gpus(self) -> int:
+        return self.tensor * self.data
+
+    def with_data(self, replicas: int) -> "Server":
+        return self._replace(data=replicas, expert=self.tensor * replicas if replicas > 1 else 1)
 
 
 UNSET_CONTEXT = 0
@@ -82,6 +93,7 @@ class Launch(NamedTuple):
     """The workload's engine is `verl-fsdp` or `verl-megatron`. Its reference, if any, is the actor's model.
 
     A server with no pool of its own runs on the trainer's. Rollout can have one only in async mode.
+    Under LoRA the reference has no role: it is the actor, with its adapters turned off.
     """
 
     workload: Workload
@@ -89,7 +101,12 @@ class Launch(NamedTuple):
     roles: dict[ModelRole, Role]
     rollout: Server
     reward: Server | None = None
+    weight_sync: WeightSync = "full"
 
     @property
     def megatron(self) -> bool:
         return self.workload.engine == "verl-megatron"
+
+    @property
+    def scores_base_model(self) -> bool:
+        return bool(self.workload.lora) and "reference" in self.workload.models

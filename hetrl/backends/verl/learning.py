@@ -8,6 +8,7 @@ from pathlib import Path
 from hetrl.backends.verl import keys
 from hetrl.backends.verl.legal import around, divisors
 from hetrl.backends.verl.role_overrides import DTYPES, Overrides
+from hetrl.backends.verl.software import WITH_FSDP
 from hetrl.errors import InputError
 from hetrl.inputs.paths import find_path
 from hetrl.inputs.reward_function import split_name
@@ -35,6 +36,8 @@ _FIXED: Overrides = {
     keys.VALIDATE_FIRST: False,  # or it generates for the whole training set before step 1
     keys.LOGGER: ["console"],  # verl's default loggers include wandb, which needs an account
 }
+
+_MOST_RANK = 512  # of the adapters that vLLM serves
 
 
 def learning_overrides(workload: Workload, folders: Sequence[Path] = ()) -> Overrides:
@@ -66,6 +69,14 @@ def foreign_workload(workload: Workload) -> Iterator[InputError]:
         yield InputError(f"{problem}; leave it out, or use `none`", "reference")
     if workload.precision not in DTYPES:
         yield InputError(f"verl does not train in {workload.precision}; use bf16 or fp16", "precision")
+    if problem := rank_problem(workload, WITH_FSDP.merges_adapters(workload)):
+        yield InputError(problem, "lora.rank")
+
+
+def rank_problem(workload: Workload, merged: bool) -> str | None:
+    if workload.lora and workload.lora.rank > _MOST_RANK and not merged:
+        return f"is {workload.lora.rank}, and vLLM serves adapters of at most {_MOST_RANK}; lower it"
+    return None
 
 
 def _origin(source: ModelSource) -> str:
@@ -95,7 +106,7 @@ def _problem(workload: Workload, folders: Sequence[Path]) -> Overrides:
         keys.BYPASS: workload.old_logprobs == "rollout",
         keys.BATCH: workload.prompts_per_step,
         "data.max_prompt_length": workload.prompt.max,
-        "data.max_response_length": workload.response.max,
+        "data.max_response_length": workload.completion.max,
         "data.filter_overlong_prompts": True,  # or the first of them stops the run
         f"{keys.MODEL}.path": _model_path(workload.actor, "actor", folders),
         keys.MINI_BATCH: mini_batch,

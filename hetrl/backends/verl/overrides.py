@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hetrl.backends.verl import keys
+from hetrl.backends.verl.job_overrides import job_overrides
 from hetrl.backends.verl.launch import UNSET_CONTEXT, Launch, Server
 from hetrl.backends.verl.learning import learning_overrides
 from hetrl.backends.verl.quoting import spelt
@@ -15,7 +16,8 @@ _PREFILL_TOKENS = 8192  # verl's default; longer prompts are prefilled in chunks
 
 def to_overrides(launch: Launch, folders: Sequence[Path] = ()) -> list[str]:
     """The launch must break no rule, and its workload must not be foreign."""
-    settings = learning_overrides(launch.workload, folders) | _mode(launch) | layout_overrides(launch)
+    settings = learning_overrides(launch.workload, folders) | job_overrides(launch.workload)
+    settings |= _mode(launch) | layout_overrides(launch)
     settings[f"{keys.ROLLOUT}.n"] = launch.workload.responses_per_prompt
     settings[f"{keys.ROLLOUT}.calculate_log_probs"] = True
     return [f"{key}={spelt(value)}" for key, value in settings.items()]
@@ -28,6 +30,8 @@ def layout_overrides(launch: Launch) -> Overrides:
     settings |= _server(keys.ROLLOUT, launch.rollout, workload)
     if (context := launch.rollout.context) != UNSET_CONTEXT:
         settings[keys.CONTEXT_LENGTH] = context or workload.longest_tokens
+    if "rollout" in launch.pools:
+        settings[keys.BACKEND] = keys.DELTA if launch.weight_sync == "delta" else "nccl"
     return settings | _reward(launch) | role_overrides(launch)
 
 
@@ -56,16 +60,15 @@ def _mode(launch: Launch) -> Overrides:
     settings: Overrides = {
         "trainer.use_v1": True,
         keys.MODE: mode,
-        # One batch is always in flight, and a step waits for all that the step before it asked for.
-        f"trainer.v1.{mode}.num_warmup_batches": 1,
-        "trainer.v1.sampler.max_off_policy_threshold": 2,
-        "trainer.v1.sampler.max_off_policy_strategy": "wait",
+        # So many batches are always in flight, and a step waits for any sample that would get too old.
+        keys.warm_up(mode): launch.workload.staleness,
+        keys.MOST_VERSIONS: launch.workload.staleness + 1,
+        keys.WHEN_STALE: "wait",
     }
     if "rollout" in launch.pools:
         settings |= {
             keys.SYNC_STEP: launch.workload.updates_per_step,
             keys.HYBRID: False,
-            keys.BACKEND: "nccl",
             # Without a hybrid engine verl calls logger.info(..., flush=True), a TypeError at its usual level.
             f"+{keys.LOG_LEVEL}": "WARN",
         }
@@ -82,10 +85,12 @@ def _reward(launch: Launch) -> Overrides:
 
 
 def _server(section: str, server: Server, workload: Workload) -> Overrides:
+    sizes = {keys.SERVER_DATA: server.data, keys.SERVER_EXPERT: server.expert}
     return {
         f"{section}.name": "vllm",
         f"{section}.dtype": DTYPES[workload.precision],
         f"{section}.{keys.TENSOR}": server.tensor,
+        **{f"{section}.{key}": size for key, size in sizes.items() if size > 1},
         f"{section}.gpu_memory_utilization": server.memory_share,
         f"{section}.max_num_seqs": server.max_sequences,
         # vLLM wants room in each batch for a token of every sequence.

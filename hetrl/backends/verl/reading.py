@@ -9,18 +9,19 @@ from typing import Self
 from hetrl.backends.verl.launch import Launch
 from hetrl.backends.verl.rules import broken_rules
 from hetrl.backends.verl.text.arguments import Arguments, read_arguments
-from hetrl.backends.verl.text.caveats import surprises, unmodelled
+from hetrl.backends.verl.text.caveats import caveats, surprises
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.backends.verl.text.known_keys import check_keys
-from hetrl.backends.verl.text.launch_workload import Hints, check_context, read_workload
+from hetrl.backends.verl.text.launch_workload import check_context, read_workload
 from hetrl.backends.verl.text.notes import Notes
 from hetrl.backends.verl.text.pipeline_layout import broken_interleaving
 from hetrl.backends.verl.text.role_config import read_roles
 from hetrl.backends.verl.text.server_config import read_reward, read_rollout
 from hetrl.backends.verl.text.settings import Settings, is_megatron
 from hetrl.backends.verl.text.trainer_config import TrainerConfig, read_trainer, read_trainer_config
+from hetrl.backends.verl.text.weight_sync import read_weight_sync
 from hetrl.errors import InputError
-from hetrl.spec.fields import read_number
-from hetrl.spec.limits import MAX_TOKENS, MIB
+from hetrl.spec.limits import MIB
 from hetrl.spec.text_files import decode_text
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Workload
@@ -55,15 +56,12 @@ class ParsedLaunch:
             return own if own.engine == engine else own.model_copy(update={"engine": engine})
 
         arguments = self.arguments._replace(words=words)
-        settings = Settings(arguments, Notes())
+        settings = Settings(arguments, Notes(unmodelled=list(self.notes.unmodelled)))
         return type(self)(self.path, self.text, arguments, settings, *_interpret(settings, workload), None)
 
 
 def read_launch(path: str, hints: Hints = Hints()) -> ParsedLaunch:  # noqa: B008 - it is a tuple
-    for kind, mean in {"prompt": hints.mean_prompt, "response": hints.mean_response}.items():
-        with within(f"--mean-{kind}"):
-            read_number(1 if mean is None else mean, 1, MAX_TOKENS)
-    text, notes = _text(path), Notes()
+    hints, text, notes = hints.checked(), _text(path), Notes()
 
     def workload(settings: Settings, schedule: TrainerConfig, engine: str) -> Workload:
         return read_workload(settings, schedule, engine, Path(path).parent, hints)
@@ -107,10 +105,15 @@ def _interpret(
     reward = read_reward(settings, schedule, workload) if "reward" in workload.models else None
     pools = {name: pool for name, pool in schedule.pools.items() if reward or name != "reward"}
     launch = Launch(workload, pools, read_roles(settings, schedule, workload), rollout, reward)
+    launch = launch._replace(weight_sync=read_weight_sync(settings, launch))
     check_context(settings, workload)
     notes.broken += broken_interleaving(settings, launch, schedule.mini_batch)
     notes.broken += broken_rules(launch, schedule.mini_batch, streams=trainer != "one_step_off")
-    notes.warnings += [*surprises(settings, launch), *unmodelled(settings, launch)]
+    found = caveats(settings, schedule, launch)
+    notes.warnings += [*surprises(settings, launch), *map(str, found)]
     for sentences in vars(notes).values():
         sentences[:] = dict.fromkeys(sentences)
+    names = tuple(dict.fromkeys([*notes.unmodelled, *(each.feature for each in found)])) or None
+    if names != workload.unmodelled:
+        launch = launch._replace(workload=workload.model_copy(update={"unmodelled": names}))
     return schedule, launch

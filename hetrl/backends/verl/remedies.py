@@ -32,7 +32,10 @@ def remedies(reading: ParsedLaunch, trial: EvaluatedLaunch) -> Iterator[str]:
             if changed.workload is launch.workload
             else verl_evaluator(evaluator.topology.cluster, changed.workload)
         )
-        return not broken_rules(changed) and step_of(own, arrange(own, changed, ranks)).fits == "yes"
+        return (
+            not broken_rules(changed)
+            and step_of(own, arrange(own, changed, ranks), changed.weight_sync).fits == "yes"
+        )
 
     serving = ranks.get("rollout", ranks["trainer"])
     least = least_share(evaluator.topology, evaluator.costs["rollout"], launch.rollout, serving)

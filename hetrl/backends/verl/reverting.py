@@ -18,7 +18,7 @@ _ROLE_CHOICES = (
     ("scoring",),
 )
 _SERVER_CHOICES = (
-    ("tensor", "max_sequences"),
+    ("tensor", "data", "expert", "max_sequences"),
     ("max_sequences",),
     ("memory_share",),
     ("sleeps",),
@@ -57,6 +57,7 @@ def reverted(launch: Launch, own: Launch) -> Iterator[Launch]:
         return new._replace(**{field: getattr(old, field) for field in fields})
 
     everyone: list[str] = list(launch.roles)
+    yield launch._replace(weight_sync=own.weight_sync)
     yield launch._replace(roles=own.roles)
     yield roles(everyone, _DEGREES)
     yield roles(everyone, ("training", "scoring"))

@@ -20,6 +20,8 @@ def role_overrides(launch: Launch) -> Overrides:
     for name, role in launch.roles.items():
         settings |= (_megatron if launch.megatron else _fsdp)(launch, name, role)
         settings |= _batching(launch, name, role)
+    if launch.scores_base_model:
+        settings |= _unused_reference(launch)
     return settings
 
 
@@ -42,6 +44,8 @@ def _fsdp(launch: Launch, name: ModelRole, role: Role) -> Overrides:
         settings[f"{names.fsdp}.optimizer_offload"] = role.offloads_optimizer
         settings[f"{names.fsdp}.offload_policy"] = role.weights_on_cpu
         settings[f"{names.model}.enable_gradient_checkpointing"] = role.recompute
+    if role.lora:
+        settings[f"{names.fsdp}.model_dtype"] = "fp32" if role.frozen_bits == 32 else "bf16"
     if not role.flash_attention:
         settings[f"+{names.model}.{keys.ATTENTION}"] = "sdpa"
     if launch.workload.precision == "fp16":
@@ -89,9 +93,12 @@ def _batching(launch: Launch, name: ModelRole, role: Role) -> Overrides:
         # Even where verl skips the pass, it wants a micro-batch for it, of the update's kind.
         usable = role.scoring.tokens if role.training.tokens else role.scoring.sequences
         return update | _pass(names.scoring, role.scoring if usable else role.training)
-    # validate_config asks the reference for a micro-batch whenever the actor has one.
-    unused = {names.scoring.sequences: 1} if launch.roles["actor"].training.sequences else {}
-    return unused | _pass(names.scoring, role.scoring)
+    return _unused_reference(launch) | _pass(names.scoring, role.scoring)
+
+
+def _unused_reference(launch: Launch) -> Overrides:
+    """validate_config asks the reference for a micro-batch whenever the actor has one."""
+    return {keys.ROLES["reference"].scoring.sequences: 1} if launch.roles["actor"].training.sequences else {}
 
 
 def _pass(names: keys.PassKeys, batching: Batching) -> Overrides:

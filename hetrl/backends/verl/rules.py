@@ -22,13 +22,13 @@ def broken_rules(launch: Launch, mini_batch: int | None = None, streams: bool = 
 
 
 def _modes(launch: Launch) -> Iterator[str]:
-    if "rollout" not in launch.pools:
-        return
-    if launch.workload.mode == "sync":
+    apart, filters = "rollout" in launch.pools, (launch.workload.oversampling or 1) > 1
+    if apart and launch.workload.mode == "sync":
         yield f"rollout has its own GPUs only in verl's asynchronous modes; set {keys.MODE}=separate_async"
-    if launch.reward and "reward" not in launch.pools:
+    if (apart or filters) and launch.reward and "reward" not in launch.pools:
+        where = "rollout has its own GPUs" if apart else "groups are filtered by their rewards"
         yield (
-            "where rollout has its own GPUs, a reward model needs its own too; set "
+            f"where {where}, a reward model needs its own {'too' if apart else 'GPUs'}; set "
             f"{keys.REWARD}.enable_resource_pool=True, with its nnodes and n_gpus_per_node"
         )
 
@@ -125,6 +125,25 @@ def _server(section: str, server: Server, model: Model, pool: Pool, standalone: 
     if fault := _heads(model, server.tensor) or _replica(pool, server.tensor, standalone):
         legal = (size for size in _splits(model) if not _replica(pool, size, standalone))
         yield f"{section}.{keys.TENSOR}={server.tensor} {fault}; use {listed(server.tensor, legal)}"
+    if server.data > 1:
+        yield from _engine(section, server, pool, standalone)
+
+
+def _engine(section: str, server: Server, pool: Pool, standalone: bool) -> Iterator[str]:
+    """Of several replicas."""
+    tensor, data, gpus = server.tensor, server.data, server.engine_gpus
+    if pool.group_size % tensor:
+        legal = listed(tensor, divisors(pool.group_size))
+        problem = f"with {keys.SERVER_DATA}={data}, {section}.{keys.TENSOR}={tensor} must divide a node"
+        yield f"{problem}; use {legal}"
+    elif _replica(pool, gpus, standalone):
+        sizes = (
+            size for size in divisors(pool.gpus // tensor) if not _replica(pool, size * tensor, standalone)
+        )
+        yield (
+            f"{section}.{keys.SERVER_DATA}={data} makes engines of {gpus} GPUs, which do not fill "
+            f"{counted(pool.groups, 'node')} of {pool.group_size}; use {listed(data, sizes)}"
+        )
 
 
 def _replica(pool: Pool, size: int, standalone: bool) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from hetrl.backends.verl.changes import Changes, edited_words, override
 from hetrl.backends.verl.reading import ParsedLaunch
@@ -21,6 +22,11 @@ from hetrl.verl.placement import Placement, encode, gpus_by_node
 _ENTRIES = {
     "one_step_off": "verl.experimental.one_step_off_policy.main_ppo",
     "fully_async": "verl.experimental.fully_async_policy.fully_async_main",
+}
+_ESTIMATED: dict[str, Any] = {
+    **{name: {"mean"} for name in ("prompt_tokens", "response_tokens", "turns")},
+    **dict.fromkeys(("oversampling", "tool_seconds", "tool_tokens", "image_tokens"), True),
+    **dict.fromkeys(("reward_seconds", "reward_tokens", "unmodelled"), True),
 }
 
 
@@ -78,7 +84,6 @@ def _changes(saved: SavedLaunch) -> Changes:
 
 
 def _digest(workload: Workload, tasks: Mapping[Task, TaskPlan]) -> str:
-    """Of all but the mean lengths, which are no part of a launch. Later versions must give the same."""
-    means = {"prompt_tokens": {"mean"}, "response_tokens": {"mean"}}
-    job = workload.model_dump_json(exclude=means, exclude_defaults=True)
+    """Of all but the figures that are no part of a launch. Later versions must give the same."""
+    job = workload.model_dump_json(exclude=_ESTIMATED, exclude_defaults=True)
     return hashlib.sha256(f"{job}{placement_digest(tasks)}".encode()).hexdigest()[:12]

@@ -12,13 +12,15 @@ WITH_FSDP = Software(
     shares_weights=True,
     reward_workers=8,  # its default `reward.num_workers`
     weight_sender=True,
+    sends_adapters=False,  # its checkpoint engines carry only the base, and FP8 is made from what arrives
     delta_bytes=6,  # an int32 position and the value
 )
 WITH_MEGATRON = WITH_FSDP._replace(trainer=MEGATRON)
 
 
-def verl_evaluator(cluster: Cluster, workload: Workload) -> Evaluator:
-    return Evaluator(cluster, workload, WITH_MEGATRON if workload.engine == "verl-megatron" else WITH_FSDP)
+def verl_evaluator(cluster: Cluster, workload: Workload, deltas: bool = True) -> Evaluator:
+    software = WITH_MEGATRON if workload.engine == "verl-megatron" else WITH_FSDP
+    return Evaluator(cluster, workload, software if deltas else software._replace(delta_bytes=0))
 
 
 def uses_megatron(evaluator: Evaluator) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from hetrl.backends.verl import keys
 from hetrl.backends.verl.changes import is_listed
 from hetrl.backends.verl.export import export
+from hetrl.backends.verl.job_overrides import missing
 from hetrl.backends.verl.learning import NO_DATA
 from hetrl.backends.verl.text.settings import Settings, is_megatron, key_of
 from hetrl.errors import InputError, RunError
@@ -70,6 +71,9 @@ class VerlRun:
         self._settings = _settings(planned, [*extra, *(f"{key}={steps}" for key in length)])
         self._values = self._settings.final_values
         _check_saves_weights(self._values)
+        lacks = [] if plan.launch else list(missing(plan.workload))
+        for lack in (each for each in lacks if not any(map(self._values.get, each.overrides))):
+            raise InputError(f"{lack.problem}. Overrides go after --", "workload", plan_path)
 
         def earlier(path: Path) -> Settings:
             return _settings(export(load_plan(path), plan_path).overrides, extra)
@@ -78,7 +82,8 @@ class VerlRun:
         self.folder = VerlFolder(output, plan_path, self._settings, earlier, own, self._start)
         self._extra, self._length = extra, length
         warnings = [*self._export.warnings, *change_warnings(planned, extra), *self.folder.warnings]
-        self.warnings = [each for each in warnings if each != NO_DATA or keys.TRAIN_FILES not in self._values]
+        mended = [*(f"{each.problem}." for each in lacks), *[NO_DATA] * (keys.TRAIN_FILES in self._values)]
+        self.warnings = [each for each in warnings if each not in mended]
 
     @property
     def command(self) -> list[str]:

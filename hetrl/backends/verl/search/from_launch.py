@@ -8,9 +8,16 @@ from functools import cached_property
 from hetrl.backends.base import WORTH_MOVING
 from hetrl.backends.verl.arranging import EvaluatedLaunch, evaluate_launch, ranks_of
 from hetrl.backends.verl.backend import EitherVerlBackend
-from hetrl.backends.verl.changes import can_become, changes_to, edited_words, on_engine, pinning_changes
+from hetrl.backends.verl.changes import (
+    Changes,
+    can_become,
+    changes_to,
+    edited_words,
+    on_engine,
+    pinning_changes,
+)
 from hetrl.backends.verl.checking import as_launched, checked_evaluator, not_starting
-from hetrl.backends.verl.keeping import check_plannable, launch_pins
+from hetrl.backends.verl.keeping import check_plannable, launch_pins, may_send_deltas
 from hetrl.backends.verl.ranks import placement_of
 from hetrl.backends.verl.reading import ParsedLaunch
 from hetrl.backends.verl.reverting import reverted, runnable
@@ -61,12 +68,12 @@ class LaunchPlanner(EitherVerlBackend):
         check_plannable(parsed, engine)
         own = checked_evaluator(cluster, parsed)
         wanted = workload.model_copy(update={"engine": engine or workload.engine})
-        self.wanted = verl_evaluator(cluster, wanted)
+        self.wanted = verl_evaluator(cluster, wanted, may_send_deltas(parsed))
         if problems := on_engine(
             parsed, workload.engine if engine in (None, "verl") else engine
         ).notes.refused:
             raise not_starting(parsed, problems)
-        self._before, self._failure = None, ""
+        self._before, self._failure, self._changes = None, "", Changes()
         try:
             self._before = as_launched(own, parsed)
         except NoFitError as error:
@@ -97,14 +104,23 @@ class LaunchPlanner(EitherVerlBackend):
             raise NoFitError(
                 f"No layout of this launch was found that fits. In the closest, {closest}.\n{remedy}"
             )
-        return result, best
+        return result, best if best is self._before else self._as_changed(best)
+
+    def _as_changed(self, best: EvaluatedLaunch) -> EvaluatedLaunch:
+        """Settle the changes. They may remove a setting that is not modelled, and so narrow the error."""
+        parsed, workload = self._parsed, best.launch.workload
+        self._changes = (changes_to(parsed, best.launch) or {}) | pinning_changes(parsed, best.placement)
+        changed = parsed.with_words(edited_words(parsed.arguments.words, self._changes)).launch.workload
+        if changed.unmodelled == workload.unmodelled:
+            return best
+        workload = workload.model_copy(update={"unmodelled": changed.unmodelled})
+        evaluator = verl_evaluator(best.evaluator.topology.cluster, workload)
+        return evaluate_launch(evaluator, best.launch._replace(workload=workload), best.placement)
 
     def with_launch(self, plan: Plan, best: EvaluatedLaunch) -> Plan:
         """With the launch as it now is, and the notes on that."""
-        parsed, changes, estimate = self._parsed, {}, plan.estimate
+        parsed, changes, estimate = self._parsed, self._changes, plan.estimate
         assert estimate
-        if best is not self._before:
-            changes = (changes_to(parsed, best.launch) or {}) | pinning_changes(parsed, best.placement)
         as_it_was = parsed.with_words(parsed.arguments.words).notes.warnings
         # Those on its script and its models stay.
         warnings = [each for each in parsed.notes.warnings if each not in as_it_was]

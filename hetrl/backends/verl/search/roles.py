@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hetrl.backends.verl.arranging import ROLE_OF, Arrangement, Ranks, arrange_role
+from hetrl.backends.verl.arranging import ROLE_OF, Arrangement, Ranks, arrange_role, role_of
 from hetrl.backends.verl.gpu_rules import before_ampere
 from hetrl.backends.verl.launch import Batching, ModelRole, Role, logit_copies
 from hetrl.backends.verl.software import uses_megatron
@@ -21,12 +21,13 @@ from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats
 from hetrl.solver.budget import Budget
 from hetrl.solver.columns.tuning import balanced_layers
+from hetrl.spec.model import Model
 from hetrl.spec.workload import TRAINING_TASKS, Task
 
 Pins = Mapping[str, Mapping[str, Any]]
 """What a typed plan or a launch has settled: fields of a `Role` or a `Server`, by the name of each."""
 
-_DEGREES = ("tensor", "layers", "sequence", "expert", "shard")
+_DEGREES = ("tensor", "layers", "sequence", "expert", "expert_tensor", "shard")
 _MOST_TENSOR, _MOST_SEQUENCE = 16, 32
 _AMPLE_TOKENS = 32768  # on one GPU; a larger micro-batch is no quicker
 _SHORT_TOKENS = 2048  # no sequence is split into smaller parts than this
@@ -61,8 +62,17 @@ def degrees(trained: Sequence[TaskCost], gpus: int, megatron: bool, max_stages: 
             # With CP, Megatron would divide the experts over that first, which a plan cannot say.
             common = math.gcd(replicas, *(model.experts or 1 for model in models)) if cp_size == 1 else 1
             layers = (1,) * pp_size if pp_size > 1 else ()
-            for expert in _divisors(common, common):
-                yield Role(Batching(), tensor=tensor, layers=layers, sequence=cp_size, expert=expert)
+            role = Role(Batching(), tensor=tensor, layers=layers, sequence=cp_size)
+            yield from (
+                role._replace(**expert_sizes(ways, tensor, models)) for ways in _divisors(common, common)
+            )
+
+
+def expert_sizes(ways: int, tensor: int, models: Sequence[Model]) -> dict[str, Any]:
+    """Megatron's, for `ways` replicas that divide the experts. Whole experts need no all-gather of tokens."""
+    if ways > 1 < tensor and all(model.experts % (ways * tensor) == 0 for model in models):
+        return {"expert": ways * tensor, "expert_tensor": 1}
+    return {"expert": ways}
 
 
 def _divisors(number: int, most: int) -> list[int]:
@@ -84,18 +94,25 @@ class RoleTuner:
         self._evaluator, self._max_stages, self._budget = evaluator, max_stages, budget
         self.best = cache(self._best_of_all)
         self._memory, self._reserve = self._topology.memory[list(ranks)], self._topology.reserve[list(ranks)]
-        self._tasks = [task for task in ROLE_OF if task in self._costs]  # each model's training comes first
+        # With the role of each. A model's training comes first.
+        self._tasks = {task: role_of(evaluator.workload, task) for task in ROLE_OF if task in self._costs}
         self._trainings = [task for task in self._tasks if task in TRAINING_TASKS]
         self._hardware: dict[tuple[tuple[int, ...], int], Hardware] = {}
         self._degrees_are_pinned = "tensor" in pins.get("actor", {})
-        if not self._megatron:
-            temperature = (evaluator.workload.training or {}).get("temperature")
-            actor = {"logit_copies": logit_copies(temperature), **pins.get("actor", {})}
-            self._pins = {**pins, "actor": actor}
+        self._pins = {**pins, "actor": {**self._actor_settings(), **pins.get("actor", {})}}
         if not self._megatron and before_ampere(self._topology, ranks):
             plain = {"flash_attention": False, "padded": True, "logit_copies": None}
-            self._pins = {name: {**pins.get(name, {}), **plain} for name in ROLE_OF.values()}
+            self._pins = {name: {**self._pins.get(name, {}), **plain} for name in (*pins, *ROLE_OF.values())}
         self._padded = any(own.get("padded") for own in self._pins.values())
+
+    def _actor_settings(self) -> dict[str, Any]:
+        """Those that follow from the workload. FSDP's loss scaler for fp16 takes only fp32 weights."""
+        workload = self._evaluator.workload
+        settings: dict[str, Any] = {"lora": bool(workload.lora)}
+        if not self._megatron:
+            settings["logit_copies"] = logit_copies((workload.training or {}).get("temperature"))
+            settings["frozen_bits"] = 32 if workload.lora and workload.precision == "fp16" else 16
+        return settings
 
     def _best_of_all(self, offloaded: tuple[ModelRole, ...]) -> TunedRoles | None:
         """The host does the optimizer's work only where nothing else fits."""
@@ -110,7 +127,7 @@ class RoleTuner:
         for rough in sorted(roughs, key=lambda tuned: tuned.score):
             if best and rough.score >= best.score:
                 break
-            arranged = (self._arranged(task, rough.roles[ROLE_OF[task]]) for task in self._tasks)
+            arranged = (self._arranged(task, rough.roles[name]) for task, name in self._tasks.items())
             seconds = (own.layout(self._topology).seconds for own in arranged)
             whole = rough._replace(score=(rough.score[0], sum(seconds)))
             best = whole if not best or whole.score < best.score else best
@@ -153,7 +170,7 @@ class RoleTuner:
                 weights_on_cpu=on_host and not self._megatron,
             )
             roles[name] = role._replace(layers=self._layers(task, role))._replace(**self._pins.get(name, {}))
-        if "reference" in self._costs:  # which FSDP always streams from the host
+        if "reference" in self._tasks.values():  # which FSDP always streams from the host
             roles["reference"] = bare._replace(
                 layers=roles["actor"].layers,
                 fused_logits=roles["actor"].fused_logits,
@@ -179,8 +196,7 @@ class RoleTuner:
         by_sequences = self._padded or any(
             batching.sequences for role in roles.values() for batching in (role.training, role.scoring)
         )
-        for task in self._tasks:
-            name = ROLE_OF[task]
+        for task, name in self._tasks.items():
             if task == "critic_value" and roles[name].training.tokens:  # verl has one budget for both passes
                 roles[name] = roles[name]._replace(scoring=roles[name].training)
             # A pass counts its own model's state. One that only scores may count the weights twice.
@@ -197,7 +213,7 @@ class RoleTuner:
 
     def _resident_bytes(self, name: ModelRole, role: Role) -> Floats:
         """What a model leaves on each rank while others run."""
-        own = self._arranged(next(task for task in self._tasks if ROLE_OF[task] == name), role)
+        own = self._arranged(next(task for task in self._tasks if self._tasks[task] == name), role)
         stages = np.array([(memory.weights, memory.state) for memory in own.cost.stage_memory(own.config)])
         weights, state = np.repeat(stages, len(self._ranks) // len(stages), axis=0).T
         weights, optimizer = (weights, 0.0) if name == "reference" else verl_state(own.cost, weights, state)

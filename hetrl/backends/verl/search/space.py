@@ -11,7 +11,7 @@ from hetrl.backends.verl.learning import foreign_workload
 from hetrl.backends.verl.rules import broken_rules
 from hetrl.backends.verl.search.pools import Groups, Host, gpu_count, hosts_of, packed, prefixes, renumbered
 from hetrl.backends.verl.search.roles import Pins, degrees
-from hetrl.backends.verl.search.servers import tensor_sizes
+from hetrl.backends.verl.search.servers import engine_sizes
 from hetrl.backends.verl.search.tuner import PartialLaunch, Tuner, joined
 from hetrl.backends.verl.software import uses_megatron
 from hetrl.cost.constraints import DEFAULT_MAX_STAGES, describe
@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     pool_rank: int = 0  # among the pools that the footprint can give, from the largest
     resident: int = 0  # among the sets of models that stay on their GPUs, from none
     order: int = 0  # of its ranks: along quick links, backwards, or from the quickest GPUs
+    whole_replicas: bool = False  # rollout has no expert parallelism, and so can take a delta
 
 
 def stage_limits(evaluator: Evaluator) -> list[int]:
@@ -56,6 +57,8 @@ class VerlSpace(Space):
         super().__init__(evaluator, budget, max_stages)
         self.fixed_order = tuple(task for task in ORDER if task in evaluator.costs)
         self.tuners = {even: Tuner(evaluator, pins, even, max_stages, budget) for even in (False, True)}
+        whole = {**pins, "rollout": {"data": 1, **pins.get("rollout", {})}}
+        self._engine_tuners = {False: self.tuners[False], True: Tuner(evaluator, whole, budget=budget)}
         self._parts: dict[Placement, PartialLaunch] = {}
         self._divides, self._hosts = (
             cache(self._has_degrees),
@@ -77,6 +80,8 @@ class VerlSpace(Space):
         engines = tuple(task for task in self.evaluator.costs if task not in ROLE_OF)
         found: list[tuple[Unit, ...]] = [(engines + trainer,)]
         if "reward" in engines:
+            if (self.evaluator.workload.oversampling or 1) > 1:  # groups are filtered as they are scored
+                found.clear()
             found.append((("reward",), ("rollout", *trainer)))
         if self.evaluator.asynchronous:
             found += [(engines, trainer), (*((task,) for task in engines), trainer)]
@@ -91,6 +96,10 @@ class VerlSpace(Space):
                 first._replace(resident=way) for way in range(1, len(self.tuners[False].ways_to_offload))
             ]
             found += [first._replace(order=order) for order in (1, 2)] * uses_megatron(self.evaluator)
+        elif "rollout" in unit and self.evaluator.costs["rollout"].model.experts:
+            found += [first._replace(whole_replicas=True)] * (
+                "delta" in self.evaluator.transports_to("rollout")
+            )
         return found
 
     def variant_after_move(self, placement: Placement, style: Style) -> Variant:
@@ -117,7 +126,8 @@ class VerlSpace(Space):
     def launch_of(self, solution: Solution) -> EvaluatedLaunch:
         evaluator, part = self.evaluator, joined([self._parts[own] for own in solution.candidate.placements])
         placement = renumbered(part.placement)
-        return EvaluatedLaunch(evaluator, part.launch(evaluator.workload), placement, solution.step)
+        launch = part.launch(evaluator.workload)._replace(weight_sync=solution.step.weight_sync)
+        return EvaluatedLaunch(evaluator, launch, placement, solution.step)
 
     def accepts(self, solution: Solution) -> bool:
         return not broken_rules(self.launch_of(solution).launch)
@@ -163,12 +173,11 @@ class VerlSpace(Space):
 
     def _engines(self, unit: Unit, hosts: Sequence[Host], variant: Variant) -> PartialLaunch | None:
         """Two engines run side by side, so the slower counts."""
-        everywhere = variant.style != "free"
         if len(unit) == 1:
-            found = [self._engine(unit[0], hosts, everywhere)]
+            found = [self._engine(unit[0], hosts, variant)]
         else:
             pairs = (
-                (self._engine("rollout", rest, everywhere), self._engine("reward", own, everywhere))
+                (self._engine("rollout", rest, variant), self._engine("reward", own, variant))
                 for own, rest in self._reward_splits(hosts)
             )
             found = [joined([rollout, reward]) for rollout, reward in pairs if rollout and reward]
@@ -193,15 +202,16 @@ class VerlSpace(Space):
                 rest += [host._replace(gpus=host.gpus[taken:])] * (taken < len(host.gpus))
             yield own, rest
 
-    def _engine(self, task: Task, hosts: Sequence[Host], everywhere: bool) -> PartialLaunch | None:
+    def _engine(self, task: Task, hosts: Sequence[Host], variant: Variant) -> PartialLaunch | None:
+        everywhere, tuner = variant.style != "free", self._engine_tuners[variant.whole_replicas]
         cost, hosts = self.evaluator.costs[task], sorted(hosts, key=lambda host: -host.speed)
         pools: list[Groups | None] = []
         for kept in islice(prefixes(hosts), None if self.is_coarse and not everywhere else 1):
             # Without the GPUs that would keep its groups small, and so its TP size.
             counts = {gpu_count(kept) // size * size for size in ((1,) if everywhere else (1, 2, 4, 8))} - {0}
             pools += [packed(self.inventory, kept, min(own, cost.sequences)) for own in sorted(counts)[::-1]]
-        legal = (own for own in pools if own and any(tensor_sizes(cost, gpu_count(own), len(own[0].gpus))))
-        parts = filter(None, (self.tuners[False].engine_pool(task, groups) for groups in legal))
+        legal = (own for own in pools if own and any(engine_sizes(cost, gpu_count(own), len(own[0].gpus))))
+        parts = filter(None, (tuner.engine_pool(task, groups) for groups in legal))
         return min(parts, key=lambda part: part.score, default=None)
 
     def _has_degrees(self, gpus: int) -> bool:

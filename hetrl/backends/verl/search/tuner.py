@@ -11,6 +11,7 @@ from hetrl.backends.verl.arranging import (
     Ranks,
     evaluate_launch,
     ranks_of,
+    role_of,
 )
 from hetrl.backends.verl.launch import Launch, ModelRole, Pool, Role, Server
 from hetrl.backends.verl.search.pools import Groups
@@ -66,7 +67,9 @@ class Tuner:
         self._budget = budget or Budget()
         self._role_tuner = cache(self._new_role_tuner)
         self.trainer_pool, self.engine_pool = cache(self._trainer_pool), cache(self._engine_pool)
-        models = tuple(dict.fromkeys(ROLE_OF[task] for task in evaluator.costs if task in ROLE_OF))
+        models = tuple(
+            dict.fromkeys(role_of(evaluator.workload, task) for task in evaluator.costs if task in ROLE_OF)
+        )
         # From all of them to none. Under FSDP the reference has no choice.
         self.ways_to_offload = [
             chosen
@@ -77,14 +80,18 @@ class Tuner:
 
     def best(self, placement: Placement) -> EvaluatedLaunch | None:
         """Of every way to offload."""
-        evaluator, trials = self.evaluator, []
+        evaluator, sync, trials = self.evaluator, self.pins.get("trainer", {}).get("weight_sync"), []
         apart = [self.engine_pool(own, placement[own]) for own in ("rollout", "reward") if own in placement]
         tasks = tuple(evaluator.costs.keys() - placement)
         for offloaded in reversed(self.ways_to_offload):
             parts = [self.trainer_pool(placement["trainer"], offloaded, tasks), *apart]
             if all(parts):
-                launch = joined(list(filter(None, parts))).launch(evaluator.workload)
-                trials.append(evaluate_launch(evaluator, launch, placement))
+                launch = (
+                    joined(list(filter(None, parts)))
+                    .launch(evaluator.workload)
+                    ._replace(weight_sync=sync or "full")
+                )
+                trials.append(evaluate_launch(evaluator, launch, placement, chooses_sync=not sync))
         return min(trials, key=lambda trial: trial.step.score, default=None)
 
     def _trainer_pool(

@@ -7,9 +7,10 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from hetrl.backends.verl import keys
+from hetrl.backends.verl.text.hints import Hints
+from hetrl.backends.verl.text.job_config import with_job
 from hetrl.backends.verl.text.renamed_keys import closest_key
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.backends.verl.text.trainer_config import TrainerConfig
@@ -17,8 +18,7 @@ from hetrl.backends.verl.text.values import Unknown
 from hetrl.catalog.models import CatalogModel, find_model
 from hetrl.errors import InputError
 from hetrl.inputs.reward_function import split_name
-from hetrl.spec.fields import read_number
-from hetrl.spec.limits import MAX_RESPONSES, MAX_TOKENS
+from hetrl.spec.limits import MAX_RESPONSES
 from hetrl.spec.load import load_workload
 from hetrl.spec.model import Model
 from hetrl.spec.model_source import find_config, load_model, resolve_model
@@ -103,15 +103,6 @@ def _catalog_match(path: str) -> tuple[CatalogModel, str] | None:
     return next(((model, name) for name in names if (model := find_model(name))), None)
 
 
-class Hints(NamedTuple):
-    """Options that give what a launch does not say. A mean length defaults to its cap."""
-
-    mean_prompt: float | str | None = None
-    mean_response: float | str | None = None
-    model: str | None = None  # one of the actor's shape
-    reward_model: str | None = None
-
-
 def read_workload(
     settings: Settings, trainer_config: TrainerConfig, engine: str, folder: Path, hints: Hints
 ) -> Workload:
@@ -122,13 +113,14 @@ def read_workload(
         "prompts_per_step": trainer_config.prompts,
         "responses_per_prompt": settings.whole(f"{keys.ROLLOUT}.n", 1, high=MAX_RESPONSES),
         "updates_per_step": trainer_config.updates,
-        "prompt_tokens": _lengths(settings, "prompt", hints.mean_prompt),
-        "response_tokens": _lengths(settings, "response", hints.mean_response),
+        "prompt_tokens": _lengths(settings, "prompt", hints),
+        "response_tokens": _lengths(settings, "response", hints),
         "precision": "fp16" if half else "bf16",
         "old_logprobs": "rollout" if settings.flag(keys.BYPASS, trainer_config.experimental) else "recompute",
     }
     training = _training(settings)
-    return load_workload(workload | ({"training": training} if training else {}), allow_files=False)
+    plain = load_workload(workload | ({"training": training} if training else {}), allow_files=False)
+    return with_job(plain, settings, trainer_config, hints)
 
 
 def _models(settings: Settings, folder: Path, hints: Hints) -> dict[str, object]:
@@ -171,18 +163,13 @@ def _critic(settings: Settings, folder: Path, actor: ModelSource, shaped: bool) 
     return {} if critic is None or critic == actor else {"critic": critic}
 
 
-def _lengths(settings: Settings, kind: str, mean: float | str | None) -> dict[str, float]:
-    key = f"data.max_{kind}_length"
-    cap = settings.whole(key, 512)
-    if mean is None:
+def _lengths(settings: Settings, kind: str, hints: Hints) -> dict[str, float]:
+    cap = settings.whole(key := f"data.max_{kind}_length", 512)
+    if not (mean := hints.figure(f"mean_{kind}", cap, f"{key}=")):
         settings.notes.assumptions.append(
             f"Every {kind} has all {cap} tokens of its cap; give --mean-{kind} if not."
         )
-        return {"mean": cap, "max": cap}
-    with within(f"--mean-{kind}"):
-        if (tokens := read_number(mean, 1, MAX_TOKENS)) > cap:
-            raise InputError(f"{tokens:g} is more than {key}={cap}; give at most that")
-    return {"mean": tokens, "max": cap}
+    return {"mean": mean or cap, "max": cap}
 
 
 def _training(settings: Settings) -> dict[str, object]:

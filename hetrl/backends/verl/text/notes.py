@@ -9,3 +9,4 @@ class Notes:
     refused: list[str] = field(default_factory=list)  # what else stops it, and only its owner can mend
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    unmodelled: list[str] = field(default_factory=list)  # figures that were guessed, as noun phrases

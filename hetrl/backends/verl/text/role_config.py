@@ -5,6 +5,7 @@ from math import gcd
 from hetrl.backends.verl import keys
 from hetrl.backends.verl.launch import Batching, ModelRole, Role, logit_copies
 from hetrl.backends.verl.legal import around, divisors
+from hetrl.backends.verl.text.job_config import read_rank
 from hetrl.backends.verl.text.pipeline_layout import read_layers
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.backends.verl.text.trainer_config import TrainerConfig
@@ -29,6 +30,9 @@ def read_roles(
     for name, names in keys.ROLES.items():
         if present[name] not in models:
             continue
+        if name == "reference" and workload.lora:
+            read_batching(settings, trainer_config, name, "", roles["actor"].replica_gpus)  # verl checks it
+            continue
         usual = roles["actor"] if name == "reference" else _PLAIN
         layers = models["critic_train" if name == "critic" else "actor_train"].layers
         if megatron:
@@ -36,18 +40,20 @@ def read_roles(
         else:
             engine, role = names.fsdp, _fsdp(settings, names, gpus)
         scoring, training = read_batching(settings, trainer_config, name, engine, role.replica_gpus)
+        lora = bool(names.training and read_rank(settings, names.model, megatron))
         roles[name] = role._replace(
             scoring=scoring,
             training=training,
             fused_logits=fused and name != "critic",
-            lora=bool(names.training) and _has_adapters(settings, names.model, megatron),
+            lora=lora,
+            frozen_bits=32 if lora and not megatron and holds_fp32(settings, names) else 16,
             padded=not settings.flag(f"{names.model}.{keys.PACKED}", True),
         )
     return roles
 
 
-def _has_adapters(settings: Settings, model: str, megatron: bool) -> bool:
-    return settings.whole(f"{model}.{'lora.rank' if megatron else 'lora_rank'}", 0, low=-MAX_TOKENS) > 0
+def holds_fp32(settings: Settings, names: keys.RoleKeys) -> bool:
+    return settings.peek(f"{names.fsdp}.model_dtype") in (None, 32, "32", "fp32", "float32")
 
 
 def _fsdp(settings: Settings, names: keys.RoleKeys, gpus: int) -> Role:

@@ -167,10 +167,10 @@ class Settings:
         """A number of GPUs or nodes."""
         return self.whole(key, default, low, MAX_GPUS)
 
-    def share(self, key: str, default: float) -> float:
+    def number(self, key: str, default: float, low: float, high: float) -> float:
         value = self.get(key)
         with within(key):
-            return default if value is None else float(read_number(value, 0.01, 1))
+            return default if value is None else float(read_number(value, low, high))
 
 
 def is_megatron(settings: Settings) -> bool:
