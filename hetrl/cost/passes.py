@@ -111,7 +111,8 @@ class TrainingCost(ForwardCost):
 
     def passes(self, config: ParallelConfig) -> Passes:
         """Weights are gathered for each pass, and gradients, which may be wider, are scattered."""
-        again, scattered = config.recompute, self.trained_share * self.gradient_bytes / self.value_bytes
+        wide = 4 if self.stack.fp32_scatter else self.gradient_bytes
+        again, scattered = config.recompute, self.trained_share * wide / self.value_bytes
         return Passes(3 + again, 3 + again - self.is_frozen, 2 + again, 2 + scattered)
 
     def gpu_memory(self, config: ParallelConfig, stage: Stage) -> Memory:

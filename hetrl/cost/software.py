@@ -11,6 +11,7 @@ class TrainingStack(NamedTuple):
     kernels: str  # which `activation_passes` it has
     splits_residuals: bool = False  # tensor parallelism divides norms and residuals too
     fp32_gradients: bool = False
+    fp32_scatter: bool = False  # sharded gradients are widened for their reduce-scatter
     stores_scores: bool = False  # attention is not fused, so it writes every score, masked or not
     blocking_sends: bool = False  # a stage waits while its activations travel
     overlaps_exchange: bool = False  # tensor parallel traffic runs behind the matmuls, in pieces

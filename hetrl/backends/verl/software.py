@@ -6,7 +6,7 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Workload
 
 WITH_FSDP = Software(
-    TRANSFORMERS._replace(older_attention=True),
+    TRANSFORMERS._replace(older_attention=True, fp32_scatter=True),
     driver=True,
     in_turn=True,
     shares_weights=True,
