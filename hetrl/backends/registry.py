@@ -2,15 +2,12 @@
 
 from hetrl.backends.base import Backend
 from hetrl.backends.torch.backend import TorchBackend
-from hetrl.backends.verl.backend import EitherVerlBackend, VerlBackend
+from hetrl.backends.verl.backend import EitherVerlBackend, VerlBackend, needs_expert_parallelism
 from hetrl.cost.evaluator import Evaluator
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.foreign import foreign_needs
 from hetrl.spec.workload import Workload
-
-# Parameters. Every published RL step of a model with more has divided its experts.
-_MOST_UNDIVIDED_EXPERTS = 1e11
 
 BACKENDS: dict[Engine, Backend] = {
     "torch": TorchBackend(),
@@ -33,7 +30,7 @@ def other_engine(workload: Workload) -> tuple[Engine, str] | None:
     if "engine" in workload.model_fields_set:
         return None
     reasons, actor = list(foreign_needs(workload)), workload.models["rollout"]
-    if actor.routed_layer_parameters * actor.layers > _MOST_UNDIVIDED_EXPERTS:
+    if needs_expert_parallelism(actor):
         reasons.append(f"{actor.name} needs expert parallelism, which the {workload.engine} engine lacks")
     if not reasons:
         return None

@@ -70,7 +70,11 @@ def test_training_and_rollout_are_balanced_across_a_link_and_each_sync_is_charge
         {"h"},
         {"l"},
     ]
-    assert 1 < found.estimate.transfers[0].seconds / (8.19e9 * 16 / 10e9) < 2
+    typed = found.to_dict()
+    typed["tasks"]["rollout"]["weight_sync"] = "full"
+    whole = hetrl.evaluate(typed).estimate.transfers[0].seconds
+    assert found.estimate.transfers[0].seconds <= whole
+    assert 1 < whole / (8.19e9 * 16 / 10e9) < 2
 
 
 def test_a_7b_sync_over_90_mbit_takes_22_minutes(verdict):
@@ -265,7 +269,10 @@ def test_state_is_divided_as_verl_divides_it(verdict):
     assert (
         state(whole | {"A.actor.ulysses_sequence_parallel_size": 8}) == state(whole) == approx(8 * state({}))
     )
-    assert state({"A.model.lora_rank": 32}) == approx(state({}) / 8)
+    assert state({"A.model.lora_rank": 1}) == approx(state({}) / 4, rel=0.01)
+    assert state({"A.model.lora_rank": 1, "A.actor.fsdp_config.model_dtype": "bf16"}) == approx(
+        state({}) / 8, rel=0.01
+    )
     experts = {"model_engine": "megatron", "A.model.path": "Qwen/Qwen3-30B-A3B"}
     experts |= {"A.actor.megatron.expert_model_parallel_size": 8, "A.rollout.tensor_model_parallel_size": 4}
     assert state(experts | {"A.actor.megatron.context_parallel_size": 8}) == approx(state(experts), rel=0.15)

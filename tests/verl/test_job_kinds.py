@@ -64,6 +64,11 @@ def versions(threshold):
     return f"{APART} trainer.v1.sampler.max_off_policy_threshold={threshold}"
 
 
+def likely_error(estimate):
+    """With what widens it."""
+    return next(each for each in estimate.assumptions if each.startswith("Likely error"))
+
+
 def changes(plan):
     return {change.key.removeprefix("actor_rollout_ref."): change.after for change in plan.launch.changes}
 
@@ -90,7 +95,7 @@ def test_each_kind_of_launch_has_its_own_step(check, more, key, value, is_slower
     assert plan.to_dict()["workload"][key] == value
     assert plan.estimate.step_seconds != approx(plain.step_seconds, rel=0.005)
     assert is_slower in (None, plan.estimate.step_seconds > plain.step_seconds)
-    assert plan.estimate.assumptions[0] != plain.assumptions[0]  # the likely error, and what widens it
+    assert likely_error(plan.estimate) != likely_error(plain)
 
 
 @pytest.mark.parametrize(

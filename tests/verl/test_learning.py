@@ -40,6 +40,7 @@ def test_the_documented_defaults_replace_verls():
 
 def test_every_key_of_training_reaches_verl():
     assert Training.model_fields.keys() - keys.TRAINING.keys() == {
+        "environment",
         "optimizer",
         "reward_function",
         "reward_timeout_seconds",

@@ -15,9 +15,16 @@ from hetrl.solver.problem import Options, SearchResult
 from hetrl.solver.space import Space
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
+from hetrl.spec.model import Model
 from hetrl.spec.plan import Plan
 
 _MEGATRON_GAIN = 0.1  # it is harder to install and to debug than FSDP, and no better predicted
+_MOST_UNDIVIDED_EXPERTS = 1e11  # parameters
+
+
+def needs_expert_parallelism(model: Model) -> bool:
+    """Every published RL step of such a model has it. FSDP would gather all experts for each micro-batch."""
+    return model.routed_layer_parameters * model.layers > _MOST_UNDIVIDED_EXPERTS
 
 
 class VerlBackend(Backend):
@@ -65,7 +72,7 @@ class VerlBackend(Backend):
 
 
 class EitherVerlBackend(VerlBackend):
-    """FSDP, unless Megatron is clearly better."""
+    """FSDP, unless Megatron is clearly better, or the actor needs its expert parallelism."""
 
     def search(self, evaluator: Evaluator, options: Options, budget: Budget) -> SearchResult:
         if evaluator.workload.engine != "verl":
@@ -77,7 +84,13 @@ class EitherVerlBackend(VerlBackend):
             with budget.time_slice(share):
                 return self.search(own, options, budget)
 
-        fsdp, megatron = on("verl-fsdp", options, 0.4), on("verl-megatron", options, 1.0)
+        if needs_expert_parallelism(evaluator.workload.models["rollout"]):
+            megatron = on("verl-megatron", options, 0.8)
+            if megatron.best and options.goal.allows(megatron.best.step):
+                return megatron
+            fsdp = on("verl-fsdp", options, 1.0)
+        else:
+            fsdp, megatron = on("verl-fsdp", options, 0.4), on("verl-megatron", options, 1.0)
         if options.evaluations and _is_clearly_better(megatron, fsdp):
             # The choice must not turn on how far FSDP's search had come, or a longer one could undo a gain.
             unlimited = on("verl-fsdp", options._replace(solver="hybrid", evaluations=None), 1.0)

@@ -12,8 +12,8 @@ from hetrl.spec.foreign import needs
 from hetrl.spec.workload import Workload
 
 DELTA_WARNING = (
-    f"{keys.BACKEND}={keys.DELTA} needs SGLang, or a vLLM that has the checkpoint patch API, which is newer "
-    "than the 0.24 that verl installs. HetRL has not run it."
+    f"{keys.BACKEND}={keys.DELTA} needs vLLM 0.29 to 0.31, for its checkpoint patch API, and verl installs "
+    "0.24; upgrade that, or use nccl. HetRL has not run it."
 )
 _TOOL_KEYS = (
     f"{keys.TURNS}.function_tool_path",
