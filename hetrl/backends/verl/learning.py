@@ -69,8 +69,8 @@ def foreign_workload(workload: Workload) -> Iterator[InputError]:
         yield InputError(f"{problem}; leave it out, or use `none`", "reference")
     if workload.precision not in DTYPES:
         yield InputError(f"verl does not train in {workload.precision}; use bf16 or fp16", "precision")
-    if problem := rank_problem(workload, WITH_FSDP.merges_adapters(workload)):
-        yield InputError(problem, "lora.rank")
+    if excess := rank_problem(workload, WITH_FSDP.merges_adapters(workload)):
+        yield InputError(excess, "lora.rank")
 
 
 def rank_problem(workload: Workload, merged: bool) -> str | None:

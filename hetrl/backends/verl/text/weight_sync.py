@@ -14,18 +14,16 @@ _VLLM = f"{keys.ROLLOUT}.engine_kwargs.vllm"
 def read_weight_sync(settings: Settings, launch: Launch) -> WeightSync:
     """Engines on the trainer's GPUs take weights from its processes, whatever the backend."""
     _check_adapters(settings, launch)
-    if settings.text(keys.BACKEND) != keys.DELTA or "rollout" not in launch.pools:
+    if settings.text(keys.BACKEND) != keys.DELTA:
         return "full"
-    setting, vllm = f"{keys.BACKEND}={keys.DELTA}", is_vllm(settings, keys.ROLLOUT)
-    if obstacle := delta_obstacle(settings, launch):
-        settings.notes.broken.append(f"{setting} cannot go with {obstacle}; use nccl")
-    elif vllm and launch.rollout.data > 1:
-        settings.notes.broken.append(
-            f"{setting} needs {keys.ROLLOUT}.{keys.SERVER_DATA}=1; use that, or nccl"
-        )
-    elif vllm:
-        settings.notes.warnings.append(DELTA_WARNING)
-    return "delta"
+    notes, setting, apart = settings.notes, f"{keys.BACKEND}={keys.DELTA}", "rollout" in launch.pools
+    if apart and (obstacle := delta_obstacle(settings, launch)):
+        notes.broken.append(f"{setting} cannot go with {obstacle}; use nccl")
+    elif is_vllm(settings, keys.ROLLOUT):  # whose engines check this even where no delta is sent
+        notes.warnings.append(DELTA_WARNING)
+        if launch.rollout.data > 1:
+            notes.broken.append(f"{setting} needs {keys.ROLLOUT}.{keys.SERVER_DATA}=1; use that, or nccl")
+    return "delta" if apart else "full"
 
 
 def delta_obstacle(settings: Settings, launch: Launch) -> str | None:
