@@ -178,9 +178,11 @@ def _factor_warnings(rows: Sequence[PhaseRow]) -> Iterator[str]:
 
 def logged_workload(workload: Workload, sizes: Mapping[str, float]) -> Workload:
     prompt = _lengths(workload.prompt, sizes.get("prompt_length/mean"), sizes.get("prompt_length/max"))
-    response = _lengths(
-        workload.response, sizes.get("response_length/mean"), sizes.get("response_length/max")
-    )
+    whole, own = workload.completion, workload.response
+    logged = _lengths(whole, sizes.get("response_length/mean"), sizes.get("response_length/max"))
+    # verl's lengths count what tools return.
+    mean, longest = logged.mean - (whole.mean - own.mean), logged.max - (whole.max - own.max)
+    response = _lengths(own, max(1, mean), longest)
     return workload.model_copy(update={"prompt_tokens": prompt, "response_tokens": response})
 
 

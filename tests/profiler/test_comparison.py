@@ -4,8 +4,8 @@ from pytest import approx
 import hetrl
 from hetrl.errors import InputError
 from hetrl.profiler.cluster_file import cluster_data
-from hetrl.profiler.log_comparison import compare_with_logs
-from hetrl.spec.load import load_plan
+from hetrl.profiler.log_comparison import compare_with_logs, logged_workload
+from hetrl.spec.load import load_plan, load_workload
 from tests.cases import TINY, cluster, link, replica, task
 from tests.profiler.logs import lengths, plan, run
 
@@ -185,3 +185,9 @@ def test_wild_figures_still_give_a_valid_cluster(compare, seconds, length):
     found = compare(plan(), times, lengths(length, length))
     assert found.warnings
     assert hetrl.evaluate(plan(hardware=cluster_data(found.cluster))).estimate.step_seconds > 0
+
+
+def test_the_tokens_of_tools_in_a_logged_length_are_not_counted_twice():
+    agent = load_workload(plan()["workload"] | {"turns": {"mean": 3, "max": 5}, "tool_tokens": 100})
+    logged = logged_workload(agent, {"response_length/mean": 700, "response_length/max": 2000})
+    assert (logged.response.mean, logged.completion.mean, logged.completion.max) == (500, 700, 2000)
