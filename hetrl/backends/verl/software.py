@@ -6,19 +6,21 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.workload import Workload
 
 WITH_FSDP = Software(
-    TRANSFORMERS._replace(older_attention=True),
+    TRANSFORMERS._replace(older_attention=True, fp32_scatter=True),
     driver=True,
     in_turn=True,
     shares_weights=True,
     reward_workers=8,  # its default `reward.num_workers`
     weight_sender=True,
+    sends_adapters=False,  # its checkpoint engines carry only the base, and FP8 is made from what arrives
     delta_bytes=6,  # an int32 position and the value
 )
 WITH_MEGATRON = WITH_FSDP._replace(trainer=MEGATRON)
 
 
-def verl_evaluator(cluster: Cluster, workload: Workload) -> Evaluator:
-    return Evaluator(cluster, workload, WITH_MEGATRON if workload.engine == "verl-megatron" else WITH_FSDP)
+def verl_evaluator(cluster: Cluster, workload: Workload, deltas: bool = True) -> Evaluator:
+    software = WITH_MEGATRON if workload.engine == "verl-megatron" else WITH_FSDP
+    return Evaluator(cluster, workload, software if deltas else software._replace(delta_bytes=0))
 
 
 def uses_megatron(evaluator: Evaluator) -> bool:
