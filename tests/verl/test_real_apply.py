@@ -179,11 +179,14 @@ def test_async_learns_with_a_rollout_pool_of_its_own(apply, tmp_path):
     ids=["sync", "stale"],
 )
 def test_adapters_learn_and_are_saved(apply, tmp_path, nodes, solver, changes):
-    training = {"steps": 30, "learning_rate": 0.01}
+    training = {"steps": 40, "learning_rate": 0.003}
     plan_workload(tmp_path, nodes, solver, training, lora={"rank": 8}, **changes)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
+    model.model.norm.weight.data *= 6  # or the frozen head could give no token a high probability
+    model.save_pretrained(tmp_path / "tiny")
     answer, log = trained(apply("--json"))
     values = list(rewards(log).values())
-    assert mean(values[-5:]) > mean(values[:5]) + 0.1, values
+    assert mean(values[-5:]) > mean(values[:5]) + 0.2, values
     assert (tmp_path / answer["model"] / "lora_adapter/adapter_model.safetensors").exists()
 
 

@@ -6,12 +6,14 @@ import os
 
 def register():
     from vllm import _custom_ops
-    from vllm.model_executor.models import registry
+    from vllm.model_executor.models import registry, utils
 
     # oneDNN repacks each linear weight and empties its parameter, so no new weights could be loaded.
     _custom_ops._supports_onednn = False
     # It inspects a model's class in another process to keep CUDA out of this one, and imports all again.
     registry._run_in_subprocess = lambda inspect: inspect()
+    # verl loads adapters by this method's earlier name.
+    utils.WeightsMapper.get_unstacked_mapper = utils.WeightsMapper.get_rename_mapper
     if "HETRL_VLLM_WORKER" in os.environ:
         behave_as_on_a_gpu()
 
