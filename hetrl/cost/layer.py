@@ -38,14 +38,13 @@ def layer_times(
     adapters = constants["adapter_passes"] * cost.value_bytes * cost.adapted_values / size
     # Two all-reduces a layer for tensor parallelism, and four all-to-alls for sequence parallelism,
     # each counted in passes round the ring.
-    reduces = 4 * (tp_size - 1) / tp_size
+    reduces = 4 * cost.fullness * (tp_size - 1) / tp_size
     swaps = 4 * (sequence_parallel - 1) / sequence_parallel
     waited = constants["overlapped_exchange"] if cost.stack.overlaps_exchange else 1.0
     exchanged = cost.value_bytes * model.hidden * (waited * reduces / sequence_parallel + swaps / size)
     routed = cost.routed_bytes(expert_parallel) / size
     logits = cost.value_bytes * cost.head_parameters / model.hidden / size
-    launch = constants["launch_seconds"]
-    launch += constants["collective_seconds"] if size > 1 else 0.0
+    launch = cost.fullness * (constants["launch_seconds"] + constants["collective_seconds"] * (size > 1))
     launch += constants["expert_seconds"] * model.feed_forward_mean(lambda own: own.experts > 0)
     launch += constants["adapter_seconds"] if cost.adapter_rank else 0.0
     return LayerTimes(

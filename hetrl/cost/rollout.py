@@ -221,9 +221,8 @@ class RolloutCost(TaskCost):
                 times.elementwise + times.exchange
             )
             on_host = times.slowdown / stage.slowest.host_speed
-            layer += (
-                on_host * constants[f"decode_layer_seconds.{software.generator}"] + times.exchange_latency
-            )
+            layer += on_host * self.fullness * constants[f"decode_layer_seconds.{software.generator}"]
+            layer += times.exchange_latency
             if not software.cuda_graphs:
                 layer = both(layer, times.launch)
             if config.weights_on_cpu:

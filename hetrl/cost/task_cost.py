@@ -299,6 +299,12 @@ class TaskCost(ABC):
         return sum(self.model.layer_parameters) / self.model.layers
 
     @cached_property
+    def fullness(self) -> float:
+        """1 if each layer has both a mixer and a feed-forward part, and a half if each has only one."""
+        parts = sum(bool(layer.mixer) + bool(layer.feed_forward) for layer in self.model.stack)
+        return parts / 2 / self.model.layers
+
+    @cached_property
     def tied(self) -> bool:
         """Whether its head is its table of embeddings."""
         return self.model.tied and self.has_logits
@@ -371,9 +377,8 @@ class TaskCost(ABC):
         mixing = model.mixer_mean(lambda own: own.width)
         mixing += model.heads * self.context if self.stack.stores_scores else 0
         feed_forward = model.feed_forward_mean(lambda own: (4 if own.gated else 2) * own.width)
-        parts = sum(bool(layer.mixer) + bool(layer.feed_forward) for layer in model.stack) / model.layers
         split = mixing + feed_forward + 2 * self._routed_values
-        return 2 * parts * self.residual_bytes(tp_size) + self.value_bytes * split / tp_size
+        return 4 * self.fullness * self.residual_bytes(tp_size) + self.value_bytes * split / tp_size
 
     def cache_bytes(self, tp_size: int, tokens: float, sequences: int = 0) -> float:
         """Of one layer on one GPU: the keys and values of `tokens`, and the state of `sequences`."""

@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 class Framework(NamedTuple):
     software: Software = Software(driver=True)
     family: str = ""  # of sources that share their clusters, and so are held out together
-    staleness: int = 1  # in steps, where an async row does not say
+    batches_ahead: int = 0  # kept in flight, which sets the staleness where an async row does not say
     steps_ahead: int = 0  # beyond its `staleness`, where weights change under responses that go on
     barrier_at: str = ""  # a `schedule` that has a barrier all the same
     recomputes_when_streaming: bool = True  # old log-probabilities, in a `fully-async` run
@@ -24,7 +24,7 @@ FRAMEWORKS = {
     "": Framework(),
     # Its staleness is a share of a batch, and above 0 lets a long response carry over.
     "verl": _VERL._replace(steps_ahead=1, barrier_at="async-1-step", recomputes_when_streaming=False),
-    "verl V1": _VERL._replace(staleness=8),  # its default max_off_policy_threshold
+    "verl V1": _VERL._replace(batches_ahead=1),  # its default num_warmup_batches
     "NeMo-RL": Framework(family="NeMo-RL", steps_ahead=1),
     "TRL": Framework(Software(streams_weights=True), recomputes_when_streaming=False),
     # The bytes for each changed weight follow from their published payloads.

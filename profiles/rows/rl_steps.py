@@ -48,7 +48,8 @@ def rl_case(row: Row, facts: Facts, early: bool = False) -> Case:
         early_rocm=early,
         generator="vllm_in_rl_2025" if early else "vllm_in_rl",
     )
-    typed = _workload(row, facts, software) | _schedule(row, framework) | precision(row)
+    typed = _workload(row, facts, software) | precision(row)
+    typed |= _schedule(row, framework, typed["response_tokens"])
     workload = offline_workload(typed)
     # The run did fit. Where it would not with the engine's defaults, it must have saved more memory.
     for lean in range(3):
@@ -86,11 +87,12 @@ def _plan(row: Row, facts: Facts, typed: Json, software: Software, lean: int) ->
     return completed({"cluster": nodes, "workload": typed, "tasks": tasks}, software, share)
 
 
-def _schedule(row: Row, framework: Framework) -> Json:
+def _schedule(row: Row, framework: Framework, response: Json) -> Json:
     if "async" not in row["schedule"]:
         return {}
     stale, streams = row.number("staleness"), row["schedule"] == "fully-async"
-    steps = framework.staleness if stale is None else math.ceil(stale)
+    reached = max(1, int(framework.batches_ahead * response["max"] / response["mean"]))
+    steps = reached if stale is None else math.ceil(stale)
     if steps and row["schedule"] != framework.barrier_at:
         steps += framework.steps_ahead
     found: Json = {"mode": "async", "max_staleness": steps} if steps else {}
