@@ -63,7 +63,7 @@ def held_out_line(label: str, tables: Mapping[str, Table], found: Sequence[Point
 def forms(tables: Mapping[str, Table]) -> Iterator[str]:
     for without in (None, *(name for name, entry in ENTRIES.items() if "without" in entry)):
         label = f"without {without}" if without else "the whole model"
-        yield held_out_line(label, tables, fitted(tables, without, rounds=2).held_out())
+        yield held_out_line(label, tables, fitted(tables, without, rounds=1).held_out())
 
 
 def write(constants: Mapping[str, float], errors: Mapping[str, Sequence[float]]) -> None:
@@ -91,7 +91,7 @@ def main() -> None:
         for line in forms(tables):
             print(line, flush=True)
         return
-    fit = fitted(tables, None, rounds=4)
+    fit = fitted(tables, None, rounds=2)
     unseen = fit.held_out()
     print(held_out_line("with each source left out", tables, unseen))
     whole_steps = [case for case in tables["rl_steps"].cases if case.scored == STEP]

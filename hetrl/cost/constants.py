@@ -15,6 +15,9 @@ FABRIC_EFFICIENCY = 0.78
 HOST_COPY_EFFICIENCY = 0.4
 # Share of the memory's peak that the profiler's plain copy reaches. Assumed.
 COPY_EFFICIENCY = 0.9
+# Speed of linear attention's and Mamba's arithmetic over that of matrix products. They work in small chunks,
+# and write a state for each. Assumed: only one measured step has such layers.
+RECURRENCE_EFFICIENCY = 0.05
 # One hop inside a node: a small all-reduce takes 7 to 33 us on 2 to 8 GPUs (aiconfigurator).
 NODE_LATENCY_SECONDS = 2e-6
 # The most of those hops in a small all-reduce, which goes between nodes along a tree and not round a ring.

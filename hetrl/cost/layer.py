@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from hetrl.cost.caching import cached
+from hetrl.cost.constants import RECURRENCE_EFFICIENCY
 from hetrl.cost.hardware import StageHardware
 from hetrl.cost.task_cost import TaskCost
 
@@ -54,7 +55,7 @@ def layer_times(
         byte=byte,
         attention=(cost.attention_flops(cost.context) - cost.recurrent_flops) * slowdown / size / attending,
         elementwise=(passes * cost.activation_bytes(tp_size) / sequence_parallel + adapters) * byte,
-        scan=cost.recurrent_flops * flop / constants["recurrence_efficiency"],
+        scan=cost.recurrent_flops * flop / RECURRENCE_EFFICIENCY,
         exchange=exchanged / stage.tensor.rate + routed / stage.shard.rate,
         exchange_latency=(reduces + swaps) * stage.tensor.latency
         + (2 * stage.shard.latency if routed else 0.0),

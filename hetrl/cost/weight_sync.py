@@ -119,6 +119,9 @@ def _seconds(
         local += transport.changed * cost.model.parameters * constants["delta_change_seconds"]
     elif not cost.software.native:  # other engines make each tensor whole on every GPU
         local += share * float(layer_bytes(cost).sum()) / (1e9 * constants["weight_gather_gbyte_s"])
+    apart = missing[:, trainer.gpu_bytes.slice_key == 0].any(axis=1)
+    if not cost.software.native:
+        local += apart * constants["server_pause_seconds"]
     local *= (corrections and corrections.weight_move) or 1.0
 
     held, sizes = np.minimum(trainer.weight_copies, 1), share * layer_bytes(cost)
@@ -130,7 +133,6 @@ def _seconds(
     sending = lacking.max(axis=1) @ (sizes / (topology.nic_rate @ (held > 0)))
     network = np.maximum(receiving, sending)
     if cost.software.weight_sender:
-        apart = missing[:, trainer.gpu_bytes.slice_key == 0].any(axis=1)
         network = np.maximum(network, apart * sizes.sum() / (1e9 * constants["weight_sender_gbyte_s"]))
     if len(topology.regions) > 1:
         network = np.maximum(network, _crossing_seconds(topology, held, wanted, sizes, relayed))

@@ -39,6 +39,12 @@ class Case:
     seconds: float  # measured, of `scored`
     timers: Mapping[Timer, float] = field(default_factory=dict)  # all that was measured, if there is more
     peak: Peak | None = None
+    in_transit: bool = False  # only the weights' time on the network was measured
+
+    def predicted(self, steps: Sequence[EvaluatedPlan]) -> float:
+        return (
+            fmean(step.in_transit for step in steps) if self.in_transit else mean_seconds(steps, self.scored)
+        )
 
     def steps(self, constants: Constants = FITTED, cluster: Cluster | None = None) -> list[EvaluatedPlan]:
         first = self.plans[0]

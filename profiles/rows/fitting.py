@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
+from scipy.special import expit
 
 from hetrl.cost.fitted import Constants
 from hetrl.cost.topology import Floats
@@ -17,10 +18,12 @@ from rows.case import Case, mean_seconds
 # Past this error a row pulls less and less, so that an odd run does not bend the model.
 _ODD = 0.15
 # A constant that is off its prior by its doubt costs as much as a row that is off by this.
-_PRIOR_PULL = 0.12
+# Of 0.12, 0.2, 0.3 and 0.45, it gives the lowest held-out error over all rows.
+_PRIOR_PULL = 0.2
 _PHASE_WEIGHT = 0.5  # of each phase of a step, beside the whole
 _LONGEST_STEP = 0.6
-_NUDGE = 0.02
+# Slopes are taken this far on each side, since the model has corners: a time is often the larger of two.
+_NUDGE = 0.15
 
 
 class Free(NamedTuple):
@@ -43,7 +46,7 @@ def points(cases: Sequence[Case], constants: Constants) -> list[Point]:
     found = []
     for index, case in enumerate(cases):
         steps = case.steps(constants)
-        found.append(Point(index, "scored", math.log(mean_seconds(steps, case.scored) / case.seconds)))
+        found.append(Point(index, "scored", math.log(case.predicted(steps) / case.seconds)))
         if case.peak:
             found.append(Point(index, "memory", math.log(case.peak_gib(steps) / case.peak.gib)))
         for timer, seconds in case.timers.items():
@@ -68,9 +71,8 @@ class Fit:
         self._weights /= self._weights.mean()
         self._logs = np.log([start[name] for name in free])
         for done in range(rounds):
-            residuals = self._residuals(self._logs)
-            nudged = self._logs - _NUDGE * np.eye(len(free))
-            self._slopes = np.column_stack([(residuals - self._residuals(logs)) / _NUDGE for logs in nudged])
+            self._base, residuals = self._logs, self._residuals(self._logs)
+            self._below, self._above = (self._slopes(residuals, nudge) for nudge in (-_NUDGE, _NUDGE))
             self._logs = self._solve(self._logs, residuals, self._weights > 0, _LONGEST_STEP / (1 + done / 2))
 
     @property
@@ -103,15 +105,24 @@ class Fit:
     def _residuals(self, logs: Floats) -> Floats:
         return np.array([point.log_ratio for point in points(self.cases, self._constants(logs))])
 
+    def _slopes(self, residuals: Floats, nudge: float) -> Floats:
+        nudged = self._base + nudge * np.eye(len(self._free))
+        return np.column_stack([(self._residuals(logs) - residuals) / nudge for logs in nudged])
+
+    def _shifts(self, logs: Floats) -> Floats:
+        """Of the residuals, from where the slopes were taken, if each constant scaled one term of a sum."""
+        moved = logs - self._base
+        slopes = self._below + (self._above - self._below) * expit(4 * moved / _NUDGE)
+        ratios = 1 + np.maximum(slopes, 0) @ np.expm1(moved) + np.maximum(-slopes, 0) @ np.expm1(-moved)
+        return np.asarray(np.log(np.maximum(ratios, 0.05)))
+
     def _solve(self, logs: Floats, residuals: Floats, kept: NDArray[np.bool], reach: float) -> Floats:
-        """The best constants within `reach` of `logs`, if each scaled one term of a sum."""
+        """The best constants within `reach` of `logs`."""
         priors, doubts, most = np.log(list(self._free.values())).T
-        slopes = self._slopes[kept]
-        rising, falling = np.maximum(slopes, 0), np.maximum(-slopes, 0)
+        unshifted = residuals - self._shifts(logs)
 
         def losses(trial: Floats) -> Floats:
-            ratios = 1 + rising @ np.expm1(trial - logs) + falling @ np.expm1(logs - trial)
-            errors = residuals[kept] + np.log(np.maximum(ratios, 0.05))
+            errors = (unshifted + self._shifts(trial))[kept]
             cauchy = np.sign(errors) * _ODD * np.sqrt(np.log1p((errors / _ODD) ** 2))
             return np.concatenate(
                 [np.sqrt(self._weights[kept]) * cauchy, _PRIOR_PULL * (trial - priors) / doubts]

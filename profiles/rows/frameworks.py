@@ -16,6 +16,7 @@ class Framework(NamedTuple):
     steps_ahead: int = 0  # beyond its `staleness`, where weights change under responses that go on
     barrier_at: str = ""  # a `schedule` that has a barrier all the same
     recomputes_when_streaming: bool = True  # old log-probabilities, in a `fully-async` run
+    times_transfer: bool = False  # its weight syncs are timed on the network alone
 
 
 _VERL = Framework(Software(driver=True, weight_sender=True, delta_bytes=WITH_FSDP.delta_bytes))
@@ -29,7 +30,7 @@ FRAMEWORKS = {
     "TRL": Framework(Software(streams_weights=True), recomputes_when_streaming=False),
     # The bytes for each changed weight follow from their published payloads.
     "NeMo-DCR": Framework(Software(delta_bytes=1.6)),
-    "aurora": Framework(Software(delta_bytes=2.5)),
+    "aurora": Framework(Software(delta_bytes=2.5), times_transfer=True),
 }
 
 TRAINERS: dict[str, TrainingStack] = {

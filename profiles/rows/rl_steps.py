@@ -46,7 +46,6 @@ def rl_case(row: Row, facts: Facts, early: bool = False) -> Case:
         cuda_graphs=row.flag("gen_cuda_graphs") is not False,
         pads=row.flag("padding_removed") is False,
         early_rocm=early,
-        generator="vllm_in_rl_2025" if early else "vllm_in_rl",
     )
     typed = _workload(row, facts, software) | precision(row)
     typed |= _schedule(row, framework, typed["response_tokens"])

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from hetrl.profiler.calibration import STEP
 from rows.calibrated import calibrated_errors
-from rows.case import mean_seconds
 from rows.gains import GAINS, Pair
 from rows.reading import MEMORY_TABLES, TABLES, Table
 
@@ -33,7 +32,7 @@ def score(tables: Mapping[str, Table]) -> list[Scored]:
             steps = case.steps()
             what = "step" if case.scored == STEP else " + ".join(case.scored)
             fits = min(steps, key=lambda step: step.utilization).fits
-            seconds = mean_seconds(steps, case.scored)
+            seconds = case.predicted(steps)
             found.append(Scored(name, case.row["id"], f"{what} seconds", seconds, case.seconds, fits))
             if case.peak:
                 sizes = case.peak_gib(steps), case.peak.gib

@@ -23,7 +23,10 @@ def sync_case(row: Row, facts: Facts) -> Case:
     link = _link(row)
     (trainer, trains), (rollout, serves) = (_side(row, facts, name) for name in ("train", "rollout"))
     sequences, is_delta = len(trains) * len(serves), row["method"].startswith("delta")
-    workload = bare_workload(row, facts, sequences, 1, _LONGEST) | {"mode": "async", "actor": _model(row)}
+    framework = named(FRAMEWORKS, row["source"])
+    in_transit = framework.times_transfer or row["method"].endswith("transport only")
+    workload = bare_workload(row, facts, sequences, 1, _LONGEST)
+    workload |= {"mode": "async", "max_staleness": 2, "actor": _model(row)}
     if stated := re.search(rf"({_NUMBER})%", row["method"]):  # the rate at which so many weights would change
         workload["training"] = {
             "learning_rate": CHANGED_AT_LEARNING_RATE * float(stated[1]) / 100 / CHANGED_SHARE
@@ -36,12 +39,12 @@ def sync_case(row: Row, facts: Facts) -> Case:
         "actor_train": task(replicas(trains, 1, [model.layers], sequences, sharding="full")),
         "rollout": task(_servers(model, serves, sequences), weight_sync="delta" if is_delta else "full"),
     }
-    software = named(FRAMEWORKS, row["source"]).software
+    software = framework.software._replace(streams_weights=in_transit)
     if is_delta and not software.delta_bytes:
         raise SkipError("the encoding of its deltas is not known")
     plan = completed({"cluster": nodes, "workload": workload, "tasks": tasks}, software)
     seconds = fmean(map(row.needed, ("seconds_low", "seconds_high")))
-    return Case(row, software, [plan], ("weight_move",), seconds)
+    return Case(row, software, [plan], ("weight_move",), seconds, in_transit=in_transit)
 
 
 def _link(row: Row) -> Json | None:
