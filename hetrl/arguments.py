@@ -106,9 +106,9 @@ def read_job(
 ) -> Job:
     """For a search, with `engine` in place of the workload's."""
     override, nodes, job = read_engine(engine), load_cluster(cluster), load_workload(workload)
-    chosen, note = (override, "") if override else other_engine(job) or (job.engine, "")
     with within(source=source_name(workload, Workload)):
         load_training(job)
+        chosen, note = (override, "") if override else other_engine(job) or (job.engine, "")
         evaluator = checked_evaluator(nodes, job.model_copy(update={"engine": chosen}))
         check_constraints(evaluator, gone=names_in(earlier.workload) if earlier else ())
     return Job(evaluator, (note,) if note else ())

@@ -29,6 +29,7 @@ from hetrl.solver.budget import Budget, Progress
 from hetrl.solver.problem import Options, SearchResult
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
+from hetrl.spec.foreign import foreign_needs
 from hetrl.spec.load import Source, load_cluster, load_plan, source_name
 from hetrl.spec.plan import Plan, Search
 from hetrl.spec.wording import within
@@ -153,7 +154,7 @@ def alternative(
 ) -> dict[str, float | None]:
     """The quickest step that `hybrid` finds for the same job on another engine; None if nothing fits."""
     workload = evaluator.workload.model_copy(update={"engine": engine})
-    if budget.is_spent:
+    if budget.is_spent or any(foreign_needs(workload)):
         return {}
     brief = Options(evaluations=options.evaluations, seed=options.seed, baselines=False)
     best = (

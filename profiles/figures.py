@@ -72,9 +72,11 @@ def _worst(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _constants(entries: dict[str, dict[str, Any]]) -> Iterator[str]:
-    yield from ("| Constant | Value | Meaning | Evidence for its prior |", "| --- " * 4 + "|")
+    yield from ("| Constant | Value | Rows | Meaning | Evidence for its prior |", "| --- " * 5 + "|")
     for name, entry in entries.items():
-        yield f"| `{name}` | {entry['value']:g} | {entry['meaning']} | {entry.get('evidence', '')} |"
+        yield "| `{}` | {value:g} | {rows} | {meaning} | {evidence} |".format(
+            name, **{"evidence": ""} | entry
+        )
 
 
 def with_tables(page: str, places: dict[str, list[str]]) -> str:

@@ -66,10 +66,13 @@ def forms(tables: Mapping[str, Table]) -> Iterator[str]:
         yield held_out_line(label, tables, fitted(tables, without, rounds=1).held_out())
 
 
-def write(constants: Mapping[str, float], errors: Mapping[str, Sequence[float]]) -> None:
+def write(fit: Fit, errors: Mapping[str, Sequence[float]]) -> None:
     text = TABLE.read_text(encoding="utf-8")
-    for name, value in constants.items():
-        text = re.sub(rf'(?m)^("?{re.escape(name)}"? = {{ value = )[^,]+', rf"\g<1>{value:.3g}", text)
+    for name, rows in fit.rows.items():
+        fields = f"value = {fit.constants[name]:.3g}, rows = {rows}"
+        text = re.sub(
+            rf'(?m)^("?{re.escape(name)}"? = {{ )value = [^,]+, rows = \d+', rf"\g<1>{fields}", text
+        )
     for name, found in errors.items():
         if found:
             median, likely = np.quantile(found, [0.5, LIKELY])
@@ -99,7 +102,7 @@ def main() -> None:
     for pair in read_pairs(options.data):
         for name, gain in pair.predicted(fit.without.get(pair.sync.row.source, fit.constants)).items():
             others.setdefault(name, []).append(abs(gain / pair.measured - 1))
-    write(fit.constants, errors_by_table(tables, unseen) | others)
+    write(fit, errors_by_table(tables, unseen) | others)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.foreign import foreign_needs
+from hetrl.spec.load import load_training
 from hetrl.spec.workload import Workload
 
 BACKENDS: dict[Engine, Backend] = {
@@ -37,4 +38,5 @@ def other_engine(workload: Workload) -> tuple[Engine, str] | None:
     from hetrl.backends.verl.learning import foreign_workload  # which most plans never need
 
     note = f"This plan is for verl, since the workload names no engine and {reasons[0]}."
-    return None if any(foreign_workload(workload)) else ("verl", note)
+    has_adamw = load_training(workload).optimizer == "adamw"
+    return None if any(foreign_workload(workload)) or not has_adamw else ("verl", note)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from hetrl.cost import constants
+from hetrl.cost.device import WITH_FP8
 from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import Topology, can_run, gpu_link_gbyte_s
 from hetrl.spec.foreign import foreign_needs
@@ -44,7 +45,12 @@ def _about_job(evaluator: Evaluator) -> Iterator[str]:
         yield "Prompts have no images for the vision encoder; image_tokens can say otherwise."
     if workload.lora:
         size = actor.trained_share * actor.model.parameters * actor.value_bytes / constants.GIB
-        yield f"The adapters have {size:.2g} GiB, which rollout and scoring hold in the runtime's reserve."
+        yield f"The adapters have {size:.2g} GiB, and only the trainer's copy of them is counted."
+    if workload.tool_tokens and workload.completion == workload.response:
+        yield "tool_tokens come between turns, and there is one; turns can say otherwise."
+    if workload.longest_tokens > (actor.model.context or workload.longest_tokens):
+        lengths = f"{actor.model.context:,} tokens to the longest sequence's {workload.longest_tokens:,}"
+        yield f"The model's context has been extended from {lengths}."
 
 
 def _about_gpus(topology: Topology, workload: Workload) -> Iterator[str]:
@@ -55,6 +61,10 @@ def _about_gpus(topology: Topology, workload: Workload) -> Iterator[str]:
     if stand_ins := [gpu.name for gpu in kinds if gpu.cpu]:
         remedy = "" if workload.precision == "fp32" else " They run in fp32, so set that precision."
         yield f"CPUs stand in for GPUs: {_some(stand_ins)}.{remedy}"
+    if workload.rollout_precision == "fp8" and (
+        without := [gpu.name for gpu in kinds if gpu.architecture not in WITH_FP8]
+    ):
+        yield f"FP8 only saves memory on {_some(without)}, and vLLM needs Ampere or later even for that."
     figures = ("tflops", "memory_gib", "memory_gbyte_s")
     if guessed := [f"{figure} of {gpu.name}" for gpu in kinds for figure in gpu.assumed if figure in figures]:
         yield f"The catalog has no source for {_some(guessed)}; gpu_types can set them."

@@ -6,7 +6,7 @@ from hetrl.catalog.gpus import Gpu
 from hetrl.cost.constants import COPY_EFFICIENCY, FP32_SHARE, GIB, HOST_COPY_EFFICIENCY, MOST_RESERVE_SHARE
 from hetrl.cost.fitted import Constants, for_architecture
 
-_WITH_FP8 = ("ada", "hopper", "blackwell", "cdna3", "cdna4")  # others widen FP8 weights as they read them
+WITH_FP8 = ("ada", "hopper", "blackwell", "cdna3", "cdna4")  # others widen FP8 weights as they read them
 
 
 class Device(NamedTuple):
@@ -28,7 +28,7 @@ def sustained(gpu: Gpu, precision: str, tf32: bool, constants: Constants) -> Dev
     flops = _flops(gpu, precision, tf32, bandwidth, constants)
     return Device(
         flops=flops,
-        fp8_flops=flops * (constants["fp8_speedup"] if gpu.architecture in _WITH_FP8 else 1),
+        fp8_flops=flops * (constants["fp8_speedup"] if gpu.architecture in WITH_FP8 else 1),
         memory_rate=bandwidth * constants["memory_efficiency"],
         cache_rate=bandwidth * for_architecture(constants, "cache_efficiency", gpu.architecture),
         host_rate=gpu.host_gbyte_s * 1e9 * (1 if "host_gbyte_s" in gpu.measured else HOST_COPY_EFFICIENCY),

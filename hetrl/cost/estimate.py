@@ -42,7 +42,7 @@ def estimate(evaluator: Evaluator, step: EvaluatedPlan) -> Estimate:
         host_memory_gib={topology.machines[node].name: _rounded(hosts[node]) for node in nodes},
         bottleneck=" ".join([_bottleneck(topology, step), *_busiest_link(topology, step)]),
         warnings=tuple(_warnings(topology, step)),
-        assumptions=(str(error), *assumptions(evaluator)),
+        assumptions=(str(error), *_about_deltas(evaluator, step), *assumptions(evaluator)),
     )
 
 
@@ -56,6 +56,16 @@ def _transfers(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[Transfer]:
         yield Transfer(name=OTHER, start_seconds=step.scheduled_seconds, seconds=other)
 
 
+def _about_deltas(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
+    if (changed := step.transport.changed) is not None:
+        offload = {task: task in step.offloaded for task in step.layouts}
+        full = evaluator.evaluate(step.layouts, step.order, offload, "full").seconds / step.seconds
+        yield (
+            f"Rollout gets deltas, of the {100 * changed:.2g}% of weights that change in a step. "
+            f"With full weights the step would be {full:.2f} times as long."
+        )
+
+
 def _rounded(size: float) -> float:
     return float(f"{size / GIB:.6g}")
 
@@ -65,6 +75,8 @@ def _role(trainer: Task) -> str:
 
 
 def _warnings(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
+    if step.weight_sync == "delta" and (warning := step.layouts["rollout"].cost.software.delta_warning):
+        yield warning
     if step.fits == "no":
         yield f"This plan does not fit: {highest_peak(topology, step)}."
     elif step.fits == "marginal":
@@ -72,7 +84,7 @@ def _warnings(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:
 
 
 def _bottleneck(topology: Topology, step: EvaluatedPlan) -> str:
-    task = max(step.spans, key=lambda task: step.spans[task].seconds)
+    task = max(_setting_the_pace(step), key=lambda task: step.spans[task].seconds)
     trainer, move = max(step.weight_syncs.items(), key=lambda item: item[1].seconds)
     if step.in_transit >= step.seconds:
         return "The actor's new weights are on their way for the whole step, and so set its pace."
@@ -81,6 +93,15 @@ def _bottleneck(topology: Topology, step: EvaluatedPlan) -> str:
         return f"Moving the {_role(trainer)}'s new weights takes {share:.0%} of the step."
     share = step.spans[task].seconds / step.seconds
     return f"{task} takes {share:.0%} of the step, {_cause(topology, step, task)}."
+
+
+def _setting_the_pace(step: EvaluatedPlan) -> list[Task]:
+    """An async rollout on GPUs of its own does not, unless it ends last."""
+    others, rollout = [task for task in step.spans if task != "rollout"], step.layouts["rollout"]
+    is_apart = step.asynchronous and not any(step.layouts[task].mask & rollout.mask for task in others)
+    if is_apart and step.spans["rollout"].end < max(step.spans[task].end for task in others):
+        return others
+    return list(step.spans)
 
 
 def _busiest_link(topology: Topology, step: EvaluatedPlan) -> Iterator[str]:

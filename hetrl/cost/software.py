@@ -44,6 +44,7 @@ class Software(NamedTuple):
     reward_workers: int = 0  # that call the reward function beside rollout; with none, each replica does
     weight_sender: bool = False  # new weights leave the trainer's GPUs through one of them
     delta_bytes: float = 0.0  # that a delta sync sends for each changed weight; 0 if it has none
+    delta_warning: str = ""  # for a plan that uses it
     sends_adapters: bool = True  # alone, even to a rollout that is asynchronous or in FP8
     streams_weights: bool = False  # without a barrier, they travel while rollout and training go on
 

@@ -353,7 +353,8 @@ class TaskCost(ABC):
             routed = model.routed_layer_parameters / expert_parallel
             flops += routed * math.hypot(arriving * chance, reached * tile)
             read += routed * reached
-        return 2 * flops, self.matrix_bytes * read
+        adapted = 1 + self.trained_share * bool(self.adapter_rank)
+        return 2 * flops * adapted, self.matrix_bytes * read * adapted
 
     def routed_bytes(self, expert_parallel: int) -> float:
         """What one token sends to the experts of other replicas in one layer, and gets back."""

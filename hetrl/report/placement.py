@@ -41,7 +41,10 @@ def degrees(plan: TaskPlan) -> str:
     sequence = plan.sequence_parallel or 1
     depths = _span(len(replica.stages) for replica in plan.replicas)
     widths = _span(len(stage.gpus) // sequence for replica in plan.replicas for stage in replica.stages)
-    return TIMES.join([str(len(plan.replicas)), depths, widths]) + (f" SP{sequence}" if sequence > 1 else "")
+    more = (
+        f" {name}{size}" for name, size in (("SP", sequence), ("EP", plan.expert_parallel or 1)) if size > 1
+    )
+    return TIMES.join([str(len(plan.replicas)), depths, widths]) + "".join(more)
 
 
 def _span(values: Iterable[int]) -> str:

@@ -10,7 +10,8 @@ from hetrl.spec.workload import Workload
 
 def needs(workload: Workload) -> dict[Need, str]:
     """The keys that ask for more than plain RL, each with what it asks for."""
-    has_tools = workload.tool_seconds or (workload.training or {}).get("environment")
+    waits = workload.tool_seconds and workload.tool_seconds.max
+    has_tools = waits or (workload.training or {}).get("environment")
     asked: dict[Need, tuple[object, str]] = {
         "max_staleness": (workload.staleness > 1, "staleness above 1"),
         "epochs_per_step": ((workload.epochs_per_step or 1) > 1, "several epochs"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from hetrl.spec.layers import Attention, Encoder, FeedForward, Layer, Mixer
+from hetrl.spec.layers import Attention, Encoder, FeedForward, Layer, Mixer, Recurrence
 
 BF16_BYTES = 2
 
@@ -107,6 +107,14 @@ class Model:
     def splits_over(self, gpus: int) -> bool:
         """Whether that is a legal size for tensor parallelism."""
         return gpus >= 1 and all(mixer.splits_over(gpus) for mixer in self.mixers)
+
+    def unsplit_heads(self, gpus: int) -> str:
+        """Those that rule out an illegal size."""
+        mixer = next((own for own in self.mixers if gpus and not own.splits_over(gpus)), None)
+        if isinstance(mixer, Recurrence):
+            return f"{mixer.heads} heads in {mixer.key_heads} groups of the recurrent layers"
+        own = mixer if isinstance(mixer, Attention) else self
+        return f"{own.heads} heads and {own.kv_heads} KV heads"
 
     def mixer_mean(self, figure: Callable[[Mixer], float]) -> float:
         return sum([count * figure(mixer) for mixer, count in self.mixers.items()]) / self.layers

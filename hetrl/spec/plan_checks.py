@@ -137,7 +137,8 @@ def _width_problem(model: Model, width: int, sequence_parallel: int, ring: bool)
     if width % sequence_parallel:
         problem = f"{width} GPUs do not divide by a sequence_parallel of {sequence_parallel}"
     else:
-        problem = f"{model.heads} heads and {model.kv_heads} KV heads do not split over {width} GPUs"
+        heads = model.unsplit_heads(width // sequence_parallel if model.splits_over(width) else width)
+        problem = f"{heads} do not split over {width} GPUs"
         if sequence_parallel > 1:
             problem += f" (TP {width // sequence_parallel} x sequence_parallel {sequence_parallel})"
     if widths:

@@ -22,6 +22,7 @@ _ODD = 0.15
 _PRIOR_PULL = 0.2
 _PHASE_WEIGHT = 0.5  # of each phase of a step, beside the whole
 _LONGEST_STEP = 0.6
+_BEARING = 0.02  # the least share of a figure that a constant's term must make up
 # Slopes are taken this far on each side, since the model has corners: a time is often the larger of two.
 _NUDGE = 0.15
 
@@ -63,6 +64,7 @@ class Fit:
     ) -> None:
         self.cases, self._free, self._start = cases, free, start
         found = points(cases, start)
+        self._case_of = np.array([point.case for point in found])
         self._sources = np.array([cases[point.case].row.source for point in found])
         # Rows of one source are not independent, so a source counts as the square root of its rows.
         rows = Counter(case.row.source for case in cases)
@@ -78,6 +80,12 @@ class Fit:
     @property
     def constants(self) -> Constants:
         return self._constants(self._logs)
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """For each constant, the number of cases that bear on it."""
+        bears = np.maximum(abs(self._below), abs(self._above)).T > _BEARING
+        return {name: len(set(self._case_of[own])) for name, own in zip(self._free, bears, strict=True)}
 
     @cached_property
     def without(self) -> dict[str, Constants]:

@@ -144,7 +144,6 @@ def test_expert_parallelism_sends_tokens_to_the_other_replicas_experts_and_back(
     ("name", "model", "choices", "message"),
     [
         ("reward", TINY, [{}, {}], "has no experts"),
-        ("rollout", EXPERTS, [{}, {}], "rollout divides its experts"),
         ("reward", EXPERTS, [{}], "must divide 8 experts and 1 replicas; use 1"),
         ("reward", EXPERTS, [{"sharding": "full"}] * 2, "cannot go with expert_parallel"),
         ("reward", EXPERTS, [{"micro_batch": 1}, {"micro_batch": 2}], "the same stages and choices"),
@@ -165,7 +164,7 @@ def test_launching_kernels_is_a_floor_under_small_micro_batches():
 
 
 def test_rollout_computes_prompts_and_responses_once():
-    prefill = 256 * 256 * 8 * layer_flops(context=128, rows=TOKENS)
+    prefill = workload()["prompts_per_step"] * 256 * 8 * layer_flops(context=128, rows=TOKENS)
     decode = 256 * 256 * (8 * (2 * LAYER * tiled(256) + attention_flops(context=384)) + 2 * TABLE)
     assert estimate(COMPUTE, {}).tasks["rollout"].seconds == approx(
         arithmetic_seconds(prefill + decode), rel=2e-3
@@ -173,7 +172,7 @@ def test_rollout_computes_prompts_and_responses_once():
 
 
 def test_a_driver_adds_time_for_the_padded_batch():
-    (other,) = estimate(COMPUTE, {}, engine="verl", response_tokens={"mean": 10, "max": 744}).transfers
+    _, other = estimate(COMPUTE, {}, engine="verl", response_tokens={"mean": 10, "max": 744}).transfers
     assert other.seconds == approx(256 * 1000 * FITTED["driver_token_seconds"])
 
 

@@ -89,7 +89,11 @@ def test_without_a_barrier_weights_travel_beside_the_tasks():
 def test_a_delta_sends_a_hundredth_of_the_weights_and_keeps_a_copy_on_the_host():
     full, delta = (across(two_regions(0.001), way, engine="verl-fsdp") for way in ("full", "delta"))
     assert sync_seconds(full) == approx(sending_seconds(2 * PARAMETERS, 0.001), rel=0.01)
-    assert sync_seconds(delta) == approx(sending_seconds(0.01 * 6 * PARAMETERS, 0.001), rel=0.02)
+    sending = sync_seconds(delta) - FITTED["server_pause_seconds"]
+    assert sending == approx(sending_seconds(0.01 * 6 * PARAMETERS, 0.001), rel=0.02)
+    ratio = full.estimate.step_seconds / delta.estimate.step_seconds
+    assert f"With full weights the step would be {ratio:.2f} times" in " ".join(delta.estimate.assumptions)
+    assert ["needs vLLM 0.29" in " ".join(own.estimate.warnings) for own in (full, delta)] == [False, True]
     more = delta.estimate.host_memory_gib["a"] - full.estimate.host_memory_gib["a"]
     assert more == approx(2 * PARAMETERS / GIB, rel=1e-3)
 
@@ -192,11 +196,24 @@ def test_a_judge_writes_as_rollout_does():
 
 def test_frozen_weights_get_no_gradient():
     full, adapted = (
-        estimate(COMPUTE, {}, lora=lora).tasks["actor_train"].seconds for lora in (None, {"rank": 8})
+        estimate(COMPUTE, {}, lora=lora).tasks["actor_train"].seconds for lora in (None, {"rank": 1})
     )
     assert full - adapted == approx(
         arithmetic_seconds(TOKENS * 2 * (8 * LAYER * tiled(512) + TABLE)), rel=0.01
     )
+
+
+def test_larger_adapters_take_longer():
+    small, large = (estimate(COMPUTE, {}, lora={"rank": n}).tasks["actor_train"].seconds for n in (1, 256))
+    assert large > 1.15 * small
+
+
+def test_an_async_rollout_that_ends_early_is_not_the_bottleneck():
+    tasks = {name: task(replica(256, "a:1")) for name in ("reference", "actor_logprob", "actor_train")}
+    tasks["rollout"] = task(replica(256, "a:0", micro_batch=15))
+    found = estimate(COMPUTE, tasks, mode="async", reference=TINY, old_logprobs="recompute")
+    assert found.tasks["actor_train"].seconds < found.tasks["rollout"].seconds < 0.95 * found.step_seconds
+    assert found.bottleneck.startswith("actor_train takes")
 
 
 def test_only_adapters_have_an_optimizer_and_are_sent():

@@ -44,7 +44,7 @@ def test_the_corrected_cluster_predicts_what_was_logged(compare, engine):
     for name, span in estimate.tasks.items():
         assert span.seconds == approx(times[KEYS[name]], CLOSE)
     assert estimate.step_seconds == approx(times["step"], CLOSE)
-    assert found.cluster.corrections.weight_move == approx(2, CLOSE)
+    assert found.cluster.corrections.weight_move == approx(2, 0.01)  # time on links is not scaled
     assert other_seconds(found) == approx(1)
     assert not found.warnings
 
@@ -66,7 +66,8 @@ def test_a_move_that_is_not_timed_is_counted_once(compare, rest):
 
 
 def test_a_move_that_the_plan_does_not_have_is_other_time(compare):
-    typed = plan({"rollout": "a:1"}, engine="verl")
+    typed = plan({"rollout": "a:1"}, precision="fp32")
+    typed["cluster"]["gpu_types"]["round"]["cpu"] = True  # where rollout is in the trainer's own process
     found = compare(typed, times_of(typed, update_weights=3.0))
     assert (found.cluster.corrections.weight_move, other_seconds(found)) == (None, approx(4))
 

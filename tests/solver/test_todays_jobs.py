@@ -99,6 +99,17 @@ def test_a_job_that_the_default_cannot_run_is_planned_for_an_engine_that_can(job
     assert any("`hetrl apply` cannot run this" in line for line in named.estimate.assumptions)
 
 
+def test_tools_that_take_no_time_are_no_tools():
+    assert hetrl.plan(SMALL, workload(tool_seconds=0), evaluations=1).workload.engine == "torch"
+
+
+def test_an_engine_that_cannot_run_the_job_is_not_offered_beside_the_plan():
+    plans = [
+        hetrl.plan(SMALL, workload(engine="verl", **job), evaluations=1) for job in ({}, {"oversampling": 2})
+    ]
+    assert [list(plan.search.alternatives) for plan in plans] == [["torch"], []]
+
+
 def test_an_unknown_training_key_stops_planning_and_not_a_stored_plan():
     with pytest.raises(InputError, match=r"training\.lora_rank: unknown key; write `lora: \{rank: N\}`"):
         hetrl.plan(SMALL, workload(training={"lora_rank": 32}))

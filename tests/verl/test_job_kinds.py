@@ -149,6 +149,23 @@ def test_the_cap_on_a_response_counts_what_tools_return(check, tokens, most):
     assert (workload.completion.max, workload.turns.max, workload.response.mean) == (8192, most, 1500)
 
 
+def test_with_no_mean_length_a_response_fills_its_cap_whatever_tools_return(check):
+    plain, tools = (check(TOOLS, mean_response=None, mean_turns=2, tool_tokens=n) for n in (0, 200))
+    assert (tools.workload.completion.mean, tools.workload.response.mean) == (8192, 7992)
+    assert tools.estimate.step_seconds == approx(plain.estimate.step_seconds, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("more", "feature"),
+    [
+        ("A.rollout.enable_prefix_caching=False", "rollout without a prefix cache"),
+        ("+A.rollout.engine_kwargs.vllm.kv_cache_dtype=fp8", "a quantised KV cache"),
+    ],
+)
+def test_a_cache_that_is_not_modelled_is_named(check, more, feature):
+    assert check(more).workload.unmodelled == (feature,)
+
+
 @pytest.mark.parametrize(
     ("more", "figures", "message"),
     [
@@ -199,7 +216,7 @@ def test_check_costs_the_launchs_own_backend_and_a_plan_may_switch_it(check, lau
     only = "A.model.path=Qwen/Qwen3-32B A.rollout.tensor_model_parallel_size=4"  # too large for half a node
     plan = planned(only)
     assert changes(plan)["rollout.checkpoint_engine.backend"] == "delta_sharded"
-    assert "checkpoint patch API" in " ".join(export(plan).warnings)
+    assert " ".join(export(plan).warnings).count("needs vLLM 0.29 to 0.31") == 1
     for more in ("A.rollout.checkpoint_engine.backend=nixl", "A.rollout.quantization=fp8"):
         plan = planned(f"{only} {more}")
         assert plan.tasks["rollout"].weight_sync == "full"
@@ -273,7 +290,8 @@ def test_lora_on_70b_finds_the_fit_that_check_finds(check):
     actor, cluster = "meta-llama/Llama-3.1-70B", {"nodes": nodes}
     more = f"""A.model.path={actor} trainer.n_gpus_per_node=4 A.model.lora_rank=32
     A.actor.fsdp_config.model_dtype=bf16 A.actor.fsdp_config.param_offload=True
-    A.rollout.tensor_model_parallel_size=4 A.rollout.gpu_memory_utilization=0.8"""
+    A.rollout.tensor_model_parallel_size=4 A.rollout.gpu_memory_utilization=0.8
+    A.actor.ppo_max_token_len_per_gpu=9216"""
     checked = check(more, cluster)
     workload = checked.to_dict()["workload"]
     del workload["engine"]

@@ -59,9 +59,10 @@ def check(cluster: Cluster, reading: ParsedLaunch, hints: Hints) -> Verdict:
     if trial is not at_caps:
         memory = [_only_if_shorter(trial, at_caps)]
         assumptions = [each for each in assumptions if not re.search("--mean-(prompt|response)", each)]
+    warnings = *memory, *remedies(reading, at_caps), *_understated(launch), *reading.notes.warnings
     unpinned = not reading.placement and len(evaluator.topology.machines) > 1
     notes = {
-        "warnings": (*memory, *remedies(reading, at_caps), *_understated(launch), *reading.notes.warnings),
+        "warnings": tuple(dict.fromkeys(warnings)),
         "assumptions": (*assumptions, *[_UNPINNED] * unpinned, *figures.assumptions),
     }
     seconds = None if step.fits == "no" else step.seconds

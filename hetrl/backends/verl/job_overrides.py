@@ -11,10 +11,6 @@ from hetrl.backends.verl.software import WITH_FSDP
 from hetrl.spec.foreign import needs
 from hetrl.spec.workload import Workload
 
-DELTA_WARNING = (
-    f"{keys.BACKEND}={keys.DELTA} needs vLLM 0.29 to 0.31, for its checkpoint patch API, and verl installs "
-    "0.24; upgrade that, or use nccl. HetRL has not run it."
-)
 _TOOL_KEYS = (
     f"{keys.TURNS}.function_tool_path",
     f"{keys.TURNS}.tool_config_path",
@@ -97,5 +93,3 @@ def job_warnings(launch: Launch) -> Iterator[str]:
         )
     if "image_tokens" in asked:
         yield "verl takes images only from data in its own form, in the column that data.image_key names."
-    if launch.weight_sync == "delta":
-        yield DELTA_WARNING

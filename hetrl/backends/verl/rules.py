@@ -162,6 +162,8 @@ def _heads(model: Model, size: int) -> str | None:
         return None
     if model.heads % size:
         return f"does not divide the {model.heads} attention heads of {model.name}"
+    if model.kv_heads % size == 0 or size % model.kv_heads == 0:
+        return f"cannot split the {model.unsplit_heads(size)} of {model.name}"
     return f"is neither a divisor nor a multiple of the {model.kv_heads} key-value heads of {model.name}"
 
 

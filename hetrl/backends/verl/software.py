@@ -14,6 +14,10 @@ WITH_FSDP = Software(
     weight_sender=True,
     sends_adapters=False,  # its checkpoint engines carry only the base, and FP8 is made from what arrives
     delta_bytes=6,  # an int32 position and the value
+    delta_warning=(
+        "Delta sync (checkpoint_engine.backend=delta_sharded) needs vLLM 0.29 to 0.31, and verl installs "
+        "0.24; upgrade that, or send full weights with nccl. HetRL has not run it."
+    ),
 )
 WITH_MEGATRON = WITH_FSDP._replace(trainer=MEGATRON)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hetrl.report.devices import devices_of
 from hetrl.report.summary import alternative_line, job_line, search_lines
 from hetrl.report.text import TIMES, figure, seconds
+from hetrl.spec.foreign import needs
 from hetrl.spec.plan import CHECK, Estimate, Plan, Search
 from hetrl.spec.wording import counted
 from hetrl.spec.workload import Workload
@@ -47,7 +48,21 @@ def _batch(workload: Workload) -> str:
     size = f"{counted(workload.prompts_per_step, 'prompt')} {TIMES} "
     size += counted(workload.responses_per_prompt, "response")
     lengths = f"{workload.prompt.mean:,.0f} prompt and {workload.response.mean:,.0f} response tokens"
-    return f"{size} a step · {lengths} on average · {workload.precision}"
+    return " · ".join(
+        [f"{size} a step", f"{lengths} on average", workload.precision, *_kind_of_job(workload)]
+    )
+
+
+def _kind_of_job(workload: Workload) -> Iterator[str]:
+    figures = {
+        "max_staleness": f"up to {workload.staleness} steps stale",
+        "epochs_per_step": f"{workload.epochs_per_step} epochs a step",
+        "lora": f"LoRA of rank {workload.lora and workload.lora.rank}",
+        "oversampling": f"{workload.oversampling}{TIMES} oversampled",
+        "turns": f"{workload.turns.mean if workload.turns else 1:g} turns, with "
+        f"{workload.completion.mean - workload.response.mean:,.0f} tokens from tools",
+    }
+    yield from (figures.get(key, words) for key, words in needs(workload).items())
 
 
 def _predictions(estimate: Estimate) -> Iterator[Tile]:

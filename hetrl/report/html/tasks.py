@@ -68,6 +68,7 @@ def _choices(task: TaskPlan) -> Iterator[str]:
         "optimizer on the CPU": task.optimizer_on_cpu,
         "weights streamed from the host": task.weights_on_cpu,
         f"experts split {task.expert_parallel} ways": (task.expert_parallel or 1) > 1,
+        "gets deltas of the weights": task.weight_sync == "delta",
         "fused logits": task.fused_logits,
         "LoRA": task.lora,
         f"up to {task.max_tokens or 0:,} tokens a micro-batch": task.max_tokens,

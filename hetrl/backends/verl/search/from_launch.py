@@ -130,7 +130,7 @@ class LaunchPlanner(EitherVerlBackend):
                 "It resumes from a checkpoint, which verl may load only on as many GPUs as saved it."
             )
         notes = {
-            "warnings": (*estimate.warnings, *warnings),
+            "warnings": tuple(dict.fromkeys([*estimate.warnings, *warnings])),
             "assumptions": (*parsed.notes.assumptions, *estimate.assumptions),
         }
         seconds = self._before.step.seconds if self._before and self._works else None

@@ -61,6 +61,8 @@ _UNMODELLED: tuple[tuple[str, Callable[[object], bool], str, str], ...] = (
     (r"rollout\.name", _other_than("vllm"), "an engine other than vLLM", _EITHER),
     (r"ref\.rollout\.enforce_eager", bool, "rollout without CUDA graphs", _SLOWER),
     (r"rollout\.quantization", _among("torchao", "ascend"), "this quantisation", _EITHER),
+    (r"ref\.rollout\.enable_prefix_caching", _among(False), "rollout without a prefix cache", _SLOWER),
+    (r"kv_cache_dtype", _other_than("auto"), "a quantised KV cache", _FASTER),
     (r"mtp\.enable_rollout|speculative_config\.\w+", bool, "speculative decoding", _FASTER),
     (r"hybrid_rollout\.enable_switch", bool, "rollout on idle training GPUs", _FASTER),
     (r"async_training\.partial_rollout", _among(False), "responses that a weight sync cuts off", _EITHER),

@@ -118,7 +118,14 @@ def _tools(settings: Settings, plain: Workload, hints: Hints) -> dict[str, Any]:
     if (tokens := hints.figure("tool_tokens")) is None:
         sentence = "The model writes all of a response, and tools none of it"
         _assumed(settings, "tool_tokens", 0, sentence, "the tools' tokens")
-    return job | _beside_tools(plain.response, hints, mean, most, tokens) if tokens else job
+    if not tokens:
+        return job
+    if (
+        not hints.mean_response
+    ):  # all fill the cap, so the longest has the mean turns' tokens, and the most's waits
+        job["tool_seconds"]["max"] += (most - math.ceil(mean)) * seconds
+        most = math.ceil(mean)
+    return job | _beside_tools(plain.response, hints, mean, most, tokens)
 
 
 def _turns(settings: Settings, hints: Hints) -> tuple[float, int]:

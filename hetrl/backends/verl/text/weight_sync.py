@@ -1,9 +1,9 @@
 """How a launch's new weights reach rollout, and the rules on that."""
 
 from hetrl.backends.verl import keys
-from hetrl.backends.verl.job_overrides import DELTA_WARNING
 from hetrl.backends.verl.launch import Launch
 from hetrl.backends.verl.learning import rank_problem
+from hetrl.backends.verl.software import WITH_FSDP
 from hetrl.backends.verl.text.server_config import is_vllm
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.spec.plan import WeightSync
@@ -20,7 +20,7 @@ def read_weight_sync(settings: Settings, launch: Launch) -> WeightSync:
     if apart and (obstacle := delta_obstacle(settings, launch)):
         notes.broken.append(f"{setting} cannot go with {obstacle}; use nccl")
     elif is_vllm(settings, keys.ROLLOUT):  # whose engines check this even where no delta is sent
-        notes.warnings.append(DELTA_WARNING)
+        notes.warnings.append(WITH_FSDP.delta_warning)
         if launch.rollout.data > 1:
             notes.broken.append(f"{setting} needs {keys.ROLLOUT}.{keys.SERVER_DATA}=1; use that, or nccl")
     return "delta" if apart else "full"
