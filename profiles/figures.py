@@ -74,9 +74,8 @@ def _worst(results: dict[str, Any]) -> Iterator[str]:
 def _constants(entries: dict[str, dict[str, Any]]) -> Iterator[str]:
     yield from ("| Constant | Value | Rows | Meaning | Evidence for its prior |", "| --- " * 5 + "|")
     for name, entry in entries.items():
-        yield "| `{}` | {value:g} | {rows} | {meaning} | {evidence} |".format(
-            name, **{"evidence": ""} | entry
-        )
+        cells = f"`{name}`", f"{entry['value']:g}", entry["rows"], entry["meaning"], entry.get("evidence", "")
+        yield f"| {' | '.join(map(str, cells))} |"
 
 
 def with_tables(page: str, places: dict[str, list[str]]) -> str:

@@ -81,7 +81,12 @@ class CheckedWorker(GpuWorker):
         shape, vocabulary = (workload.sequences, workload.response.max), workload.models["rollout"].vocab
         episodes = (
             Episode(
-                prompts[index // workload.responses_per_prompt].tokens, row, 0.0 * row, 0.0, self.steps_done
+                prompts[index // workload.responses_per_prompt].tokens,
+                row,
+                0.0 * row,
+                0.0,
+                self.steps_done,
+                row >= 0,
             )
             for index, row in enumerate(rng.integers(vocabulary, size=shape, dtype=np.int32))
         )

@@ -77,7 +77,7 @@ def step_seconds(plan: hetrl.Plan, steps: int) -> list[tuple[float, float]]:
     job = TrainingJob(dataclasses.replace(inputs.setup, stop_tokens=frozenset()), plan, "fp32")
     with reserved(await_claims(plan, 30)) as reserved_gpus, tempfile.TemporaryDirectory() as scratch:
         workers = WorkerGroup(reserved_gpus, job.gpus, Path(scratch))
-        workers.load(job, workers.prepare([]))
+        workers.load(job, workers.prepare({}))
         models: dict[str, Any] = {
             name: whole_model(definition) for name, definition in job.setup.definitions.items()
         }

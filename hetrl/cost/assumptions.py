@@ -59,7 +59,7 @@ def _about_gpus(topology: Topology, workload: Workload) -> Iterator[str]:
         yield f"{len(unable)} GPUs are left out because they lack bf16: {_some(unable)}."
     kinds = [gpu for gpu in dict.fromkeys(gpus) if can_run(gpu, workload.precision)]
     if stand_ins := [gpu.name for gpu in kinds if gpu.cpu]:
-        remedy = "" if workload.precision == "fp32" else " They run in fp32, so set that precision."
+        remedy = "" if workload.precision == "fp32" else " They compute in fp32, and so need more memory."
         yield f"CPUs stand in for GPUs: {_some(stand_ins)}.{remedy}"
     if workload.rollout_precision == "fp8" and (
         without := [gpu.name for gpu in kinds if gpu.architecture not in WITH_FP8]

@@ -52,6 +52,12 @@ SLAB_VALUES = 2**26
 # The share of bf16 weights that change in a step: 0.6% to 1.2% in NeMo-DCR's runs. A weight changes when
 # its update crosses a rounding boundary, so at a higher learning rate the share is taken to grow with it.
 CHANGED_SHARE, CHANGED_AT_LEARNING_RATE = 0.01, 1e-6
+# Past this share, the torch engine sends whole values.
+MOST_CHANGED_SHARE = 0.25
+# Where weights reach rollout through host memory: the bytes a second that a thread compares and hashes,
+# and its time to encode one change. Measured on an AMD EPYC, by solver/delta_size.py.
+HASH_RATE, DELTA_CHANGE_SECONDS = 0.7e9, 1e-7
+HASHING_THREADS = 8  # on each rollout node
 # The share of a step that a delta sync must save to be chosen. Less is not worth its moving parts.
 WORTH_A_DELTA = 0.02
 

@@ -28,12 +28,20 @@ def allowed_gpus(evaluator: Evaluator) -> dict[Task, int]:
         if (only := rules[task].only) is not None:
             allowed[task] = _union(topology, only)
         allowed[task] &= ~_union(topology, rules[task].never or ())
-    return allowed
+    return {task: mask & ~_too_fleeting(evaluator, task) for task, mask in allowed.items()}
+
+
+def _too_fleeting(evaluator: Evaluator, task: Task) -> int:
+    """Spot GPUs are for what can be lost. On HetRL's engine, frozen models are in the trainers' group."""
+    is_frozen = task in ("reference", "reward") and not evaluator.software.native
+    return 0 if task == "rollout" or is_frozen else evaluator.topology.spot_mask
 
 
 def check_constraints(evaluator: Evaluator, gone: Collection[str] = ()) -> None:
     """Raises `InputError` for one that no plan can meet. Names in `gone` may have left the cluster."""
     topology, allowed = evaluator.topology, allowed_gpus(evaluator)
+    if topology.spot_mask.bit_count() == len(topology.names):
+        raise InputError("every node is `spot`, and training needs one that stays; unmark one")
     for task, rule in evaluator.constraints.tasks.items():
         field = f"constraints.tasks.{task}"
         if task not in allowed:
@@ -48,8 +56,9 @@ def check_constraints(evaluator: Evaluator, gone: Collection[str] = ()) -> None:
                     problem = f"{show(name)} is no node, GPU type or region of the cluster"
                     raise InputError(f"{problem}; the nearest is {show(guess)}", f"{field}.{key}")
         if not allowed[task]:
+            usable = "that it can use" + ", which spot ones are not" * bool(_too_fleeting(evaluator, task))
             raise InputError(
-                f"{describe(evaluator.workload, task)} leaves it no GPU that it can use; allow more", field
+                f"{describe(evaluator.workload, task)} leaves it no GPU {usable}; allow more", field
             )
 
 
@@ -67,7 +76,9 @@ def broken_constraints(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[st
     """Of a plan that no solver made."""
     rules, allowed = evaluator.constraints, allowed_gpus(evaluator)
     for task, layout in step.layouts.items():
-        if layout.mask & ~allowed[task]:
+        if layout.mask & _too_fleeting(evaluator, task):
+            yield f"{task} has spot GPUs, and to lose one would restart the run"
+        elif layout.mask & ~allowed[task]:
             yield f"{task} has GPUs that {describe(evaluator.workload, task)} forbids"
         if layout.pp_size > (rules.max_pipeline_stages or layout.pp_size):
             yield f"{task} has {layout.pp_size} stages, over max_pipeline_stages: {rules.max_pipeline_stages}"

@@ -97,7 +97,8 @@ def _bottleneck(topology: Topology, step: EvaluatedPlan) -> str:
 
 def _setting_the_pace(step: EvaluatedPlan) -> list[Task]:
     """An async rollout on GPUs of its own does not, unless it ends last."""
-    others, rollout = [task for task in step.spans if task != "rollout"], step.layouts["rollout"]
+    others: list[Task] = [task for task in step.spans if task != "rollout"]
+    rollout = step.layouts["rollout"]
     is_apart = step.asynchronous and not any(step.layouts[task].mask & rollout.mask for task in others)
     if is_apart and step.spans["rollout"].end < max(step.spans[task].end for task in others):
         return others

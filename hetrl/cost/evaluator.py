@@ -145,13 +145,12 @@ class Evaluator:
             offloaded, peak = min((offloaded, peak), squeezed, key=lambda found: found[1].utilization)
         spans, end = schedule(layouts, order, offloaded, self.asynchronous)
 
-        ways = {trainer: self.syncs(trainer, layouts) for trainer in self.weight_users}
-
         def synced(method: WeightSync) -> EvaluatedPlan:
             own = peaks(self.topology, layouts, offloaded, delta=True) if method == "delta" else peak
-            syncs, moment, in_transit = {}, end, ways["actor_train"][method].overlapped
+            ways = {trainer: self.sync(trainer, layouts, method) for trainer in self.weight_users}
+            syncs, moment, in_transit = {}, end, ways["actor_train"].overlapped
             for trainer, found in ways.items():
-                syncs[trainer] = Span(moment, found.get(method, found["full"]).exposed)
+                syncs[trainer] = Span(moment, found.exposed)
                 moment = syncs[trainer].end
             return EvaluatedPlan(
                 *(layouts, order, self.asynchronous, offloaded, spans, syncs),
@@ -163,24 +162,34 @@ class Evaluator:
                 in_transit=in_transit,
             )
 
-        if "delta" not in ways["actor_train"] or weight_sync == "full":
-            return synced("full")
-        full, delta = synced("full"), synced("delta")
-        return (
-            delta
-            if weight_sync or delta.score < (full.violation, (1 - WORTH_A_DELTA) * full.seconds)
-            else full
-        )
+        if weight_sync == "delta" and (self.software.native or self._suits_deltas(layouts)):
+            return synced("delta")
+        full = synced("full")
+        at_best = full.seconds - full.weight_syncs["actor_train"].seconds - full.in_transit
+        if weight_sync or at_best >= (1 - WORTH_A_DELTA) * full.seconds or not self._suits_deltas(layouts):
+            return full
+        delta = synced("delta")
+        return delta if delta.score < (full.violation, (1 - WORTH_A_DELTA) * full.seconds) else full
 
-    def syncs(self, trainer: Task, layouts: Mapping[Task, Layout]) -> dict[WeightSync, SyncSeconds]:
-        """Each way to sync its weights. A delta is for a rollout with GPUs of its own, and whole replicas."""
-        own, users = layouts[trainer], tuple(map(layouts.__getitem__, self.weight_users[trainer]))
-        return {
-            method: self._weight_sync_seconds(own, users, transport)
-            for method, transport in self.transports_to(self.weight_users[trainer][0]).items()
-            if method == "full"
-            or (users[0].mask & ~own.mask and users[0].groups[0].config.expert_parallel == 1)
-        }
+    def sync(self, trainer: Task, layouts: Mapping[Task, Layout], method: WeightSync) -> SyncSeconds:
+        """The `method` is only rollout's."""
+        users = self.weight_users[trainer]
+        transport = self._transports[method] if users[0] == "rollout" else FULL
+        return self._weight_sync_seconds(layouts[trainer], tuple(map(layouts.__getitem__, users)), transport)
+
+    def syncs(self, trainer: Task, layouts: Mapping[Task, Layout]) -> list[SyncSeconds]:
+        """In each way that a search may choose."""
+        has_choice = trainer == "actor_train" and self._suits_deltas(layouts)
+        methods: tuple[WeightSync, ...] = ("full", "delta") if has_choice else ("full",)
+        return [self.sync(trainer, layouts, method) for method in methods]
+
+    def _suits_deltas(self, layouts: Mapping[Task, Layout]) -> bool:
+        """They are for a rollout with GPUs of its own and whole replicas, where few weights change."""
+        rollout, delta = layouts["rollout"], self._transports.get("delta")
+        is_apart = (
+            rollout.mask & ~layouts["actor_train"].mask and rollout.groups[0].config.expert_parallel == 1
+        )
+        return bool(is_apart and delta and delta.payload_share(rollout.cost) < 1 and not self.workload.lora)
 
     def transports_to(self, user: Task) -> Mapping[WeightSync, Transport]:
         return self._transports if user == "rollout" else {"full": FULL}

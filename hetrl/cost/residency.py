@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hetrl.cost.layer_copies import layer_bytes
 from hetrl.cost.layout import Layout
 from hetrl.cost.task_cost import TaskCost
 from hetrl.cost.topology import Floats, Topology
@@ -98,9 +99,7 @@ def verl_state(cost: TaskCost, weights: Floats, state: Floats) -> tuple[Floats, 
 def peaks(
     topology: Topology, layouts: Mapping[Task, Layout], offloaded: Collection[Task], delta: bool = False
 ) -> Peaks:
-    """For a `delta` sync, the actor's last weights stay on the host."""
     resident, running, on_host = np.zeros((3, len(topology.names)))
-    on_host += layouts["actor_train"].gpu_bytes.weights if delta else 0
     for task in layouts:
         always, while_running, host = memory_use(task, layouts, offloaded)
         on_host += host
@@ -108,10 +107,27 @@ def peaks(
             resident += always
         np.maximum(running, while_running, out=running)
     gpus = resident + running + topology.reserve * (running > 0)
-    hosts = np.bincount(topology.node_of, on_host, len(topology.machines)).astype(np.float64)
+    hosts = np.bincount(topology.node_of, on_host, len(topology.machines)) + _synced_copies(
+        topology, layouts, delta
+    )
     return Peaks(
         gpus, hosts, float((gpus / topology.memory).max()), float((hosts / topology.host_memory).max())
     )
+
+
+def _synced_copies(topology: Topology, layouts: Mapping[Task, Layout], delta: bool) -> Floats:
+    """What each host keeps of the actor's weights in order to sync them."""
+    trainer, rollout = layouts["actor_train"], layouts.get("rollout")
+    cost, nodes = trainer.cost, len(topology.machines)
+    is_decoupled = (
+        delta or cost.is_frozen or cost.staleness > 1 or (rollout and rollout.mask & topology.spot_mask)
+    )
+    if rollout and cost.software.native and is_decoupled:
+        copies = cost.trained_share * np.minimum(trainer.weight_copies, 1) + np.minimum(
+            rollout.weight_copies, 1
+        )
+        return copies @ layer_bytes(cost)
+    return np.bincount(topology.node_of, delta * trainer.gpu_bytes.weights, nodes).astype(np.float64)
 
 
 def choose_offload(

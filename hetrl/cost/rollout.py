@@ -30,7 +30,6 @@ class RolloutCost(TaskCost):
 
     own_tokens: Lengths | None = None  # of the response, where tools give the rest
     group: int = 1  # responses to one prompt
-    staleness: int = 1
     waits: Waits = Waits()  # noqa: RUF009 - it is a tuple
     fp8: bool = False
 
@@ -41,10 +40,9 @@ class RolloutCost(TaskCost):
         cost = super().of(workload, task, software, constants, correction)
         return replace(
             cost,
-            adapter_rank=0 if software.merges_adapters(workload) else cost.adapter_rank,
+            adapter_rank=0 if software.native or software.merges_adapters(workload) else cost.adapter_rank,
             own_tokens=workload.response,
             group=workload.responses_per_prompt,
-            staleness=max(1, workload.staleness),
             waits=Waits.of(workload),
             fp8=workload.rollout_precision == "fp8",
         )
@@ -52,10 +50,13 @@ class RolloutCost(TaskCost):
     @cached(32768)
     def replica_seconds(self, config: ParallelConfig, hardware: Hardware, sequences: int) -> float:
         count, workers = self.repeats * sequences, self.software.reward_workers
-        work = self._prefill_seconds(config, hardware, count) + (0 if workers else count * self.waits.reward)
-        seconds = self.batch_seconds(config, hardware, count, work)
-        if self.staleness > 1:
-            seconds = min(seconds, self._stream_seconds(config, hardware, count, work))
+        prefill, scoring = (
+            self._prefill_seconds(config, hardware, count),
+            0 if workers else count * self.waits.reward,
+        )
+        seconds = self.batch_seconds(config, hardware, count, prefill + scoring)
+        if self._streams:
+            seconds = min(seconds, max(scoring, self._stream_seconds(config, hardware, count, prefill)))
         if workers:  # who score each response as it ends
             return max(
                 seconds + self.waits.reward, self.repeats * self.sequences * self.waits.reward / workers
@@ -129,7 +130,7 @@ class RolloutCost(TaskCost):
 
     def at_once(self, sequences: int) -> int:
         """With no barrier, responses of several steps may be live."""
-        steps = max(1.0, self.staleness * self.written.mean / self.written.max)
+        steps = max(1.0, self._streams * self.staleness * self.written.mean / self.written.max)
         return math.ceil(self.repeats * sequences * steps)
 
     def link_tokens(self, sequences: int) -> float:
@@ -139,6 +140,11 @@ class RolloutCost(TaskCost):
     @property
     def generates(self) -> bool:
         return True
+
+    @property
+    def _streams(self) -> bool:
+        """On CPUs, each static batch is a barrier of its own."""
+        return self.staleness > 1 and not self.software.on_cpu
 
     @cached_property
     def written(self) -> Lengths:

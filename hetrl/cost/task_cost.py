@@ -94,6 +94,7 @@ class TaskCost(ABC):
     constants: Constants
     correction: Correction
     repeats: float = 1  # of its work: the epochs of training, or the responses made for each that is kept
+    staleness: int = 1
     adapter_rank: int = 0
     image_tokens: float = 0.0  # in the mean prompt
     # The choices of the same names in a plan, which only verl has.
@@ -125,6 +126,7 @@ class TaskCost(ABC):
             constants=constants,
             correction=correction,
             repeats=(workload.oversampling if task in ("rollout", "reward") else repeats) or 1,
+            staleness=max(1, workload.staleness),
             adapter_rank=workload.lora.rank if workload.lora and task in _WITH_ADAPTERS else 0,
             image_tokens=workload.image_tokens or 0.0,
         )

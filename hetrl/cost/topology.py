@@ -79,6 +79,8 @@ class Topology:
         self.node_of, self.class_of = np.array(placed, dtype=np.intp).reshape(-1, 2).T.copy()
         self.memory = np.array([gpu_class.device.memory for gpu_class in self.classes])[self.class_of]
         self.host_rate = np.array([gpu_class.device.host_rate for gpu_class in self.classes])[self.class_of]
+        self.is_spot = np.array([machine.spot for machine in self.machines], bool)
+        self.spot_mask = bit_mask(np.flatnonzero(self.is_spot[self.node_of]))
         self.first_gpus = np.searchsorted(self.node_of, np.arange(len(self.machines)))
         self.gpu_counts = np.bincount(self.node_of)
         self.host_memory_per_gpu = self.host_memory / self.gpu_counts

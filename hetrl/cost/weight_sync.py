@@ -8,7 +8,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hetrl.cost.caching import cached
-from hetrl.cost.constants import CHANGED_AT_LEARNING_RATE, CHANGED_SHARE, REGION_LATENCY_SECONDS
+from hetrl.cost.constants import (
+    CHANGED_AT_LEARNING_RATE,
+    CHANGED_SHARE,
+    DELTA_CHANGE_SECONDS,
+    HASH_RATE,
+    HASHING_THREADS,
+    MOST_CHANGED_SHARE,
+    REGION_LATENCY_SECONDS,
+)
 from hetrl.cost.layer_copies import ROUNDING, by_region, layer_bytes, segments
 from hetrl.cost.layout import Layout
 from hetrl.cost.software import Software
@@ -49,15 +57,16 @@ class Transport(NamedTuple):
     changed: float | None = None  # the share of them that a delta has; None for full weights
     overlaps: bool = False
     merged: bool = False  # adapters are added to the frozen weights, which are all sent
+    to_rollout: bool = True
 
     def payload_share(self, cost: TaskCost) -> float:
         """What is sent, for each byte of the weights."""
-        if self.changed is None:
+        if self.changed is None or (cost.software.native and self.changed > MOST_CHANGED_SHARE):
             return 1.0 if self.merged else cost.trained_share
         return self.changed * cost.software.delta_bytes / cost.value_bytes
 
 
-FULL = Transport()
+FULL = Transport(to_rollout=False)
 
 
 def rollout_transports(workload: Workload, software: Software) -> dict[WeightSync, Transport]:
@@ -75,6 +84,8 @@ def rollout_transports(workload: Workload, software: Software) -> dict[WeightSyn
         with suppress(InputError):  # a stored plan may have anything there
             rate = read_number((workload.training or {}).get("learning_rate"), rate, math.inf)
         found["delta"] = Transport(min(1.0, CHANGED_SHARE * rate / CHANGED_AT_LEARNING_RATE), overlaps)
+    elif software.native:  # a typed plan may ask for it, and then every weight changes
+        found["delta"] = Transport(1.0, overlaps)
     return found
 
 
@@ -83,7 +94,10 @@ def weight_sync_seconds(trainer: Layout, users: Sequence[Layout], transport: Tra
 
     The `transport` is the first user's. The others need full weights before the next step.
     """
-    if transport != FULL and users[1:]:
+    is_apart = trainer.cost.software.native and (
+        trainer.cost.is_frozen or users[0].mask & trainer.topology.spot_mask
+    )
+    if users[1:] and (is_apart or transport != Transport()):
         exposed, overlapped = weight_sync_seconds(trainer, users[:1], transport)
         return SyncSeconds(exposed + weight_sync_seconds(trainer, users[1:], FULL).exposed, overlapped)
     weights, slice_key, copies = Receivers.of(users)
@@ -114,7 +128,18 @@ def _seconds(
     share, constants = transport.payload_share(cost), cost.constants
     copying = (missing / topology.bus_rate[topology.node_of]).max(axis=1)
     local = cost.trained_share * copying + cost.model.layers * constants["weight_move_layer_seconds"]
-    if transport.changed is not None:  # the trainer reads its last weights from the host, and writes the new
+    # Without a barrier, full weights go through the hosts too, but beside the other side's work.
+    via_hosts = copies.any(axis=2) @ topology.is_spot | (transport.changed is not None or cost.is_frozen)
+    via_hosts &= cost.software.native and transport.to_rollout
+    if via_hosts.any():  # a trainer copies and hashes its part, and rollout reads its node's copy
+        own = cost.trained_share * float(layer_bytes(cost).sum()) / trainer.mask.bit_count()
+        publishing = own / topology.host_rate.min() + own / HASH_RATE
+        local += via_hosts * (publishing + (missing / topology.host_rate).max(axis=1))
+        if transport.changed is not None and transport.changed <= MOST_CHANGED_SHARE:
+            local += transport.changed * own / cost.value_bytes * DELTA_CHANGE_SECONDS
+    elif (
+        transport.changed is not None
+    ):  # the trainer reads its last weights from the host, and writes the new
         local += 2 * float((trainer.gpu_bytes.weights / topology.host_rate).max())
         local += transport.changed * cost.model.parameters * constants["delta_change_seconds"]
     elif not cost.software.native:  # other engines make each tensor whole on every GPU
@@ -132,6 +157,9 @@ def _seconds(
     receiving = (lacking @ sizes / topology.nic_rate).max(axis=1)
     sending = lacking.max(axis=1) @ (sizes / (topology.nic_rate @ (held > 0)))
     network = np.maximum(receiving, sending)
+    if via_hosts.any():  # each node hashes all of its copy that can change
+        hashed = cost.trained_share * (np.minimum(copies, 1) @ layer_bytes(cost)).max(axis=1)
+        network = np.maximum(network, via_hosts * hashed / (HASH_RATE * HASHING_THREADS))
     if cost.software.weight_sender:
         network = np.maximum(network, apart * sizes.sum() / (1e9 * constants["weight_sender_gbyte_s"]))
     if len(topology.regions) > 1:

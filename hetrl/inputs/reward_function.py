@@ -8,9 +8,9 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from hetrl.errors import InputError
 from hetrl.inputs.paths import find_path
@@ -34,8 +34,8 @@ class PromptLike(Protocol):
 class LoadedReward:
     """A reward function, called with whichever of `prompt`, `response` and the row's columns it names."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function, self._name = function, name
+    def __init__(self, function: Callable[..., Any], name: str, field: str = FIELD) -> None:
+        self.function, self._name, self._field = function, name, field
         parameters = inspect.signature(function).parameters.values()
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -55,16 +55,22 @@ class LoadedReward:
         for name, parameter in self.named.items():
             if name not in offered and parameter.default is parameter.empty:
                 problem = f"{self._name} needs {show(name)}, which not every row has"
-                raise InputError(f"{problem}; it can take {either(offered)}", FIELD)
+                raise InputError(f"{problem}; it can take {either(offered)}", self._field)
 
 
 @dataclass(frozen=True)
 class RewardFunction:
-    """The location of a reward function, from which each worker loads it."""
+    """The location of a reward function or an environment, from which each worker loads it."""
 
     module: str  # or the absolute path of a file
     name: str
     folders: tuple[str, ...] = ()  # in which to look for a module too
+    field: str = FIELD
+    source: bytes | None = None  # of the file, for a node that cannot see it
+
+    def with_source(self) -> Self:
+        path = Path(self.module)
+        return replace(self, source=path.read_bytes()) if path.is_absolute() else self
 
     def load(self) -> LoadedReward:
         path = Path(self.module)
@@ -74,42 +80,43 @@ class RewardFunction:
             if path.is_absolute():
                 spec = importlib.util.spec_from_file_location("hetrl_reward", path)
                 assert spec
-                assert spec.loader
                 module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(module)
+                exec(compile(self.source or path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
             else:
                 module = importlib.import_module(self.module)
         except (Exception, SystemExit) as error:
-            raise InputError(f"{self.module} cannot be loaded: {_raised(error)}", FIELD) from None
+            raise InputError(f"{self.module} cannot be loaded: {_raised(error)}", self.field) from None
         function = getattr(module, self.name, None)
         if not callable(function):
             problem = f"{self.module} has no function {show(self.name)}; give it as FILE.py:NAME"
-            raise InputError(problem, FIELD)
-        return LoadedReward(function, self.name)
+            raise InputError(problem, self.field)
+        return LoadedReward(function, self.name, self.field)
 
 
-def split_name(given: str) -> tuple[str, str]:
+def split_name(given: str, field: str = FIELD) -> tuple[str, str]:
     """The file or module, and the function's name."""
-    module, _, name = given.rpartition(":") if ":" in given else (given, "", "reward")
+    module, _, name = (
+        given.rpartition(":") if ":" in given else (given, "", "reward" if field == FIELD else "step")
+    )
     if not (module.endswith(".py") or all(part.isidentifier() for part in module.split("."))):
-        raise InputError(f"expected FILE.py:NAME or MODULE:NAME, not {show(given)}", FIELD)
+        raise InputError(f"expected FILE.py:NAME or MODULE:NAME, not {show(given)}", field)
     return module, name
 
 
-def find_reward_function(given: str, folders: Sequence[Path]) -> RewardFunction:
-    module, name = split_name(given)
+def find_reward_function(given: str, folders: Sequence[Path], field: str = FIELD) -> RewardFunction:
+    module, name = split_name(given, field)
     if module.endswith(".py"):
-        return RewardFunction(str(find_path(module, folders)), name)
-    return RewardFunction(module, name, tuple(map(str, folders)))
+        return RewardFunction(str(find_path(module, folders)), name, field=field)
+    return RewardFunction(module, name, tuple(map(str, folders)), field)
 
 
 @contextmanager
-def failure_named(response: str) -> Iterator[None]:
+def failure_named(response: str, field: str = FIELD) -> Iterator[None]:
     """Turn an exception from the reward function into an `InputError` that shows the response."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise InputError(f"{_raised(error)}, for the response {show(response)}", FIELD) from None
+        raise InputError(f"{_raised(error)}, for the response {show(response)}", field) from None
 
 
 def finite(result: Any, response: str) -> float:

@@ -26,6 +26,7 @@ _REACH_SECONDS, _CONNECT_SECONDS = 10, 60
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     check_listening(address)
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a thread that outlives this would start a Ray of its own
     import ray
 
     # In a thread, since Ray retries for minutes, and would take SIGTERM's handler for itself.

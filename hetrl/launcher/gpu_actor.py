@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -20,7 +21,12 @@ from hetrl.nodes.fabric import rdma_kind
 if TYPE_CHECKING:
     from hetrl.backends.torch.engine.gpu_worker import GpuWorker
     from hetrl.backends.torch.engine.model_definition import ModelDefinition
+    from hetrl.backends.torch.engine.replica_worker import ReplicaWorker
     from hetrl.backends.torch.engine.training_job import TrainingJob, WorkerHost
+    from hetrl.backends.torch.engine.weight_copy import Update
+
+THREADS = 64
+"""Others answer while the first is stuck in a collective, and hand out weights while it trains."""
 
 
 class ActorLocation(NamedTuple):
@@ -50,7 +56,7 @@ def locate_actor() -> ActorLocation:
 
 
 class GpuActor:
-    worker: GpuWorker
+    worker: GpuWorker | ReplicaWorker
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         adopt_environment(environment)
@@ -62,11 +68,12 @@ class GpuActor:
     def progress(self) -> Progress:
         return self._progress
 
-    def prepare(self, threads: int, gpu: str | None) -> bool:
-        """Import PyTorch, and return whether it has CUDA. `gpu` overrides the one that Ray assigned."""
-        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as plans count them
-        if gpu is not None:  # on one machine, where nothing may listen beyond loopback
-            os.environ.update(CUDA_VISIBLE_DEVICES=gpu, NCCL_NET="Socket", NCCL_SOCKET_IFNAME="=lo")
+    def prepare(self, threads: int, gpu: str, is_local: bool) -> bool:
+        """Import PyTorch on this GPU, and return whether it has CUDA."""
+        locate_actor()
+        os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=gpu)  # as plans count them
+        if is_local:  # where nothing may listen beyond loopback
+            os.environ.update(NCCL_NET="Socket", NCCL_SOCKET_IFNAME="=lo")
         # vLLM cannot sleep with expandable segments, and containers forbid what sharing them takes.
         for name in {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
             os.environ[name] = os.environ[name].replace(
@@ -85,6 +92,10 @@ class GpuActor:
         for definition in definitions:
             weights_folder(definition)
 
+    def own_folder(self) -> Path:
+        """Among Ray's files on this node."""
+        return Path(tempfile.mkdtemp(prefix="hetrl-", dir=ray.get_runtime_context().get_temp_dir()))
+
     def join(
         self, job: TrainingJob, rank: int, device: str, rendezvous: Path, hosts: Sequence[WorkerHost]
     ) -> None:
@@ -97,8 +108,19 @@ class GpuActor:
 
     def load(self, checkpoint: Path | None, steps_done: int) -> None:
         from hetrl.backends.torch.engine.gpu_worker import GpuWorker
+        from hetrl.backends.torch.engine.replica_worker import ReplicaWorker
 
-        self.worker = GpuWorker(self._job, self._world, checkpoint, steps_done)
+        job, world = self._job, self._world
+        self.worker = (
+            GpuWorker(job, world, checkpoint, steps_done)
+            if job.replica is None
+            else ReplicaWorker(job, world)
+        )
+
+    def updates(self, held: Mapping[int, int], version: int) -> dict[int, Update]:
+        """As a `WeightMirror` gives them."""
+        found: dict[int, Update] = self.call(lambda worker: worker.publisher.updates(held, version))
+        return found
 
     def call(self, action: str | Callable[..., Any], *arguments: object) -> Any:
         """Call a method of the worker by name, or a function with the worker as its first argument."""

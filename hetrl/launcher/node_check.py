@@ -45,11 +45,11 @@ class NodeCheck:
         while True:
             self._listener.accept()[0].close()
 
-    def facts(self, marker: Path, models: Revisions) -> NodeFacts:
+    def facts(self, marker: Path | None, models: Revisions) -> NodeFacts:
         deadline = time.monotonic() + _FOLDER_SECONDS
-        while not marker.exists() and time.monotonic() < deadline:  # shared storage may lag
+        while marker and not marker.exists() and time.monotonic() < deadline:  # shared storage may lag
             time.sleep(0.2)
-        return node_facts(marker.exists(), models, self._listener.getsockname()[1])
+        return node_facts(bool(marker and marker.exists()), models, self._listener.getsockname()[1])
 
     def reaches(self, address: tuple[str, int]) -> str | None:
         """Why it does not, or None."""

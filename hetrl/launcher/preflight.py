@@ -9,8 +9,9 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from hetrl.backends.torch.engine.training_job import MODEL_OF, planned_nodes
+from hetrl.backends.torch.engine.training_job import MODEL_OF, learners, node_of, planned_nodes
 from hetrl.errors import InputError, RunError
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.environment import forwarded_environment
@@ -32,18 +33,27 @@ def check_nodes(
     output: Path,
     on_gpus: bool | None = None,
     revisions: Revisions | None = None,
-) -> None:
-    """Raise `RunError` with all that is wrong. `on_gpus` is None where the nodes' drivers say so."""
+    decoupled: bool = False,
+) -> bool:
+    """Raise `RunError` with all that is wrong. `on_gpus` is None where the nodes' drivers say so.
+
+    Returns whether all see the run's folder. If rollout is `decoupled`, only those that must are asked.
+    """
+    asked = _needing_folder(plan) if decoupled else planned_nodes(plan)
     with ExitStack() as stack:
         remote: Any = ray.remote(NodeCheck)
         checks, environment = {}, forwarded_environment()
         for claim in claims:
-            pinned = remote.options(num_cpus=0, label_selector={"ray.io/node-id": claim.node.id})
+            pinned = remote.options(
+                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(claim.node.id, soft=False)
+            )
             checks[claim.name] = pinned.remote(environment)
             stack.callback(ray.kill, checks[claim.name])
         marker = stack.enter_context(_marker(output))
         calls = {
-            name: check.facts.remote(Path(marker.name), _models(plan, name, revisions or {}))
+            name: check.facts.remote(
+                Path(marker.name) if name in asked else None, _models(plan, name, revisions or {})
+            )
             for name, check in checks.items()
         }
         facts: dict[str, NodeFacts] = {name: _answer(name, call) for name, call in calls.items()}
@@ -58,6 +68,7 @@ def check_nodes(
                 )
     if problems:
         raise RunError("\n".join(problems))
+    return all(own.sees_folder for own in facts.values())
 
 
 def check_this_machine(plan: Plan, output: Path, on_gpus: bool) -> None:
@@ -71,15 +82,16 @@ def node_problems(
     plan: Plan, facts: Mapping[str, NodeFacts], output: Path, on_gpus: bool | None
 ) -> Iterator[str]:
     ours, generating = installed_versions(), _nodes_of(plan, "rollout")
+    needing_folder = _needing_folder(plan)
     on_gpus = any(own.has_gpu_driver for own in facts.values()) if on_gpus is None else on_gpus
     for name, own in facts.items():
         for package in ("hetrl", "torch", "transformers"):
             if own.versions[package] != ours[package]:
                 has = f"{package} {own.versions[package]}" if own.versions[package] else f"no {package}"
                 yield f"{name}: it has {has}; install {ours[package]} there, as on this node"
-        if not own.sees_folder:
+        if name in needing_folder and not own.sees_folder:
             yield f"{name}: it cannot see {output.absolute()}; put -o on storage that all nodes share"
-        problems = map(own.model_problems.get, _models(plan, name, {}, with_rollout=not on_gpus))
+        problems = map(own.model_problems.get, _models(plan, name, {}))
         yield from (f"{name}: {problem}" for problem in problems if problem)
     if not on_gpus:
         return
@@ -108,14 +120,21 @@ def _is_supported(version: str | None) -> bool:
 
 
 def _nodes_of(plan: Plan, task: Task) -> set[str]:
-    return {gpu.partition(":")[0] for replica in plan.tasks[task].replicas for gpu in replica.gpus}
+    return {node_of(gpu) for replica in plan.tasks[task].replicas for gpu in replica.gpus}
 
 
-def _models(plan: Plan, node: str, revisions: Revisions, with_rollout: bool = True) -> Revisions:
-    """Those whose files the node reads. vLLM reads none."""
-    tasks = (
-        task for task in plan.tasks if node in _nodes_of(plan, task) and (with_rollout or task != "rollout")
-    )
+def _needing_folder(plan: Plan) -> list[str]:
+    """A rollout replica on one node does without. One on several meets there."""
+    spans = [{node_of(gpu) for gpu in replica.gpus} for replica in plan.tasks["rollout"].replicas]
+    return [
+        *planned_nodes(plan, learners(plan).values()),
+        *(name for own in spans if len(own) > 1 for name in own),
+    ]
+
+
+def _models(plan: Plan, node: str, revisions: Revisions) -> Revisions:
+    """Those whose files the node reads. Rollout reads none."""
+    tasks = (task for task in learners(plan) if node in _nodes_of(plan, task))
     sources = (getattr(plan.workload, MODEL_OF[task]) or plan.workload.actor for task in tasks)
     return {location: revisions.get(location) for location in map(model_location, sources) if location}
 

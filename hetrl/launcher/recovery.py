@@ -1,7 +1,7 @@
 """Recovery from lost nodes: detects them, and replans for those that remain."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
 from typing import Any
@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetrl import planner
-from hetrl.backends.torch.engine.training_job import planned_gpus, planned_nodes
+from hetrl.backends.torch.engine.training_job import planned_gpus, planned_nodes, spot_nodes
 from hetrl.errors import InputError, NoFitError, RunError
 from hetrl.nodes.listing import POLL_SECONDS, live_nodes
 from hetrl.nodes.matching import LiveNode, find_node
@@ -34,12 +34,12 @@ def await_health_checks(plan: Plan) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def lost_nodes(plan: Plan, seconds: float = 0) -> dict[str, str]:
+def lost_nodes(plan: Plan, seconds: float = 0, with_spot: bool = False) -> dict[str, str]:
     """The plan's nodes that do not appear within `seconds`, each with the reason."""
-    deadline = time.monotonic() + seconds
+    deadline, optional = time.monotonic() + seconds, () if with_spot else spot_nodes(plan)
     while True:
         nodes, missing_nodes = live_nodes(), {}
-        for name in planned_nodes(plan):
+        for name in (name for name in planned_nodes(plan) if name not in optional):
             try:
                 find_node(name, nodes)
             except RunError as error:
@@ -49,13 +49,13 @@ def lost_nodes(plan: Plan, seconds: float = 0) -> dict[str, str]:
         time.sleep(POLL_SECONDS)
 
 
-def replanned(plan: Plan, nodes: Sequence[LiveNode]) -> Plan:
-    """Plan for the live nodes, including free ones that `plan` left idle."""
-    held, entries = set(planned_gpus(plan)), []
+def replanned(plan: Plan, nodes: Sequence[LiveNode], gone: Collection[str] = ()) -> Plan:
+    """Plan for the live nodes, including free ones that `plan` left idle, and its spot ones unless `gone`."""
+    held, awaited, entries = set(planned_gpus(plan)), set(spot_nodes(plan)).difference(gone), []
     for entry in plan.cluster.nodes:
         for name in entry.names:
             node, usable = _living(name, nodes), 0
-            if node and min(node.free_gpus, node.free_cpus) >= entry.gpus:
+            if name in awaited or (node and min(node.free_gpus, node.free_cpus) >= entry.gpus):
                 usable = entry.gpus
             elif node:  # a spec has no way to leave out any GPUs but the last
                 usable = len(list(takewhile(held.__contains__, (f"{name}:{index}" for index in count()))))

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from hetrl.errors import RunError
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.environment import forwarded_environment
-from hetrl.launcher.gpu_actor import ActorLocation, GpuActor
+from hetrl.launcher.gpu_actor import THREADS, ActorLocation, GpuActor
+from hetrl.nodes.matching import LiveNode
 
 _GRANT_SECONDS, _START_SECONDS = 30, 180
 
@@ -25,6 +26,31 @@ class ReservedGpu(NamedTuple):
     claim: Claim
     actor: Any
     location: ActorLocation
+
+
+class Companions:
+    """Actors that reserve nothing, on nodes whose GPUs are reserved already."""
+
+    def __init__(self) -> None:
+        self._actors: set[Any] = set()
+
+    @contextmanager
+    def started(self, kind: type, node: LiveNode, threads: int, *arguments: object) -> Iterator[Any]:
+        remote: Any = ray.remote(kind)
+        there = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = remote.options(num_cpus=0, max_concurrency=threads, scheduling_strategy=there).remote(
+            *arguments
+        )
+        self._actors.add(actor)
+        try:
+            yield actor
+        finally:
+            self._actors.discard(actor)
+            ray.kill(actor)
+
+    def end_all(self) -> None:
+        for actor in self._actors.copy():
+            ray.kill(actor)
 
 
 @contextmanager
@@ -88,9 +114,8 @@ def _await_grants(asked: Sequence[tuple[Claim, PlacementGroup]]) -> None:
 
 
 def _start(asked: Sequence[tuple[Claim, PlacementGroup]]) -> Iterator[ReservedGpu]:
-    # A second thread answers while the first is stuck in a collective.
     remote: Any = ray.remote(GpuActor)
-    options = {"num_cpus": 0, "num_gpus": 1, "max_concurrency": 2}
+    options = {"num_cpus": 0, "num_gpus": 1, "max_concurrency": THREADS}
     environment = forwarded_environment()
     actors = [
         remote.options(**options, scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0)).remote(

@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 from hetrl.backends.torch.engine.step_report import StepReport
+from hetrl.errors import InputError
 from hetrl.inputs.paths import contents_digest, find_path, search_folders
 from hetrl.launcher.manifest import (
     CHECKPOINTS,
@@ -28,7 +29,7 @@ from hetrl.spec.training import Training
 from hetrl.spec.workload import Workload
 
 _TRACE_START, _TRACE_END = '{"traceEvents": [\n{"name": "trace", "ph": "M", "pid": 0}', "\n]}\n"
-_CHECKPOINT_FILE = "checkpoint.json"
+_CHECKPOINT_FILE, _SKIPPED = "checkpoint.json", "skipped_prompts"
 _IN_CHECKPOINT = re.compile(
     r"(actor|critic)/(weights|exp_avg|exp_avg_sq)/model(-\d{5}\.safetensors|\.safetensors\.index\.json)"
     r"|next-batch\.safetensors"
@@ -50,7 +51,7 @@ _WORKLOAD_KEYS = (
     "responses_per_prompt",
     "updates_per_step",
 )
-_TRAINING_KEYS = ("data", "prompt_key", "shuffle", "seed", "optimizer", "reward_function")
+_TRAINING_KEYS = ("data", "prompt_key", "shuffle", "seed", "optimizer", "reward_function", "environment")
 
 
 class RunFolder:
@@ -63,6 +64,7 @@ class RunFolder:
         self._job = {key: getattr(workload, key) for key in _WORKLOAD_KEYS}
         self._job |= {f"training.{key}": getattr(training, key) for key in _TRAINING_KEYS}
         self._job["prompt_tokens.max"] = workload.prompt.max  # which decides the prompts that are left out
+        self._job["lora.rank"] = workload.lora and workload.lora.rank
         if training.data:
             self._job[DATA_DIGEST] = contents_digest([find_path(training.data, search_folders(plan_path))])
         self._check_job()
@@ -75,6 +77,16 @@ class RunFolder:
     @property
     def steps_saved(self) -> int:
         return _step_of(self.checkpoint) if self.checkpoint else 0
+
+    @property
+    def skipped_prompts(self) -> list[int]:
+        """The positions of prompts that the checkpoint was not trained on, though a later one was."""
+        found = read_record(self.checkpoint / _CHECKPOINT_FILE).get(_SKIPPED, []) if self.checkpoint else []
+        if not (isinstance(found, list) and all(type(own) is int and own >= 0 for own in found)):
+            raise InputError(
+                "is not as the run wrote it; restore it from a copy", _SKIPPED, str(self.checkpoint)
+            )
+        return found
 
     @property
     def revisions(self) -> dict[str, str]:
@@ -115,10 +127,11 @@ class RunFolder:
             os.fsync(file.fileno())
 
     @contextmanager
-    def new_checkpoint(self, step: int) -> Iterator[Path]:
+    def new_checkpoint(self, step: int, skipped_prompts: Sequence[int] = ()) -> Iterator[Path]:
         with self.manifest.new_folder() as temporary:
             yield temporary
             fields = {"format_version": FORMAT_VERSION, "step": step, "job": self._job}
+            fields |= {_SKIPPED: skipped_prompts} if skipped_prompts else {}
             write_whole(temporary / _CHECKPOINT_FILE, format_json(fields) + "\n")
         (self.path / CHECKPOINTS).mkdir(exist_ok=True)
         make_durable(temporary.rename(self.path / CHECKPOINTS / f"step-{step:06}").parent)

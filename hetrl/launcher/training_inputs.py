@@ -6,12 +6,14 @@ No weights are read here. A step's prompts depend only on the data, the seed and
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from jinja2 import TemplateError
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -22,11 +24,13 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from hetrl.backends.torch.engine.batch import Prompt
+from hetrl.backends.torch.engine.batch import Prompt, answer_tokens
 from hetrl.backends.torch.engine.model_definition import SCORE, ModelDefinition
-from hetrl.backends.torch.engine.training_job import DTYPE_NAMES, MODEL_OF, ModelName, TrainingSetup
+from hetrl.backends.torch.engine.training_job import MODEL_OF, ModelName, TrainingSetup
 from hetrl.backends.torch.engine.weight_loader import WeightFiles
 from hetrl.errors import InputError
+from hetrl.inputs.environment import FIELD as ENVIRONMENT
+from hetrl.inputs.environment import TURN_COLUMNS
 from hetrl.inputs.paths import find_path
 from hetrl.inputs.prompts import common_columns, no_prompts, prompt_tokens
 from hetrl.inputs.reward_function import FIELD, RewardFunction, find_reward_function, missing_reward
@@ -55,7 +59,7 @@ class Prompts:
         """Tokenize the rows. Prompts over the plan's maximum length are dropped and counted."""
         self._each_step, self._training, most = workload.prompts_per_step, training, workload.prompt.max
         self.usable: list[Prompt] = []
-        self.too_long = 0
+        self.too_long, self._group = 0, workload.responses_per_prompt
         for place, row in rows:
             with within(place, source=source):
                 tokens = prompt_tokens(row, training.prompt_key, tokenizer)
@@ -65,7 +69,7 @@ class Prompts:
                 self.too_long += 1
         if not self.usable:
             raise no_prompts(source, most, self.too_long)
-        self._order = lru_cache(2)(self._epoch_order)
+        self._order = lru_cache(16)(self._epoch_order)
 
     @property
     def columns(self) -> list[str]:
@@ -73,10 +77,15 @@ class Prompts:
         return common_columns([prompt.row for prompt in self.usable])
 
     def of_step(self, number: int) -> list[Prompt]:
-        places = range((number - 1) * self._each_step, number * self._each_step)
-        return [
-            self.usable[self._order(epoch)[i]] for epoch, i in (divmod(p, len(self.usable)) for p in places)
-        ]
+        return list(map(self._at, range((number - 1) * self._each_step, number * self._each_step)))
+
+    def of_sequence(self, number: int) -> Prompt:
+        """A run's sequences count from 0, with those of one prompt together."""
+        return self._at(number // self._group)
+
+    def _at(self, position: int) -> Prompt:
+        epoch, place = divmod(position, len(self.usable))
+        return self.usable[self._order(epoch)[place]]
 
     def _epoch_order(self, epoch: int) -> list[int]:
         order = list(range(len(self.usable)))
@@ -194,14 +203,6 @@ class TrainingInputs(NamedTuple):
         definitions = self.setup.definitions.values()
         return {own.location: own.revision for own in definitions if own.location and own.revision}
 
-    def save_config_and_tokenizer(self, weights: Path, precision: str) -> None:
-        """Save the files that `from_pretrained` needs beside the weights."""
-        config = self.setup.definitions["actor"].config
-        dtype = DTYPE_NAMES[precision]
-        type(config).from_dict(config.to_dict() | {"dtype": dtype}).save_pretrained(weights)
-        self.setup.tokenizer.save_pretrained(weights)
-        self.generation.to_json_file(weights / "generation_config.json")
-
 
 def prepare_inputs(
     workload: Workload,
@@ -236,13 +237,22 @@ def prepare_inputs(
         raise InputError(f"its tokenizer gives token {highest:,}, which it lacks; use its own", "actor")
     if prompts.too_long:
         tell(f"Prompts over {workload.prompt.max:,} tokens are left out: {prompts.too_long:,} of them.")
-    if function := _reward_function(workload, training, folders):
-        function.load().check(prompts.columns)
+    function, environment = (
+        _reward_function(workload, training, folders),
+        _environment(workload, training, folders),
+    )
+    for own in filter(None, (function, environment)):
+        own.load().check([*prompts.columns, *(TURN_COLUMNS if environment else ())])
+    if environment:
+        _check_answers(tokenizer, prompts.usable)
+    function, environment = (own and own.with_source() for own in (function, environment))
 
     generation = generation_config(actor, tokenizer)
     stops = frozenset(generation.eos_token_id or ())
     return TrainingInputs(
-        TrainingSetup(training, definitions, tokenizer, stops, function, other_tokenizers.get("reward")),
+        TrainingSetup(
+            training, definitions, tokenizer, stops, function, other_tokenizers.get("reward"), environment
+        ),
         prompts,
         generation,
     )
@@ -254,9 +264,13 @@ def _definitions(
     definitions = {}
     for model in dict.fromkeys(MODEL_OF[task] for task in workload.models):
         with within(model):
-            definitions[model] = find_definition(
-                getattr(workload, model) or workload.actor, model in ("critic", "reward"), revisions
-            )
+            source = getattr(workload, model) or workload.actor
+            definitions[model] = own = find_definition(source, model in ("critic", "reward"), revisions)
+            if workload.lora and not own.location and "initializer_range" not in source:
+                # With the usual 0.02, a frozen head could hardly prefer one token to another.
+                own.config.initializer_range = own.config.hidden_size**-0.5
+            if workload.lora and model == "actor":
+                definitions[model] = replace(own, lora_rank=workload.lora.rank)
             check_files(definitions[model], needs_head=model == "reward")
     if random := [model for model, definition in definitions.items() if not definition.location]:
         tell(f"Models that are given by their keys start from random weights: {', '.join(random)}.")
@@ -279,6 +293,26 @@ def _other_tokenizer(
 def _ordinary(tokenizer: PreTrainedTokenizerBase) -> set[tuple[str, int]]:
     """The vocabulary without added tokens, in which a model and its fine-tune often differ."""
     return set(tokenizer.get_vocab().items()) - set(tokenizer.get_added_vocab().items())
+
+
+def _environment(workload: Workload, training: Training, folders: Sequence[Path]) -> RewardFunction | None:
+    if training.environment and not workload.turns:
+        raise InputError(
+            "missing; with an environment, add `turns: {mean: M, max: N}` and plan again", "turns"
+        )
+    if not training.environment and workload.turns and workload.turns.max > 1:
+        raise InputError(
+            "missing; add what answers each turn, as in `environment: tools.py:step`", ENVIRONMENT
+        )
+    return find_reward_function(training.environment, folders, ENVIRONMENT) if training.environment else None
+
+
+def _check_answers(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Prompt]) -> None:
+    chat = next((prompt for prompt in prompts if not isinstance(prompt.content, str)), prompts[0])
+    try:
+        answer_tokens(tokenizer, chat, chat.tokens, "")
+    except (TemplateError, ValueError) as error:
+        raise InputError(f"the model's chat template cannot add an answer ({error})", ENVIRONMENT) from None
 
 
 def _reward_function(

@@ -20,9 +20,14 @@ _RENDEZVOUS_SECONDS, _ANSWER_SECONDS = 300, 30
 _LOOKS = 10  # at the workers' progress, within the time that makes a stall
 _SLOW_START = 3  # times as long, since vLLM may compile for minutes with nothing to show
 _LOG_BYTES = 20_000
+_STALL_REMEDY = "check their links and GPUs, or raise training.stall_timeout_seconds"
 
 
-class WorkersLostError(RunError):
+class WorkersFailedError(RunError):
+    """By no fault that the job itself could be told of."""
+
+
+class WorkersLostError(WorkersFailedError):
     """Workers have died, perhaps with their nodes."""
 
     def __init__(self, gpus: Sequence[str]) -> None:
@@ -37,17 +42,21 @@ class WorkerGroup:
         self._devices = [reserved_gpu.location.gpu_id for reserved_gpu in self._gpus.values()]
         self._stall_seconds: float | None = None
         self._folder: Path | None = None  # where the workers meet, and their libraries log
+        self._serving: dict[Any, str] = {}  # calls that never return, with their GPUs
 
-    def prepare(self, devices: Sequence[str] | None = None) -> str:
+    @property
+    def first(self) -> Any:
+        return self._actors[0]
+
+    def prepare(self, devices: Mapping[str, str] | None = None) -> str:
         """Start PyTorch on every worker, and return `cuda` or `cpu`. `devices` are the GPUs for `--local`."""
-        self._devices = list(devices) if devices else self._devices
+        if devices is not None:
+            self._devices = [devices.get(gpu, "") for gpu in self._gpus]
         neighbours = Counter(reserved_gpu.location.host_name for reserved_gpu in self._gpus.values())
         calls = []
         for rank, (claim, actor, location) in enumerate(self._gpus.values()):
             threads = threads_each(claim.node.cpus_each, location.cores, neighbours[location.host_name])
-            calls.append(
-                actor.prepare.remote(threads, None if devices is None else "".join(devices[rank:][:1]))
-            )
+            calls.append(actor.prepare.remote(threads, self._devices[rank], devices is not None))
         cuda = self._results(calls)
         if any(cuda) and not all(cuda):
             raise RunError(
@@ -56,7 +65,12 @@ class WorkerGroup:
         return "cuda" if all(cuda) else "cpu"
 
     def load(
-        self, job: TrainingJob, device: str, checkpoint: Path | None = None, steps_done: int = 0
+        self,
+        job: TrainingJob,
+        device: str,
+        checkpoint: Path | None = None,
+        steps_done: int = 0,
+        needs_shared_folder: bool = True,
     ) -> None:
         self._results(
             [
@@ -64,18 +78,20 @@ class WorkerGroup:
                 for rank, actor in enumerate(self._actors)
             ]
         )
-        self._folder = temporary_path(self._scratch)
-        self._folder.mkdir()
+        if needs_shared_folder:
+            self._folder = folder = temporary_path(self._scratch)
+            folder.mkdir()
+        else:
+            (folder,) = self._results([self.first.own_folder.remote()])
         places = zip(self._gpus.values(), self._devices, strict=False)
         hosts = [WorkerHost(own.location.address, gpu, own.location.rdma) for own, gpu in places]
-        shared, rendezvous = ray.put(job), self._folder / "rendezvous"
+        shared, rendezvous = ray.put(job), folder / "rendezvous"
         joins = [
             actor.join.remote(shared, rank, device, rendezvous, hosts)
             for rank, actor in enumerate(self._actors)
         ]
         self._results(joins, _RENDEZVOUS_SECONDS, "nodes must reach each other's ports")
-        training = job.setup.training
-        self._stall_seconds = max(training.stall_timeout_seconds, 2 * training.reward_timeout_seconds)
+        self._stall_seconds = job.setup.training.stall_seconds
         loads = [actor.load.remote(checkpoint, steps_done) for actor in self._actors]
         self._results(loads, _SLOW_START * self._stall_seconds)
 
@@ -84,17 +100,35 @@ class WorkerGroup:
         calls = [actor.call.remote(action, *arguments) for actor in self._actors]
         return self._results(calls, self._stall_seconds)
 
+    def serve(self, *arguments: object) -> None:
+        """Start a `ReplicaWorker`'s loop on every rank. `ask` notices if one fails."""
+        self._serving = {own.actor.call.remote("serve", *arguments): gpu for gpu, own in self._gpus.items()}
+
+    def ask(self, action: str, *arguments: object) -> Any:
+        """Call a method on the first rank alone."""
+        return self._results([self.first.call.remote(action, *arguments)], self._stall_seconds)[0]
+
+    def check_progress(self, since: float) -> None:
+        """Raise if the last progress, at that monotonic time, was so long ago that it is a stall."""
+        if self._stall_seconds and time.monotonic() - since > self._stall_seconds:
+            seen = self._progress()
+            raise self._stalled(
+                {gpu: seen.get(gpu) for gpu in self._gpus}, self._stall_seconds, _STALL_REMEDY
+            )
+
     def _results(
         self,
         calls: list[Any],
         stall_seconds: float | None = None,
-        remedy: str = "check their links and GPUs, or raise training.stall_timeout_seconds",
+        remedy: str = _STALL_REMEDY,
     ) -> list[Any]:
         """A worker may wait for hours while another works, so it is a stall only when none gets anywhere."""
-        gpus, results = dict(zip(calls, self._gpus, strict=True)), {}
+        gpus, results = dict(zip(calls, self._gpus, strict=False)) | self._serving, {}
         seen, since = dict[str, Progress](), time.monotonic()
         while waiting := [call for call in calls if call not in results]:
-            if ready := ray.wait(waiting, timeout=stall_seconds and stall_seconds / _LOOKS)[0]:
+            if ready := ray.wait(
+                [*self._serving, *waiting], timeout=stall_seconds and stall_seconds / _LOOKS
+            )[0]:
                 try:
                     results[ready[0]] = ray.get(ready[0])
                 except RayError as error:
@@ -102,11 +136,15 @@ class WorkerGroup:
             elif (now := self._progress()) != seen:
                 seen, since = now, time.monotonic()
             elif stall_seconds and time.monotonic() - since > stall_seconds:
-                stuck = _activities({gpus[call]: seen.get(gpus[call]) for call in waiting})
-                log = self._error_log(stuck)
-                problem = f"no worker has made progress for {stall_seconds:g} s ({stuck})"
-                raise RunError(f"{problem}; {remedy}. What NCCL and vLLM said is in {log}")
+                raise self._stalled(
+                    {gpus[call]: seen.get(gpus[call]) for call in waiting}, stall_seconds, remedy
+                )
         return [results[call] for call in calls]
+
+    def _stalled(self, progress: Mapping[str, Progress | None], seconds: float, remedy: str) -> RunError:
+        log = self._error_log(stuck := _activities(progress))
+        problem = f"no worker has made progress for {seconds:g} s ({stuck})"
+        return WorkersFailedError(f"{problem}; {remedy}. What NCCL and vLLM said is in {log}")
 
     def _progress(self) -> dict[str, Progress]:
         """Of the workers that answer."""
@@ -134,7 +172,7 @@ class WorkerGroup:
             return WorkersLostError([gpu])
         log = self._error_log(str(error))
         summary = f"{type(error.cause).__name__}: {error.cause}".partition("\n")[0]
-        return RunError(f"the worker on {gpu} failed ({summary}); its traceback is in {log}")
+        return WorkersFailedError(f"the worker on {gpu} failed ({summary}); its traceback is in {log}")
 
     def _nodes_without(self, answers: Sequence[bool]) -> str:
         reserved_gpus = zip(self._gpus.values(), answers, strict=True)

@@ -4,7 +4,9 @@ The plan is predicted at the logged sequence lengths, so that no factor absorbs 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from hetrl.backends.registry import evaluator_for
@@ -22,10 +24,19 @@ from hetrl.profiler.calibration import (
     predicted_seconds,
     with_corrections,
 )
-from hetrl.profiler.phase_timers import MOVE, Timers, is_run_folder, run_timers, typical_run_step, verl_timers
+from hetrl.profiler.phase_timers import (
+    MOVE,
+    Timers,
+    is_run_folder,
+    run_timers,
+    typical_of_records,
+    typical_run_step,
+    verl_timers,
+)
 from hetrl.profiler.verl_log import TOKENS, TOTAL, read_log, typical_step
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.corrections import SUSPECT_FACTOR, Corrections, is_suspect
+from hetrl.spec.metrics import StepRecord
 from hetrl.spec.plan import OTHER, Plan, TaskPlan, Tasks
 from hetrl.spec.workload import Lengths, Task, Workload
 
@@ -67,10 +78,7 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
     logged = typical_run_step(completed, folders) if folders else typical_step(logs)
     workload = logged_workload(plan.workload, logged.sizes)
     tasks = resized(completed, plan.workload, workload)
-
-    def predict(cluster: Cluster) -> EvaluatedPlan:
-        return evaluate_tasks(evaluator_for(cluster, workload), tasks)
-
+    predict = partial(_predicted, workload, tasks)
     timers = (run_timers if folders else verl_timers)(logged, predict(plan.cluster))
     if not timers.targets:
         problem = f"has no usable step: none has a time for any of {', '.join(tasks)}"
@@ -104,6 +112,20 @@ def compare_with_logs(plan: Plan, paths: Sequence[str]) -> LogComparison:
             *_factor_warnings(phases),
         ],
     )
+
+
+def compare_with_records(plan: Plan, records: Sequence[StepRecord]) -> tuple[Cluster, Workload, Tasks]:
+    """The specs and tasks that predict these steps of a run of the plan."""
+    logged = typical_of_records(records, Counter())
+    workload = logged_workload(plan.workload, logged.sizes)
+    tasks = resized(plan.tasks, plan.workload, workload)
+    predict = partial(_predicted, workload, tasks)
+    targets = run_timers(logged, predict(plan.cluster)).targets
+    return calibrate(plan.cluster, predict, targets).cluster, workload, tasks
+
+
+def _predicted(workload: Workload, tasks: Tasks, cluster: Cluster) -> EvaluatedPlan:
+    return evaluate_tasks(evaluator_for(cluster, workload), tasks)
 
 
 def _other_seconds(step: EvaluatedPlan) -> float:

@@ -11,7 +11,7 @@ from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.errors import InputError
 from hetrl.profiler.calibration import STEP, Timer, predicted_seconds
 from hetrl.profiler.verl_log import TOTAL, WARM_UP, TypicalStep, middle_half, reasons
-from hetrl.spec.metrics import PLAN_FILE, RUN_FILE, placement_digest, read_metrics, read_record
+from hetrl.spec.metrics import PLAN_FILE, RUN_FILE, StepRecord, placement_digest, read_metrics, read_record
 from hetrl.spec.plan import TaskPlan
 from hetrl.spec.workload import Task
 
@@ -150,9 +150,14 @@ def typical_run_step(tasks: Mapping[Task, TaskPlan], paths: Sequence[str]) -> Ty
             raise InputError(f"has no usable step ({reasons(own) or 'it has none'}); {remedy}", source=path)
         steps += [record for record, flaw in zip(records, flaws, strict=True) if not flaw]
         left_out += own
+    return typical_of_records(steps, left_out)
 
+
+def typical_of_records(steps: Sequence[StepRecord], left_out: Counter[str]) -> TypicalStep:
     middle = middle_half(steps, lambda record: record.step_seconds)
-    seconds: dict[str, float] = {task: fmean(r.task_seconds[task] for r in middle) for task in tasks}
+    seconds: dict[str, float] = {
+        task: fmean(r.task_seconds[task] for r in middle) for task in middle[0].task_seconds
+    }
     seconds[MOVE[0]] = fmean(record.weight_move_seconds for record in middle)
     seconds[TOTAL] = fmean(record.step_seconds for record in middle)
     sizes = {

@@ -100,7 +100,7 @@ class Surrogate:
     def _weight_sync_seconds(self, trainer: Task, *columns: Column) -> list[SyncSeconds]:
         tasks = zip((trainer, *self._evaluator.weight_users[trainer]), columns, strict=True)
         layouts = {task: self._space.layouts(column.placement)[task] for task, column in tasks}
-        return list(self._evaluator.syncs(trainer, layouts).values())
+        return self._evaluator.syncs(trainer, layouts)
 
     def _host_overflow(self, *columns: Column) -> float:
         if np.add.reduce([column.host_utilization for column in columns]).max() <= SAFE_MEMORY_SHARE:

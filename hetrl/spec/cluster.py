@@ -18,6 +18,7 @@ from hetrl.spec.base import Spec
 from hetrl.spec.corrections import Corrections
 from hetrl.spec.fields import (
     FORMAT_VERSION,
+    Flag,
     Items,
     Name,
     OptionalName,
@@ -49,6 +50,7 @@ class Machine:
     gpu_link_gbyte_s: float | None = None
     host_memory_gib: float | None = None
     price_per_hour: float | None = None
+    spot: bool = False
 
 
 def _read_node_name(value: object) -> str:
@@ -73,6 +75,7 @@ class Node(Spec):
     gpu_link_gbyte_s: Bandwidth | None = None
     host_memory_gib: Annotated[float, number(1e-6, 1e9)] | None = None
     price_per_hour: Annotated[float, number(0, 1e12)] | None = None
+    spot: Flag | None = None  # it may be taken away at any time
     measured: (
         Annotated[tuple[str, ...], some_of("nic_gbps", "gpu_link_gbyte_s", "host_memory_gib")] | None
     ) = None
@@ -193,4 +196,5 @@ def _expand(node: Node, index: int, finder: GpuFinder) -> Iterator[Machine]:
             gpu_link_gbyte_s=node.gpu_link_gbyte_s,
             host_memory_gib=node.host_memory_gib,
             price_per_hour=node.price_per_hour,
+            spot=bool(node.spot),
         )

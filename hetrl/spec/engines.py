@@ -30,7 +30,8 @@ _VERL = Features(expert_parallel=True, verl_choices=True)
 
 FEATURES: dict[Engine, Features] = {
     "torch": Features(
-        follows=(), model_types=("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe", "smollm3")
+        follows=("max_staleness", "lora", "turns"),
+        model_types=("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
     ),
     "verl": _VERL,
     "verl-fsdp": _VERL,

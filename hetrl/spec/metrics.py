@@ -35,8 +35,10 @@ class StepRecord(BaseModel):
     response_tokens_mean: float
     response_tokens_max: int
     rollout_weights_step: int
+    staleness_max: int | None = None
     task_seconds: dict[Task, float]
     weight_move_seconds: float
+    weight_bytes: int | None = None
     peak_memory_gib: dict[str, float] | None = None
     warm_up: bool
     device: str

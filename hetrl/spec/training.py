@@ -34,6 +34,7 @@ class Training(Spec):
     stall_timeout_seconds: Annotated[float, number(1, 1e9)] = 600.0
     steps: _Steps | None = None
     checkpoint_every: _Steps = 10
+    replan: Flag = True
     seed: Annotated[int, whole(0, 2**63 - 1)] = 0
     temperature: _Positive = 1.0
     optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adamw"
@@ -46,6 +47,10 @@ class Training(Spec):
     value_clip: _Positive = 0.5
     discount: _Share = 1.0
     gae_lambda: _Share = 0.95
+
+    @property
+    def stall_seconds(self) -> float:
+        return max(self.stall_timeout_seconds, 2 * self.reward_timeout_seconds)
 
     @model_validator(mode="before")
     @classmethod

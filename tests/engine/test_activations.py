@@ -51,7 +51,9 @@ def saved_bytes(keys, layers, tp_size, recompute):
         torch.nn.init.normal_(parameter, std=0.02)
     if recompute:
         stage.recompute_layers()
-    packing = Packing([np.zeros(length, np.int32) for length in LENGTHS], [1] * len(LENGTHS), None, cpu)
+    packing = Packing(
+        [np.zeros(length, np.int32) for length in LENGTHS], [np.ones(1, bool)] * len(LENGTHS), None, cpu
+    )
     inputs, saved = torch.randn(*packing.tokens.shape, 256, dtype=torch.bfloat16, requires_grad=True), set()
 
     def note(tensor):

@@ -12,7 +12,8 @@ from hetrl.backends.torch.engine.output_transfer import decode_output, encode_ou
 
 def episode(length):
     tokens = np.arange(length, dtype=np.int32)
-    return Episode(tokens[:2], tokens, -tokens.astype(np.float32), 0.1 * length, length)
+    written = tokens != 1
+    return Episode(tokens[:2], tokens, -tokens[written].astype(np.float32), 0.1 * length, length, written)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_a_value_gains_nothing_by_leaving_its_old_one_far():
 
 def test_a_stale_token_counts_by_its_probability_now_over_then_up_to_two():
     then, now = np.log(np.array([[0.4, 0.2, 0.1], [0.1, 0.3, 0.9]], np.float32))
-    batch = [Episode(np.zeros(1), np.zeros(3), then, reward=4.0, weights_step=0)]
+    batch = [Episode(np.zeros(1), np.zeros(3), then, reward=4.0, weights_step=0, written=np.ones(3, bool))]
 
     def advantages(outputs, stale):
         return actor_loss(batch, outputs, 1, Training(), stale).columns["advantages"][0].tolist()
@@ -53,7 +53,7 @@ def test_a_stale_token_counts_by_its_probability_now_over_then_up_to_two():
 
 def test_a_rollout_that_is_not_the_trainers_model_ends_the_run():
     drawn = np.log(np.array([0.4, 0.2, 0.1], np.float32))
-    batch = [Episode(np.zeros(1), np.zeros(3), drawn, reward=0.0, weights_step=0)]
+    batch = [Episode(np.zeros(1), np.zeros(3), drawn, reward=0.0, weights_step=0, written=np.ones(3, bool))]
     check_rollout(batch, [drawn + 0.05])
     with pytest.raises(RunError, match=r"are 1\.00 from the trainer's"):
         check_rollout(batch, [drawn - [0, 0, 3]])

@@ -31,7 +31,7 @@ def ray_cluster():
 @pytest.fixture(scope="package")
 def reserved_gpus(ray_cluster, tmp_path_factory):
     with reserved([Claim(name, find_node(name, live_nodes()), [0, 1]) for name in "abc"]) as taken:
-        assert WorkerGroup(taken, list(taken), tmp_path_factory.getbasetemp()).prepare([]) == "cpu"
+        assert WorkerGroup(taken, list(taken), tmp_path_factory.getbasetemp()).prepare({}) == "cpu"
         # Or `probes.close` would go through all that they have imported.
         ray.get([gpu.actor.__ray_call__.remote(lambda _: gc.freeze()) for gpu in taken.values()])
         yield taken

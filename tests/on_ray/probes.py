@@ -138,7 +138,7 @@ def await_barrier(worker):
 def repeated_gradient(worker, count):
     """Of the final norm's weights, over `count` passes of one sequence."""
     runner = worker.runners["actor_train"]
-    packing = runner.pack([np.arange(9, dtype=np.int32)], [4], [0])
+    packing = runner.pack([np.arange(9, dtype=np.int32)], [np.ones(4, bool)], [0])
     runner.drop_gradients()
     for _ in range(count):
         runner.forward(packing.tokens, packing).sum().backward()

@@ -8,7 +8,13 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.foreign import foreign_choices, foreign_needs
 from hetrl.spec.plan import Plan
 
-_SOFTWARE = Software(TRANSFORMERS._replace(fp32_gradients=True), native=True, unmeasured="torch")
+_SOFTWARE = Software(
+    TRANSFORMERS._replace(fp32_gradients=True),
+    native=True,
+    delta_bytes=2,
+    streams_weights=True,
+    unmeasured="torch",
+)
 
 
 class TorchBackend(Backend):

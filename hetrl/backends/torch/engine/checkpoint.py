@@ -1,7 +1,8 @@
-"""Writes checkpoints as unsharded tensors, one file per layer, so that any layout can load them."""
+"""Checkpoints, as unsharded tensors, one file per layer, so that any layout can load them."""
 
 import json
 import os
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -9,10 +10,27 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from hetrl.backends.torch.engine.model_runner import ModelRunner
+from hetrl.backends.torch.engine.optimizer import MOMENTS, WEIGHTS
 from hetrl.backends.torch.engine.resharding import Boxes, Resharder, Shards, shard_map
-from hetrl.backends.torch.engine.weight_loader import INDEX
+from hetrl.backends.torch.engine.training_job import LEARNING_MODELS, MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.weight_loader import INDEX, WeightFiles, WeightReader, initial_weights
 from hetrl.backends.torch.engine.weight_shards import Weight
 from hetrl.errors import RunError
+from hetrl.spec.workload import Task
+
+
+def weight_readers(job: TrainingJob, task: Task, checkpoint: Path | None) -> dict[str, WeightReader]:
+    """For a task's weights, and each moment that the checkpoint holds. It holds only what learns."""
+    model, training = MODEL_OF[task], job.setup.training
+    initial = cache(partial(initial_weights, job.definition(task), training.seed, model == "critic"))
+    if not checkpoint or model not in LEARNING_MODELS:
+        return {WEIGHTS: initial()}
+    saved = {
+        kind: WeightFiles(checkpoint / model / kind).read for kind in (WEIGHTS, *MOMENTS[training.optimizer])
+    }
+    return saved | {
+        WEIGHTS: lambda weight, box: (initial() if weight.frozen else saved[WEIGHTS])(weight, box)
+    }
 
 
 class CheckpointWriter:
@@ -20,7 +38,11 @@ class CheckpointWriter:
 
     def __init__(self, runner: ModelRunner) -> None:
         ranks = list(runner.job.task_ranks[runner.task].values())
-        self._rank, self._weights, self._first = runner.world.rank, runner.definition.weights, ranks[0].rank
+        self._rank, self._weights, self._first = (
+            runner.world.rank,
+            runner.definition.trained_weights,
+            ranks[0].rank,
+        )
         self._progress = runner.world.progress
 
         def writer(weight: Weight) -> Boxes:

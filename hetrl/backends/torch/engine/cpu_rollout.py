@@ -1,7 +1,8 @@
 """Rollout for machines with no GPU: static batches on the engine's own model, with transformers' cache."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -9,78 +10,109 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from hetrl.backends.torch.engine.batch import Generated, Tokens
+from hetrl.backends.torch.engine.batch import Generated, Request
 from hetrl.backends.torch.engine.collectives import all_gather
 from hetrl.backends.torch.engine.model_runner import ModelRunner
 from hetrl.backends.torch.engine.pipeline_p2p import FORWARDS
+from hetrl.backends.torch.engine.resharding import Shards
 
 _PREFILL_TOKENS = 4096
+_STEPS_AT_ONCE = 8
 
 
-def generate(runner: ModelRunner, prompts: Mapping[int, Tokens], step: int) -> Iterator[Generated]:
-    """A sequence has its own random numbers, so its response does not depend on where it is made."""
-    job, replica = runner.job, runner.parallel.replica
-    # It cannot preempt, so a batch has room for all of its responses at their longest.
-    live = min(replica.micro_batch or 1, job.max_tokens("rollout", replica) // job.costs["rollout"].longest)
-    for wave in np.array_split(list(prompts), math.ceil(len(prompts) / live)):
-        # A group for each stage of a pipeline keeps all of them busy.
-        parts = np.array_split(wave, min(len(wave), len(runner.parallel.pp_ranks)))
-        running = groups = [_DecodeBatch(runner, {int(i): prompts[i] for i in own}, step) for own in parts]
-        for group in groups:
-            group.sample_next()
-        while running:
-            running = [group for group in running if group.advance()]
-            runner.world.progress.tick()
-        for group in groups:
-            yield from group.responses()
+class CpuRollout:
+    """All of a replica's ranks make the same calls."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner, job, replica = runner, runner.job, runner.parallel.replica
+        # It cannot preempt, so a batch has room for all of its responses at their longest.
+        self._live = min(
+            replica.micro_batch or 1, job.max_tokens("rollout", replica) // job.costs["rollout"].longest
+        )
+        self._units = {weight.name: weight.unit for weight in runner.definition.weights}
+        self._waiting: list[Request] = []
+        self._groups: list[_DecodeBatch] = []
+
+    @torch.no_grad()
+    def advance(self, requests: Sequence[Request]) -> list[Generated]:
+        """Take a few decode steps, and return the turns that have ended. New ones wait for the next batch."""
+        self._waiting += requests
+        if not self._groups:
+            size = math.ceil(len(self._waiting) / math.ceil(len(self._waiting) / self._live))
+            wave, self._waiting = self._waiting[:size], self._waiting[size:]
+            # A group for each stage of a pipeline keeps all of them busy.
+            parts = np.array_split(np.arange(size), min(size, len(self.runner.parallel.pp_ranks)))
+            self._groups = [_DecodeBatch(self.runner, [wave[place] for place in part]) for part in parts]
+            for group in self._groups:
+                group.sample_next()
+        ended: list[Generated] = []
+        for _ in range(_STEPS_AT_ONCE):
+            for group in self._groups:
+                ended += group.advance()
+            self._groups = [group for group in self._groups if len(group.unfinished)]
+        return ended
+
+    def updating(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def layer(self, unit: int) -> AbstractContextManager[Shards]:
+        """This rank's shards, to fill."""
+        return nullcontext(
+            {name: own for name, own in self.runner.weights().items() if self._units[name] == unit}
+        )
+
+    def sleep(self, keep_weights: bool) -> None:
+        """It has no GPU to leave."""
 
 
 class _DecodeBatch:
     """Sequences that are decoded together, one token at a time. The constructor runs their prefill."""
 
-    def __init__(self, runner: ModelRunner, prompts: Mapping[int, Tokens], step: int) -> None:
-        self.runner, self.indexes, self.position = runner, list(prompts), 0
-        setup, count, most = runner.job.setup, len(prompts), runner.job.plan.workload.response.max
-        uniforms = [
-            np.random.default_rng([setup.training.seed, step, index]).random(most) for index in prompts
-        ]
+    def __init__(self, runner: ModelRunner, requests: Sequence[Request]) -> None:
+        self.runner, self.requests, self.position = runner, requests, 0
+        self.limits = torch.tensor([own.max_tokens for own in requests])
+        setup, count, most = runner.job.setup, len(requests), int(self.limits.max())
+        uniforms = [np.random.default_rng(own.seed).random(most) for own in requests]
         self.uniforms = torch.from_numpy(np.stack(uniforms))
         self.stops = torch.tensor(sorted(setup.stop_tokens), dtype=torch.long)
         self.unfinished = torch.arange(count)
         self.tokens, self.scores = torch.full((count, most), -1), torch.zeros(count, most)
 
-        longest = max(map(len, prompts.values()))
-        rows = [np.pad(row, (longest - len(row), 0), constant_values=-1) for row in prompts.values()]
-        padded = torch.from_numpy(np.stack(rows)).long()
+        longest = max(len(own.tokens) for own in requests)
+        padded = torch.tensor([[-1] * (longest - len(own.tokens)) + own.tokens for own in requests])
         self.mask, self.cache = padded[:, :0] >= 0, DynamicCache(config=runner.stage.model.config)
         for columns in padded.split(max(1, _PREFILL_TOKENS // count), dim=1):
             self.output = self._forward(columns)
 
     def sample_next(self) -> None:
         """Sample the next tokens on the last stage, and send them to the other stages asynchronously."""
-        self.chosen, here = torch.empty_like(self.unfinished), (self.unfinished, self.position)
+        self.chosen = torch.empty(2, len(self.unfinished), dtype=torch.float64)  # with their scores
         if self.runner.parallel.is_last_stage:
-            self.chosen, self.scores[here] = self._sample(self.output, self.uniforms[here])
+            self.chosen[0], self.chosen[1] = self._sample(
+                self.output, self.uniforms[self.unfinished, self.position]
+            )
             self.runner.p2p.send_tokens(self.chosen)
 
-    def advance(self) -> bool:
-        """Run one decode step on this stage. Return False once every response has ended."""
-        self.tokens[self.unfinished, self.position] = chosen = self.runner.p2p.receive_tokens(self.chosen)
+    def advance(self) -> list[Generated]:
+        """Run one decode step on this stage. Returns the turns that end with it."""
+        sampled, here = self.runner.p2p.receive_tokens(self.chosen), (self.unfinished, self.position)
+        self.tokens[here] = chosen = sampled[0].long()
+        self.scores[here] = sampled[1].float()
         self.position += 1
-        running = torch.isin(chosen, self.stops, invert=True).nonzero()[:, 0]
-        if self.position == self.tokens.shape[1] or not len(running):
-            return False
-        if len(running) < len(self.unfinished):
+        ends = torch.isin(chosen, self.stops) | (self.limits[self.unfinished] == self.position)
+        if ended := list(self._turns(self.unfinished[ends].tolist())):
+            running = ends.logical_not().nonzero()[:, 0]
             self.unfinished, chosen, self.mask = self.unfinished[running], chosen[running], self.mask[running]
             self.cache.batch_select_indices(running)
-        self.output = self._forward(chosen[:, None])
-        self.sample_next()
-        return True
+        if len(self.unfinished):
+            self.output = self._forward(chosen[:, None])
+            self.sample_next()
+        return ended
 
-    def responses(self) -> Iterator[Generated]:
-        del self.cache  # before the next wave makes its own
-        rows = zip(self.indexes, self.tokens.int().numpy(), self.scores.numpy(), strict=True)
-        return (Generated(index, row[row >= 0], own[row >= 0]) for index, row, own in rows)
+    def _turns(self, rows: Sequence[int]) -> Iterator[Generated]:
+        for row in rows:
+            tokens, scores = self.tokens[row, : self.position], self.scores[row, : self.position]
+            yield Generated(self.requests[row].number, tokens.int().numpy(), scores.numpy().copy())
 
     def _forward(self, tokens: Tensor) -> Tensor:
         """Run `tokens` through this stage, with -1 as padding. The last stage returns the final logits."""

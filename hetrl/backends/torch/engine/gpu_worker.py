@@ -1,9 +1,8 @@
 """The RL loop as it runs on one GPU."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -11,11 +10,11 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from hetrl.backends.torch.engine import cpu_rollout
 from hetrl.backends.torch.engine.batch import (
+    NEXT_BATCH,
     Batch,
-    Episode,
     Floats,
+    Mask,
     Prompt,
     Tokens,
     conversation_tokens,
@@ -23,25 +22,26 @@ from hetrl.backends.torch.engine.batch import (
     save_batch,
     text_of,
 )
-from hetrl.backends.torch.engine.checkpoint import CheckpointWriter, make_durable
+from hetrl.backends.torch.engine.checkpoint import CheckpointWriter, make_durable, weight_readers
+from hetrl.backends.torch.engine.cpu_rollout import CpuRollout
 from hetrl.backends.torch.engine.losses import actor_loss, check_rollout, critic_loss, rewards_of
 from hetrl.backends.torch.engine.model_runner import DTYPES, ModelRunner, score
 from hetrl.backends.torch.engine.optimizer import MOMENTS, WEIGHTS
 from hetrl.backends.torch.engine.output_transfer import Output, OutputTransfer
 from hetrl.backends.torch.engine.resharding import Resharder, shard_map
+from hetrl.backends.torch.engine.rollout import Rollout
 from hetrl.backends.torch.engine.step_report import WEIGHT_MOVE, StepReport
 from hetrl.backends.torch.engine.trainer import Trainer
-from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.training_job import DTYPE_BYTES, MODEL_OF, TrainingJob
 from hetrl.backends.torch.engine.vllm.rollout import VllmRollout
-from hetrl.backends.torch.engine.weight_loader import WeightFiles, WeightReader, initial_weights
+from hetrl.backends.torch.engine.weight_publisher import WeightPublisher
 from hetrl.backends.torch.engine.weight_shards import Weight
 from hetrl.backends.torch.engine.world import World
 from hetrl.cost.weight_sync import WEIGHT_USERS
-from hetrl.errors import RunError
-from hetrl.inputs.reward_process import RewardProcess
 from hetrl.spec.workload import KINDS, NEEDS, Task
 
-_NEXT_BATCH = "next-batch.safetensors"
+Turn = Callable[[], AbstractContextManager[None]]
+"""While it is held, a decoupled rollout replica leaves this GPU to the other tasks."""
 
 
 class GpuWorker:
@@ -55,28 +55,31 @@ class GpuWorker:
         self.runners: dict[Task, ModelRunner] = {}
         self.trainers: dict[Task, Trainer] = {}
         self.vllm: VllmRollout | None = None
-        if job.uses_vllm and world.rank in job.task_ranks["rollout"]:
+        if job.uses_vllm and world.rank in job.task_ranks.get("rollout", ()):
             world.progress.begin("starting vLLM")
             self.vllm = VllmRollout(job, world)
         world.progress.begin("loading models")
+        self.publisher: WeightPublisher | None = None
         # Offloaded tasks load first, while the GPU is still empty.
         own = [task for task in job.torch_tasks if world.rank in job.task_ranks[task]]
         for task in sorted(own, key=lambda task: not job.plan.tasks[task].offload):
-            read = self._readers(task, checkpoint)
-            self.runners[task] = runner = ModelRunner(job, world, task, read[WEIGHTS])
+            read = {} if task == "rollout" else weight_readers(job, task, checkpoint)
+            self.runners[task] = runner = ModelRunner(job, world, task, read.get(WEIGHTS))
             if runner.trains:
                 self.trainers[task] = Trainer(runner, read, steps_done)
+            if task == "actor_train" and job.decoupled:
+                self.publisher = WeightPublisher(runner, read[WEIGHTS])
             runner.offload(self._optimizer_state(task))
+        engine = CpuRollout(self.runners["rollout"]) if "rollout" in self.runners else self.vllm
+        self.rollout = engine and Rollout(job, world, engine)
         self._writers = {task: CheckpointWriter(self.runners[task]) for task in self.trainers}
         self._weight_syncs = {
             trainer: self._weight_sync(trainer) for trainer in WEIGHT_USERS if trainer in job.task_ranks
         }
-        function, self._reward = job.setup.reward_function, None
-        if function and world.rank in job.output_ranks("rollout"):
-            self._reward = RewardProcess(function, job.setup.training.reward_timeout_seconds)
-        self._next_batch = load_batch(checkpoint / _NEXT_BATCH) if checkpoint and job.asynchronous else []
+        has_batch = checkpoint and (checkpoint / NEXT_BATCH).exists()
+        self._next_batch = load_batch(checkpoint / NEXT_BATCH) if checkpoint and has_batch else []
         self._began, self._report = 0.0, StepReport({}, {}, None)
-        if job.uses_vllm:
+        if not job.decoupled:
             self._sync_weights("actor_train")
 
     def run_ahead(self, prompts: Sequence[Prompt]) -> None:
@@ -84,47 +87,67 @@ class GpuWorker:
         self.transfer.prepare("rollout")
         if self.world.rank in self.job.task_ranks["rollout"]:
             with self._timed("rollout"), self._loaded("rollout"):
-                self._rollout(prompts, 1)
+                self._rollout(prompts, self.steps_done + 1)
         self._next_batch = self.transfer.receive("rollout")
         if self.job.uses_vllm:  # which drops its weights when it sleeps
             self._sync_weights("actor_train")
 
-    def step(self, prompts: Sequence[Prompt], next_prompts: Sequence[Prompt] = ()) -> StepReport:
-        """Run one RL step.
-
-        In async mode, rollout works on `next_prompts` while training uses its last batch.
-        """
+    def step(
+        self, prompts: Sequence[Prompt], next_prompts: Sequence[Prompt] = (), turn: Turn | None = None
+    ) -> StepReport:
+        """Run one RL step. In async mode it learns from the last batch, while rollout has `next_prompts`."""
         job, world, transfer, number = self.job, self.world, self.transfer, self.steps_done + 1
         world.barrier(world.cpu_group)
         self._began, self._report = time.perf_counter(), StepReport({}, {}, None)
         for task in job.task_ranks:
             transfer.prepare(task)
 
-        for task in (task for task in job.task_ranks if world.rank in job.task_ranks[task]):
-            world.progress.begin(f"waiting to start {task}")
-            needs: list[Task] = [need for need in NEEDS[task] if need in job.task_ranks and need != "rollout"]
-            outputs = {need: transfer.receive(need) for need in needs}
-            batch = self._next_batch if job.asynchronous or task == "rollout" else transfer.receive("rollout")
-            world.empty_cache()  # before vLLM wakes
-            world.barrier(world.task_cpu_groups[task])
-            with self._timed(task), self._loaded(task):
-                if task == "rollout":
-                    self._rollout(next_prompts if job.asynchronous else prompts, number + job.asynchronous)
-                elif KINDS[task] == "forward":
-                    self._send_output(task, self._score(task, batch, prompts))
-                else:
-                    self._train(task, batch, outputs)
+        with ExitStack() as holding:
+            for place, task in enumerate(
+                task for task in job.task_ranks if world.rank in job.task_ranks[task]
+            ):
+                world.progress.begin(f"waiting to start {task}")
+                needs: list[Task] = [
+                    need for need in NEEDS[task] if need in job.task_ranks and need != "rollout"
+                ]
+                outputs = {need: transfer.receive(need) for need in needs}
+                is_at_hand = job.asynchronous or job.decoupled or task == "rollout"
+                batch = self._next_batch if is_at_hand else transfer.receive("rollout")
+                if turn and not place:
+                    holding.enter_context(turn())
+                world.empty_cache()  # before vLLM wakes
+                world.barrier(world.task_cpu_groups[task])
+                with self._timed(task), self._loaded(task):
+                    if task == "rollout":
+                        self._rollout(
+                            next_prompts if job.asynchronous else prompts, number + job.asynchronous
+                        )
+                    elif KINDS[task] == "forward":
+                        self._send_output(task, self._score(task, batch, prompts))
+                    else:
+                        self._train(task, batch, outputs)
 
         world.progress.begin("waiting for the other tasks")
         arrived = {task: transfer.receive(task) for task in job.task_ranks}
-        self._next_batch = arrived["rollout"] if job.asynchronous else []
+        self._next_batch = arrived.get("rollout", []) if job.asynchronous else []
         world.barrier(world.cpu_group)
         with self._timed(WEIGHT_MOVE):
             for trainer in self._weight_syncs:
                 self._sync_weights(trainer)
         self.steps_done = number
         peak = torch.cuda.max_memory_reserved() if world.device.type == "cuda" else None
-        return self._report._replace(peak_bytes=peak)
+        values = sum(sync.values_from_other_nodes for sync in self._weight_syncs.values())
+        return self._report._replace(peak_bytes=peak, weight_bytes=values * DTYPE_BYTES[job.weight_precision])
+
+    def learn(self, prompts: Sequence[Prompt], batch: Batch, turns: Mapping[str, Turn]) -> StepReport:
+        """Run one step on a batch from a decoupled rollout. `turns` are for the GPUs that it shares."""
+        self._next_batch = batch
+        return self.step(prompts, turn=turns.get(self.job.gpus[self.world.rank]))
+
+    def publish(self) -> dict[int, int]:
+        """Offer the actor's weights to a decoupled rollout. Returns the bytes of each piece's update."""
+        self.world.progress.begin("publishing weights")
+        return self.publisher.publish(self.steps_done) if self.publisher else {}
 
     def save_checkpoint(self, folder: Path) -> None:
         self.world.progress.begin("saving a checkpoint")
@@ -132,9 +155,9 @@ class GpuWorker:
             for kind in (WEIGHTS, *MOMENTS[self.job.setup.training.optimizer]):
                 state = self.trainers[task].optimizer.state(kind)
                 self._writers[task].save(state, folder / MODEL_OF[task] / kind, torch.float32)
-        if self.job.asynchronous and self.world.rank == min(self.job.task_ranks["actor_train"]):
-            save_batch(self._next_batch, folder / _NEXT_BATCH)
-            make_durable(folder / _NEXT_BATCH)
+        if self._next_batch and self.world.rank == min(self.job.task_ranks["actor_train"]):
+            save_batch(self._next_batch, folder / NEXT_BATCH)
+            make_durable(folder / NEXT_BATCH)
 
     def save_actor(self, folder: Path) -> None:
         self.world.progress.begin("saving the model")
@@ -144,22 +167,14 @@ class GpuWorker:
 
     def _rollout(self, prompts: Sequence[Prompt], number: int) -> None:
         job, workload = self.job, self.job.plan.workload
-        repeated = [prompt for prompt in prompts for _ in range(workload.responses_per_prompt)]
+        first, group = (number - 1) * workload.sequences, workload.responses_per_prompt
         replica = job.task_ranks["rollout"][self.world.rank].replica_index
         # A run of the batch, so that the responses to a prompt share its place in one cache.
         ends = [0, *accumulate(own.sequences for own in job.plan.tasks["rollout"].replicas)]
-        own, episodes = {i: repeated[i].tokens for i in range(ends[replica], ends[replica + 1])}, {}
-        generate = self.vllm.generate if self.vllm else partial(cpu_rollout.generate, self.runners["rollout"])
-        for index, response, scores in generate(own, number):
-            if not np.isfinite(scores).all():
-                raise RunError(
-                    "rollout's probabilities are not finite; lower the learning rate, or use bf16 or fp32"
-                )
-            reward = 0.0
-            if self._reward:
-                reward = self._reward(repeated[index], text_of(job.setup.tokenizer, response))
-                self.world.progress.tick()
-            episodes[index] = Episode(repeated[index].tokens, response, scores, reward, self.steps_done)
+        own = {first + index: prompts[index // group] for index in range(ends[replica], ends[replica + 1])}
+        assert self.rollout
+        episodes = self.rollout.generate(own, self.steps_done)
+        self.rollout.engine.sleep(keep_weights=False)
         self._send_output("rollout", episodes)
 
     def _score(self, task: Task, batch: Batch, prompts: Sequence[Prompt]) -> Output:
@@ -172,15 +187,21 @@ class GpuWorker:
                     conversation_tokens(tokenizer, prompts[i // group], t) for i, t in enumerate(texts)
                 ]
             # Its one number is read at the last token, where another would be predicted.
-            sequences, scored = [np.pad(tokens, (0, 1)) for tokens in sequences], [1] * len(batch)
+            sequences, scored = (
+                [np.pad(tokens, (0, 1)) for tokens in sequences],
+                [np.ones(1, bool)] * len(batch),
+            )
         return score(self.runners[task], sequences, scored)
 
     def _train(self, task: Task, batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> None:
         training, group = self.job.setup.training, self.job.plan.workload.responses_per_prompt
         if task == "actor_train":
-            if self.job.uses_vllm and "actor_logprob" in outputs and batch[0].weights_step == self.steps_done:
+            is_fresh = all(episode.weights_step == self.steps_done for episode in batch)
+            if self.job.uses_vllm and "actor_logprob" in outputs and is_fresh:
                 check_rollout(batch, outputs["actor_logprob"])
-            loss = actor_loss(batch, outputs, group, training, self.job.asynchronous)
+            # Adapters that are added to 16-bit weights are rounded, so that rollout lags a little too.
+            lags = self.job.asynchronous or bool(self.job.plan.workload.lora)
+            loss = actor_loss(batch, outputs, group, training, lags)
             self._report.figures.update(_batch_figures(batch, outputs))
         else:
             loss = critic_loss(batch, outputs, training)
@@ -193,7 +214,7 @@ class GpuWorker:
             self.transfer.send(task, output)
 
     def _sync_weights(self, trainer: Task) -> None:
-        sync, runners, dtype = self._weight_syncs[trainer], self.runners, DTYPES[self.job.precision]
+        sync, runners, dtype = self._weight_syncs[trainer], self.runners, DTYPES[self.job.weight_precision]
         source = runners[trainer].weights() if trainer in runners else {}
         users = [runners[user].weights() for user in WEIGHT_USERS[trainer] if user in runners]
         if not self.vllm or "rollout" not in WEIGHT_USERS[trainer]:
@@ -220,18 +241,9 @@ class GpuWorker:
     def _optimizer_state(self, task: Task) -> Sequence[torch.Tensor]:
         return self.trainers[task].optimizer.on_device if task in self.trainers else ()
 
-    def _readers(self, task: Task, checkpoint: Path | None) -> dict[str, WeightReader]:
-        model, setup = MODEL_OF[task], self.job.setup
-        if not checkpoint or model not in ("actor", "critic"):
-            return {
-                WEIGHTS: initial_weights(setup.definitions[model], setup.training.seed, model == "critic")
-            }
-        kinds = WEIGHTS, *MOMENTS[setup.training.optimizer]
-        return {kind: WeightFiles(checkpoint / model / kind).read for kind in kinds}
-
     def _weight_sync(self, trainer: Task) -> Resharder:
         """Plan one weight sync to every task that uses the weights, so that no link carries them twice."""
-        ranks, weights = self.job.task_ranks, self.job.setup.definitions[MODEL_OF[trainer]].weights
+        ranks, weights = self.job.task_ranks, self.job.definition(trainer).trained_weights
         targets = [
             shard_map(ranks[user].values(), Weight.held if user in self.job.torch_tasks else Weight.unsharded)
             for user in WEIGHT_USERS[trainer]
@@ -243,14 +255,15 @@ class GpuWorker:
         )
 
 
-def _sequences(batch: Batch) -> tuple[list[Tokens], list[int]]:
-    """Each prompt with its response, and each response's length."""
+def _sequences(batch: Batch) -> tuple[list[Tokens], list[Mask]]:
+    """Each prompt with its response, and which of the response's tokens the model wrote."""
     whole = [np.concatenate([episode.prompt, episode.response]) for episode in batch]
-    return whole, [len(episode.response) for episode in batch]
+    return whole, [episode.written for episode in batch]
 
 
 def _batch_figures(batch: Batch, outputs: Mapping[Task, Sequence[Floats]]) -> dict[str, float]:
-    figures = {"reward": fmean(rewards_of(batch, outputs)), "rollout_weights_step": batch[0].weights_step}
+    oldest = min(episode.weights_step for episode in batch)
+    figures = {"reward": fmean(rewards_of(batch, outputs)), "rollout_weights_step": oldest}
     for name in ("prompt", "response"):
         lengths = [len(getattr(episode, name)) for episode in batch]
         figures |= {f"{name}_tokens_mean": fmean(lengths), f"{name}_tokens_max": max(lengths)}

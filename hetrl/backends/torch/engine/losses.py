@@ -103,7 +103,7 @@ def actor_loss(
         advantages = whitened(_gae(batch, outputs, training))
     else:
         each = zip(batch, group_advantages(rewards_of(batch, outputs), group), strict=True)
-        advantages = [np.full(len(episode.response), advantage) for episode, advantage in each]
+        advantages = [np.full(len(episode.log_probabilities), advantage) for episode, advantage in each]
     drawn = [episode.log_probabilities for episode in batch]
     old = outputs.get("actor_logprob") or drawn
     if stale:  # a positive weight on the advantage is one on the clipped loss

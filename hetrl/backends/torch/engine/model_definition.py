@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
+from hetrl.backends.torch.engine.adapters import add_adapters, is_adapter
 from hetrl.backends.torch.engine.recomputed import gated_mlp
 from hetrl.backends.torch.engine.weight_shards import Split, Weight
 
@@ -21,13 +22,15 @@ EMBEDDING = "model.embed_tokens.weight"
 SCORE, SCORE_BIAS = "score.weight", "score.bias"
 
 
-def backbone(config: PreTrainedConfig, **options: Any) -> Any:
+def backbone(config: PreTrainedConfig, lora_rank: int, **options: Any) -> Any:
     """Build a model without its head, on the meta device."""
     with torch.device("meta"):
         model = AutoModel.from_config(config, **options)
         for layer in model.layers:
             if hasattr(layer.mlp, "experts"):
                 layer.mlp.experts = _experts(config).to(model.dtype)
+    if lora_rank:
+        add_adapters(model.layers, lora_rank)
     return model
 
 
@@ -59,6 +62,7 @@ class ModelDefinition:
     location: str | None  # a folder or a hub id; None for random weights
     scores: bool  # its head gives one number a token, as a critic's or a reward model's does
     revision: str | None = None  # the commit of a hub model
+    lora_rank: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -71,13 +75,17 @@ class ModelDefinition:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        return list(self._weights())
+        return [w._replace(frozen=bool(self.lora_rank) and not is_adapter(w.name)) for w in self._weights()]
+
+    @cached_property
+    def trained_weights(self) -> list[Weight]:
+        return [weight for weight in self.weights if not weight.frozen]
 
     def _weights(self) -> Iterator[Weight]:
         config = self.config
         layers, hidden = config.num_hidden_layers, config.hidden_size
         yield Weight(EMBEDDING, (config.vocab_size, hidden), -1, Split.ROWS, tied=self.tied)
-        for layer, module in enumerate(backbone(copy.deepcopy(config)).layers):
+        for layer, module in enumerate(backbone(copy.deepcopy(config), self.lora_rank).layers):
             for name, parameter in module.named_parameters():
                 granularity = (
                     self.head_dim if name.startswith(("self_attn.k_proj", "self_attn.v_proj")) else 1
@@ -99,9 +107,12 @@ class ModelDefinition:
     def _split(self, name: str) -> Split:
         """Follow the model's `base_model_tp_plan`. An expert is split like a dense MLP."""
         module, _, kind = re.sub(r"experts\.\d+\.", "", name).rpartition(".")
-        match (self.config.base_model_tp_plan or {}).get(f"layers.*.{module}"):
-            case "colwise":
+        module, _, kind = module.rpartition(".") if is_adapter(name) else (module, "", kind)
+        match (self.config.base_model_tp_plan or {}).get(f"layers.*.{module}"), kind:
+            case ("colwise", "lora_A") | ("rowwise", "lora_B"):  # on the side that is not split
+                return Split.PARTIAL
+            case "colwise", _:
                 return Split.ROWS
-            case "rowwise":
-                return Split.COLUMNS if kind == "weight" else Split.FIRST
+            case "rowwise", _:
+                return Split.FIRST if kind == "bias" else Split.COLUMNS
         return Split.PARTIAL if module.startswith(("self_attn", "mlp")) else Split.COPIES

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from hetrl.backends.torch.engine.batch import Floats, Tokens
+from hetrl.backends.torch.engine.batch import Floats, Mask, Tokens
 from hetrl.backends.torch.engine.batch_partitioning import micro_batches, partition_batch
 from hetrl.backends.torch.engine.collectives import log_probabilities
 from hetrl.backends.torch.engine.offload_buffer import OffloadBuffer
@@ -26,7 +26,7 @@ from hetrl.backends.torch.engine.packing import ATTENTION, Packing
 from hetrl.backends.torch.engine.pipeline_p2p import FORWARDS, PipelineP2P
 from hetrl.backends.torch.engine.resharding import Shards
 from hetrl.backends.torch.engine.stage_module import StageModule
-from hetrl.backends.torch.engine.training_job import MODEL_OF, TrainingJob
+from hetrl.backends.torch.engine.training_job import TrainingJob
 from hetrl.backends.torch.engine.weight_loader import WeightReader
 from hetrl.backends.torch.engine.world import World
 from hetrl.spec.workload import KINDS, Task
@@ -35,11 +35,12 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class ModelRunner:
-    def __init__(self, job: TrainingJob, world: World, task: Task, read: WeightReader) -> None:
+    def __init__(self, job: TrainingJob, world: World, task: Task, read: WeightReader | None = None) -> None:
+        """With nothing to `read`, its weights come from a sync."""
         self.job, self.world, self.task, self.plan = job, world, task, job.plan.tasks[task]
-        self.definition = job.setup.definitions[MODEL_OF[task]]
+        self.definition = job.definition(task)
         self.parallel = job.task_ranks[task][world.rank]
-        self.dtype = DTYPES[job.precision]
+        self.dtype, self.weight_dtype = DTYPES[job.precision], DTYPES[job.weight_precision]
         self.trains = KINDS[task] == "train"
         self.offload_buffer = OffloadBuffer()
         self.p2p = PipelineP2P(world, self.parallel, self.definition.config.hidden_size, self.dtype)
@@ -47,7 +48,9 @@ class ModelRunner:
         self.stage = StageModule(
             self.definition, self.parallel, world.group(self.parallel.tp_ranks), attention, self.dtype
         )
-        self.stage.train(self.trains).requires_grad_(self.trains)
+        self._trained = {weight.name for weight in self.definition.trained_weights if self.trains}
+        for name, parameter in self.stage.train(self.trains).named_weights():
+            parameter.requires_grad_(name in self._trained)
         if self.parallel.replica.recompute:
             self.stage.recompute_layers()
         if self.parallel.replica.sharding == "full" or self.plan.weights_on_cpu:
@@ -57,11 +60,12 @@ class ModelRunner:
         self._held = {w: box for w in self.definition.weights if (box := w.held(self.parallel))}
         weights = self.weights()
         for weight, box in self._held.items():
-            weights[weight.name][1].copy_(read(weight, box))
+            if read:
+                weights[weight.name][1].copy_(read(weight, box).to(self.weight_dtype))
             world.progress.tick()
         self._gradients: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items() if self.trains else ():
-            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+        for name in self._trained & self._parameters.keys():
+            self._parameters[name].register_post_accumulate_grad_hook(partial(self._accumulate, name))
 
     def weights(self) -> Shards:
         resolve = self.offload_buffer.resolve
@@ -72,10 +76,11 @@ class ModelRunner:
     def gradients(self) -> Shards:
         """The gradient shards, in fp32. They are zero if this rank had no sequence."""
         self.world.synchronize()  # FSDP adds them up on a stream of its own
-        for name, (_, weight) in self.weights().items():
+        trained = {name: shard for name, shard in self.weights().items() if name in self._trained}
+        for name, (_, weight) in trained.items():
             if name not in self._gradients:
                 self._gradients[name] = torch.zeros_like(weight, dtype=torch.float32)
-        return {weight.name: (box, self._gradients[weight.name]) for weight, box in self._held.items()}
+        return {name: (box, self._gradients[name]) for name, (box, _) in trained.items()}
 
     def drop_gradients(self) -> None:
         self.world.synchronize()
@@ -104,7 +109,7 @@ class ModelRunner:
         max_tokens = [self.job.max_tokens(self.task, replica) for replica in replicas]
         return micro_batches(replicas, parts, self.parallel.replica_index, lengths, max_tokens)
 
-    def pack(self, sequences: Sequence[Tokens], scored: Sequence[int], indexes: Sequence[int]) -> Packing:
+    def pack(self, sequences: Sequence[Tokens], scored: Sequence[Mask], indexes: Sequence[int]) -> Packing:
         group, own = self.world.group(self.parallel.sp_ranks), [sequences[index] for index in indexes]
         return Packing(own, [scored[index] for index in indexes], group, self.world.device)
 
@@ -167,8 +172,8 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def score(runner: ModelRunner, sequences: Sequence[Tokens], scored: Sequence[int]) -> dict[int, Floats]:
-    """Run a forward task. The last stage returns a value for the last `scored` tokens of each sequence."""
+def score(runner: ModelRunner, sequences: Sequence[Tokens], scored: Sequence[Mask]) -> dict[int, Floats]:
+    """Run a forward task. The last stage returns a value for each `scored` token of each sequence."""
     micro_batches = runner.micro_batches(sequences, range(len(sequences)))
     packings = [runner.pack(sequences, scored, indexes) for indexes in micro_batches]
     inputs = runner.inputs([packing.tokens for packing in packings])
@@ -176,7 +181,7 @@ def score(runner: ModelRunner, sequences: Sequence[Tokens], scored: Sequence[int
     for indexes, packing, given in zip(micro_batches, packings, inputs, strict=True):
         output = runner.forward(given, packing)
         if runner.parallel.is_last_stage and indexes:
-            ends = np.cumsum([scored[index] for index in indexes])
+            ends = np.cumsum([scored[index].sum() for index in indexes])
             if packing.group:
                 own, output = output, torch.zeros(ends[-1], device=output.device)
                 output[packing.outputs] = own

@@ -21,12 +21,16 @@ class DistributedOptimizer:
         on_host = runner.plan.optimizer_on_cpu or runner.plan.weights_on_cpu
         device = torch.device("cpu") if on_host else runner.world.device
         owned = {
-            weight: box for weight in runner.definition.weights if (box := weight.owned(runner.parallel))
+            weight: box
+            for weight in runner.definition.trained_weights
+            if (box := weight.owned(runner.parallel))
         }
         self._chunks = [TensorChunk(weight.name, box) for weight, box in owned.items()]
         weights = runner.weights()
         # In fp32 the weights are their own master copy, unless they are elsewhere.
-        self._in_place = runner.dtype == torch.float32 and bool(on_host) == bool(runner.plan.weights_on_cpu)
+        self._in_place = runner.weight_dtype == torch.float32 and bool(on_host) == bool(
+            runner.plan.weights_on_cpu
+        )
 
         def loaded(kind: str) -> list[Tensor]:
             if kind not in read:
@@ -63,7 +67,7 @@ class DistributedOptimizer:
                 for done, updated in waiting:
                     updated.grad = None
                     if not self._in_place:
-                        view(weights, done).copy_(updated)
+                        view(weights, done).copy_(updated.to(self._runner.weight_dtype))
                 waiting, size = [], 0
                 self._runner.world.progress.tick()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from hetrl.backends.torch.engine.batch import Tokens
+from hetrl.backends.torch.engine.batch import Mask, Tokens
 from hetrl.backends.torch.engine.collectives import all_to_all
 
 ATTENTION = "hetrl_packed"
@@ -24,18 +24,20 @@ class Packing:
     def __init__(
         self,
         sequences: Sequence[Tokens],
-        scored: Sequence[int],
+        scored: Sequence[Mask],
         group: dist.ProcessGroup | None,
         device: torch.device,
     ) -> None:
-        """The last `scored` tokens of each are predicted."""
+        """`scored` says which of the last tokens of each are predicted."""
         sp_size, sp_rank = (group.size(), group.rank()) if group else (1, 0)
         lengths = [len(tokens) - 1 for tokens in sequences]
         if filler := -sum(lengths) % sp_size if lengths else sp_size:
             sequences, lengths = [*sequences, np.zeros(filler + 1, np.int32)], [*lengths, filler]
-            scored = [*scored, 0]
+            scored = [*scored, np.zeros(0, bool)]
         positions = np.concatenate([np.arange(length) for length in lengths])
-        chosen = positions >= np.repeat(np.subtract(lengths, scored), lengths)
+        chosen = np.concatenate(
+            [np.pad(own, (n - len(own), 0)) for own, n in zip(scored, lengths, strict=True)]
+        )
         own = slice(len(positions) * sp_rank // sp_size, len(positions) * (sp_rank + 1) // sp_size)
 
         def tensor(values: Any) -> Tensor:

@@ -6,7 +6,7 @@ Every rank computes the same schedule of messages, and runs its own part of it.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import groupby, pairwise, product
 from typing import NamedTuple
 
@@ -57,6 +57,9 @@ class Message(NamedTuple):
     piece: int
     pieces: int
 
+    def part_of(self, values: int) -> range:
+        return range(values * self.piece // self.pieces, values * (self.piece + 1) // self.pieces)
+
 
 def shard_map(
     states: Iterable[ParallelState], part: Callable[[Weight, ParallelState], Box | None]
@@ -67,7 +70,9 @@ def shard_map(
     )
 
 
-def buckets_by_unit(weights: Sequence[Weight], source: ShardMap, target: ShardMap) -> dict[int, list[Bucket]]:
+def buckets_by_unit(
+    weights: Sequence[Weight], source: ShardMap, target: ShardMap, slab_values: int = SLAB_VALUES
+) -> dict[int, list[Bucket]]:
     """Bucket each layer's chunks. Layers are interleaved, so that all pipeline stages send at once."""
     chunks, sizes = cache(_chunks), Counter[int]()
     units: dict[int, dict[tuple[int, Ranks, Ranks], list[TensorChunk]]] = defaultdict(
@@ -76,8 +81,8 @@ def buckets_by_unit(weights: Sequence[Weight], source: ShardMap, target: ShardMa
     for weight in sorted(weights, key=lambda weight: weight.unit * _GOLDEN % 1):
         row, offset = math.prod(weight.shape[1:]), sizes[weight.unit]
         sizes[weight.unit] += math.prod(weight.shape)
-        for box, src_ranks, dst_ranks in chunks(source(weight), target(weight), max(1, SLAB_VALUES // row)):
-            slab = (offset + box[0].start * row) // SLAB_VALUES
+        for box, src_ranks, dst_ranks in chunks(source(weight), target(weight), max(1, slab_values // row)):
+            slab = (offset + box[0].start * row) // slab_values
             units[weight.unit][slab, src_ranks, dst_ranks].append(TensorChunk(weight.name, box))
     return {unit: [Bucket(*key, found[key]) for key in sorted(found)] for unit, found in units.items()}
 
@@ -154,6 +159,18 @@ class Resharder:
             chunk for bucket in buckets if bucket.dst_ranks[0] == self._world.rank for chunk in bucket.chunks
         ]
 
+    @cached_property
+    def values_from_other_nodes(self) -> int:
+        """That this rank receives in one run."""
+        rank, nodes = self._world.rank, self._world.topology.node_of
+        return sum(
+            len(message.part_of(sum(chunk.size for chunk in bucket.chunks)))
+            for unit in self.units.values()
+            for bucket, messages in unit
+            for message in messages
+            if nodes[message.source] != nodes[rank]
+        )
+
     def run(self, source: Shards, targets: Sequence[Shards], dtype: torch.dtype) -> None:
         for unit in self.units:
             self.run_unit(unit, source, targets, dtype)
@@ -177,19 +194,18 @@ class Resharder:
                 _write(((chunk, view(source, chunk)) for chunk in bucket.chunks), targets)
             if messages:
                 flat = torch.empty(sum(c.size for c in bucket.chunks), dtype=dtype, device=self._world.device)
-                for chunk, values in _unpacked(bucket, flat) if holds else ():
+                for chunk, values in unpacked(bucket.chunks, flat) if holds else ():
                     values.copy_(view(source, chunk))
                 for message in messages:
-                    start, stop = (len(flat) * (message.piece + end) // message.pieces for end in (0, 1))
-                    if start < stop:
-                        rounds[message.round].append((message, flat[start:stop]))
+                    if part := message.part_of(len(flat)):
+                        rounds[message.round].append((message, flat[part.start : part.stop]))
                 if self._reduce or not holds:
                     arriving.append((bucket, flat))
         for number in sorted(rounds):
             self._round(rounds[number])
         for bucket, flat in arriving:
             if rank in bucket.dst_ranks:
-                _write(_unpacked(bucket, flat), targets)
+                _write(unpacked(bucket.chunks, flat), targets)
 
     def _round(self, messages: Sequence[tuple[Message, Tensor]]) -> None:
         world, terms = self._world, []
@@ -215,8 +231,8 @@ def view(slices: Shards, chunk: TensorChunk) -> Tensor:
     return tensor if box == chunk.box else tensor[index_of(chunk.box, box)]
 
 
-def _unpacked(bucket: Bucket, flat: Tensor) -> Iterator[tuple[TensorChunk, Tensor]]:
-    for chunk, values in zip(bucket.chunks, flat.split([chunk.size for chunk in bucket.chunks]), strict=True):
+def unpacked(chunks: Sequence[TensorChunk], flat: Tensor) -> Iterator[tuple[TensorChunk, Tensor]]:
+    for chunk, values in zip(chunks, flat.split([chunk.size for chunk in chunks]), strict=True):
         yield chunk, values.view([len(edge) for edge in chunk.box])
 
 

@@ -36,7 +36,7 @@ class StageModule(nn.Module):
         self.parallel, self.group, self._definition = parallel, group, definition
         self.vocabulary = tensor_slice(definition.config.vocab_size, parallel)
         config = _stage_config(definition, parallel)
-        self.model = backbone(config, attn_implementation=attention, dtype=dtype)
+        self.model = backbone(config, definition.lora_rank, attn_implementation=attention, dtype=dtype)
         with torch.device("meta"):
             if parallel.is_last_stage and definition.scores:
                 self.score = nn.Linear(config.hidden_size, 1, dtype=dtype)

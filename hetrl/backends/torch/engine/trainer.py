@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hetrl.backends.torch.engine.batch import Floats, Tokens
+from hetrl.backends.torch.engine.batch import Floats, Mask, Tokens
 from hetrl.backends.torch.engine.batch_partitioning import mini_batches
 from hetrl.backends.torch.engine.losses import LossFunction
 from hetrl.backends.torch.engine.model_runner import ModelRunner
@@ -28,7 +28,7 @@ class Trainer:
     def __init__(self, runner: ModelRunner, read: Mapping[str, WeightReader], steps_done: int) -> None:
         self.runner, self._updates = runner, runner.job.plan.workload.updates_per_step
         self.optimizer = DistributedOptimizer(runner, read, steps_done * self._updates)
-        ranks, weights = runner.job.task_ranks[runner.task].values(), runner.definition.weights
+        ranks, weights = runner.job.task_ranks[runner.task].values(), runner.definition.trained_weights
         held, owned = shard_map(ranks, Weight.held), shard_map(ranks, Weight.owned)
         ring = list(dict.fromkeys(runner.world.topology.region_of[parallel.rank] for parallel in ranks))
         self._reduce_gradients = Resharder(runner.world, weights, held, owned, ring)
@@ -39,14 +39,14 @@ class Trainer:
         self._loss_scale = _FP16_LOSS_SCALE if runner.dtype == torch.float16 else 1.0
 
     def train(
-        self, sequences: Sequence[Tokens], scored: Sequence[int], loss: LossFunction
+        self, sequences: Sequence[Tokens], scored: Sequence[Mask], loss: LossFunction
     ) -> dict[str, float]:
         """Run a step's updates. Return the mean of each loss term, and of the unclipped `gradient_norm`."""
         runner, means = self.runner, Counter[str]()
         for chosen in mini_batches(len(sequences), self._updates):
             micro_batches = runner.micro_batches(sequences, chosen)
             packed = [(indexes, runner.pack(sequences, scored, indexes)) for indexes in micro_batches]
-            figures = self._update(packed, loss, sum(scored[chosen.start : chosen.stop]))
+            figures = self._update(packed, loss, sum(int(scored[index].sum()) for index in chosen))
             means.update({name: value / self._updates for name, value in figures.items()})
         return dict(means)
 

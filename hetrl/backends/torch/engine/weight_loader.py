@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from hetrl.backends.torch.engine.adapters import DOWN, is_adapter
 from hetrl.backends.torch.engine.model_definition import SCORE, SCORE_BIAS, ModelDefinition
 from hetrl.backends.torch.engine.weight_shards import Box, Weight, index_of
 from hetrl.errors import InputError
@@ -33,13 +34,14 @@ def weights_folder(definition: ModelDefinition) -> Path:
 
 def initial_weights(definition: ModelDefinition, seed: int, trained: bool) -> WeightReader:
     """A reader for pretrained or random weights. A critic's head starts at zero if the model has none."""
-    if definition.location is None:
-        return lambda weight, box: _random_weights(weight, seed, definition.config.initializer_range)[
-            index_of(box)
-        ]
-    files = WeightFiles(weights_folder(definition))
+    files = WeightFiles(weights_folder(definition)) if definition.location else None
 
     def read(weight: Weight, box: Box) -> Tensor:
+        if is_adapter(weight.name):  # as in peft: the product starts at zero, and the first has this spread
+            spread = (3 * weight.shape[1]) ** -0.5 * (DOWN in weight.name)
+            return _random_weights(weight, seed, spread)[index_of(box)]
+        if not files:
+            return _random_weights(weight, seed, definition.config.initializer_range)[index_of(box)]
         if weight.name not in files.paths and weight.name in (SCORE_BIAS, SCORE)[: 1 + trained]:
             return torch.zeros(weight.shape)[index_of(box)]
         return files.read(weight, box)

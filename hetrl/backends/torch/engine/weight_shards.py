@@ -29,6 +29,7 @@ class Weight(NamedTuple):
     split: Split
     granularity: int = 1  # rows that stay together. With fewer grains than ranks, neighbours share one.
     tied: bool = False  # the head uses it too
+    frozen: bool = False
 
     @property
     def whole(self) -> Box:

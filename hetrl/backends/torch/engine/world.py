@@ -38,8 +38,9 @@ class World:
             # cuDNN's attention builds a graph for each new shape, and every sequence has one.
             torch.backends.cuda.enable_cudnn_sdp(False)
         everyone = tuple(range(len(job.gpus)))
+        self._uses_nccl = self.device.type == "cuda" and bool(job.torch_tasks)  # vLLM has its own
         dist.init_process_group(
-            "nccl" if self.device.type == "cuda" else "gloo",
+            "nccl" if self._uses_nccl else "gloo",
             store=FileStore(str(rendezvous), len(everyone)),  # a TCPStore would look its peers up in DNS
             rank=rank,
             world_size=len(everyone),
@@ -47,18 +48,18 @@ class World:
             pg_options=self._options(everyone),
         )
         # NCCL lets some ranks send among themselves only after all have taken part in something.
-        dist.all_reduce(torch.zeros(1, device=self.device))
+        dist.all_reduce(torch.zeros(1, device=self.device if self._uses_nccl else "cpu"))
 
         self.cpu_group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self.task_cpu_groups = {
             task: dist.new_group(sorted(states), backend="gloo", timeout=_TIMEOUT)
             for task, states in job.task_ranks.items()
         }
-        engines = {own.replica_ranks for own in job.task_ranks["rollout"].values() if job.uses_vllm}
+        engines = {own.replica_ranks for own in job.task_ranks.get("rollout", {}).values()}
         self.engine_cpu_groups = {
             ranks: dist.new_group(ranks, backend="gloo", timeout=_TIMEOUT) for ranks in sorted(engines)
         }
-        self._fabrics = self.topology.fabrics([host.rdma for host in hosts])
+        self._fabrics = self.topology.fabrics([host.rdma for host in hosts]) if job.torch_tasks else []
         wanted, hops = set(self._fabrics), set[tuple[int, int]]()
         for task in job.torch_tasks:
             for parallel in job.task_ranks[task].values():
@@ -103,7 +104,7 @@ class World:
             torch.cuda.empty_cache()
 
     def _options(self, ranks: Ranks) -> Any:
-        return socket_options() if self.device.type == "cuda" and self.needs_sockets(ranks) else None
+        return socket_options() if self._uses_nccl and self.needs_sockets(ranks) else None
 
     def _connected(self, ranks: Ranks) -> dist.ProcessGroup:
         """NCCL connects on first use, and blocks until its peers do. Here all do so in one order."""

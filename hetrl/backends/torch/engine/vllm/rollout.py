@@ -1,9 +1,9 @@
-"""One GPU's part in a replica that generates with vLLM. All of the replica's ranks make the same calls."""
+"""One GPU's part in a replica that generates with vLLM. All of its ranks update it and put it to sleep."""
 
 import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from hetrl.backends.torch.engine.batch import Generated, Tokens
+from hetrl.backends.torch.engine.batch import Generated, Request
 from hetrl.backends.torch.engine.model_runner import DTYPES
 from hetrl.backends.torch.engine.progress import log_file
 from hetrl.backends.torch.engine.resharding import Shards
-from hetrl.backends.torch.engine.training_job import TrainingJob
+from hetrl.backends.torch.engine.training_job import TrainingJob, shares_gpus
 from hetrl.backends.torch.engine.vllm import handover, server, settings
 from hetrl.backends.torch.engine.world import World
 from hetrl.process import Worker
@@ -32,11 +32,11 @@ class VllmRollout:
         self.parallel = parallel = job.task_ranks["rollout"][world.rank]
         ranks, tasks = parallel.replica_ranks, list(job.task_ranks)
         sharing = [task for task in tasks if job.task_ranks[task].keys() & ranks]
-        self._sleeps = len(sharing) > 1
+        self._sleeps = shares_gpus(job.plan, parallel.replica)
         self._waits_on_host = sharing[0] != "rollout" and bool(job.plan.tasks["rollout"].offload)
         self._leads, self._group = world.rank == ranks[0], world.engine_cpu_groups[ranks]
         self._shapes: dict[int, dict[str, tuple[int, ...]]] = {}
-        for weight in job.setup.definitions["actor"].weights:
+        for weight in job.definition("rollout").weights:
             if weight.in_stage(parallel):
                 self._shapes.setdefault(weight.unit, {})[weight.name] = weight.shape
 
@@ -47,28 +47,19 @@ class VllmRollout:
             if started in wait(waits, return_when=FIRST_COMPLETED).done or self._leads:
                 _result(started)
             self._connection = accepted.result()
-        self._release()
+        self.sleep(keep_weights=False)
 
-    def generate(self, prompts: Mapping[int, Tokens], step: int) -> list[Generated]:
-        """The replica's first rank gets the responses. Each has its own seed, wherever it is made."""
-        setup, responses = self._job.setup, []
-        if self._leads:
-            seeds = [
-                int(np.random.default_rng([setup.training.seed, step, i]).integers(2**63)) for i in prompts
-            ]
-            sampling = {
-                "temperature": setup.training.temperature,
-                "max_tokens": self._job.plan.workload.response.max,
-                "stop_token_ids": sorted(setup.stop_tokens),
-            }
-            given = [prompt.tolist() for prompt in prompts.values()]
-            responses = _result(
-                self._server.submit(server.generate, given, seeds, sampling, on_progress=self._tick)
-            )
-        self._release()
+    def advance(self, requests: Sequence[Request]) -> list[Generated]:
+        """Only the replica's first rank calls this. Returns the turns that have ended."""
+        setup = self._job.setup
+        sampling = {"temperature": setup.training.temperature, "stop_token_ids": sorted(setup.stop_tokens)}
+        seeded = [
+            (number, tokens, int(np.random.default_rng(seed).integers(2**63)), most)
+            for number, tokens, seed, most in requests
+        ]
         return [
-            Generated(index, np.array(tokens, np.int32), np.array(scores, np.float32))
-            for index, (tokens, scores) in zip(prompts, responses, strict=False)
+            Generated(number, np.array(tokens, np.int32), np.array(scores, np.float32))
+            for number, tokens, scores in _result(self._server.submit(server.advance, seeded, sampling))
         ]
 
     @contextmanager
@@ -100,10 +91,10 @@ class VllmRollout:
         except (EOFError, OSError):
             raise RuntimeError("vLLM's worker failed while it loaded new weights") from None
 
-    def _release(self) -> None:
-        """Leave the GPUs to the other tasks. The weights are dropped, since new ones come first."""
+    def sleep(self, keep_weights: bool) -> None:
+        """Leave the GPUs to any other tasks. Weights need not be kept where new ones come first."""
         if self._leads and self._sleeps:
-            _result(self._server.submit(server.sleep, False))
+            _result(self._server.submit(server.sleep, keep_weights))
         self._world.barrier(self._group)
 
     def _start_server(self) -> Future[None]:
@@ -139,10 +130,6 @@ class VllmRollout:
             "disable_custom_all_reduce": splits_stages,
         }
         return self._server.submit(server.start, settings.model_config(job), arguments)
-
-    def _tick(self, _: object) -> bool:
-        self._world.progress.tick()
-        return False
 
 
 def _result(call: Future[_Result]) -> _Result:

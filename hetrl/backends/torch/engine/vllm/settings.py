@@ -58,7 +58,7 @@ def kv_cache_bytes(job: TrainingJob, parallel: ParallelState) -> list[int]:
 
 
 def engine_arguments(job: TrainingJob, parallel: ParallelState, device: str, sleeps: bool) -> dict[str, Any]:
-    workload, live = job.plan.workload, min(parallel.replica.micro_batch or 1, parallel.replica.sequences)
+    workload, live = job.plan.workload, job.live_sequences(parallel.replica)
     longest = job.costs["rollout"].longest
     arguments = {
         "dtype": DTYPE_NAMES[job.precision],
