@@ -27,7 +27,13 @@ class Settings:
 class Padded:
     """Prompts are padded on the left and responses on the right."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        responses: Sequence[Sequence[int]],
+        written: Sequence[Sequence[bool]] = (),
+    ) -> None:
+        """`written` says which tokens of each response are the model's, if not all are."""
         before, self.after = max(map(len, prompts)), max(map(len, responses))
         rows = [
             [-1] * (before - len(prompt)) + [*prompt, *response] + [-1] * (self.after - len(response))
@@ -35,7 +41,9 @@ class Padded:
         ]
         table = torch.tensor(rows)
         self.tokens, self.mask = table.clamp(min=0), table >= 0
-        self.answered = self.mask[:, before:]
+        self.lengths, self.answered = torch.tensor(list(map(len, responses))), self.mask[:, before:].clone()
+        for row, own in enumerate(written):
+            self.answered[row, : len(own)] = torch.tensor(own)
 
     def inputs(self, rows: slice) -> dict[str, Any]:
         mask = self.mask[rows]
@@ -81,7 +89,7 @@ class PlainLoop:
     @torch.no_grad()
     def model_rewards(self, batch: Padded) -> Tensor:
         scores: Tensor = self.models["reward"](**batch.inputs(slice(None))).logits[:, -batch.after :, 0]
-        return scores.gather(1, batch.answered.sum(1, keepdim=True) - 1)[:, 0]
+        return scores.gather(1, batch.lengths[:, None] - 1)[:, 0]
 
     def learn(
         self, batch: Padded, rewards: Tensor, old: Tensor | None = None, stale: Tensor | None = None
@@ -99,7 +107,7 @@ class PlainLoop:
             standard = (groups - groups.mean(1, True)) / (groups.std(1, keepdim=True) + 1e-6)
             advantages = standard.float().view(-1, 1)
         else:
-            advantages = self._gae(rewards, values, mask)
+            advantages = self._gae(rewards, values, mask, batch.lengths)
             returns = advantages + values
             advantages = (advantages - advantages[mask].mean()) / (advantages[mask].std(correction=0) + 1e-6)
 
@@ -130,13 +138,16 @@ class PlainLoop:
                 means[name] = means.get(name, 0.0) + loss.item() / settings.updates
         return means
 
-    def _gae(self, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    def _gae(self, rewards: Tensor, values: Tensor, mask: Tensor, lengths: Tensor) -> Tensor:
         discount, advantages = self.settings.discount, torch.zeros_like(values)
         following = running = torch.zeros_like(rewards)
         for place in reversed(range(mask.shape[1])):
-            error = rewards * (mask.sum(1) == place + 1) + discount * following - values[:, place]
-            running = (error + discount * self.settings.gae_lambda * running) * mask[:, place]
-            advantages[:, place], following = running, values[:, place] * mask[:, place]
+            error = rewards * (lengths == place + 1) + discount * following - values[:, place]
+            running = torch.where(
+                mask[:, place], error + discount * self.settings.gae_lambda * running, running
+            )
+            advantages[:, place] = running * mask[:, place]
+            following = torch.where(mask[:, place], values[:, place], following)
         return advantages
 
     def _update(self, model: str, loss: Tensor) -> None:

@@ -56,7 +56,7 @@ CHANGED_SHARE, CHANGED_AT_LEARNING_RATE = 0.01, 1e-6
 MOST_CHANGED_SHARE = 0.25
 # Where weights reach rollout through host memory: the bytes a second that a thread compares and hashes,
 # and its time to encode one change. Measured on an AMD EPYC, by solver/delta_size.py.
-HASH_RATE, DELTA_CHANGE_SECONDS = 0.7e9, 1e-7
+HASH_RATE, DELTA_CHANGE_SECONDS = 0.8e9, 1.3e-7
 HASHING_THREADS = 8  # on each rollout node
 # The share of a step that a delta sync must save to be chosen. Less is not worth its moving parts.
 WORTH_A_DELTA = 0.02

@@ -122,13 +122,15 @@ class TrainingCost(ForwardCost):
         # Under a 1F1B schedule, a stage keeps one micro-batch for each stage to go.
         kept *= 0 if self.stack.offloads_activations else stage.stages_remaining * stage.layers
         optimized = 0.0 if config.uses_host else self.parameters(config.split, stage).optimized
+        logits *= self.logit_copies or 3  # themselves, their log-softmax and their gradient
         held = (self.weight_bits or 0) / 8 / self.value_bytes or 1
         memory = Memory(
             weights=base.weights * (held + learning if self.is_frozen else 1),
             optimizer_state=learning * _ADAM_BYTES[self.value_bytes] * optimized,
             gradients=learning * base.weights * self.gradient_bytes / self.value_bytes,
-            activations=kept + (1 + config.recompute) * layer,  # a layer's gradients, and what it recomputes
-            logits=logits * (self.logit_copies or 3),  # the logits, their log-softmax and their gradient
+            # A layer's gradients, and what it recomputes. That has the room of the logits, which are gone.
+            activations=kept + layer + config.recompute * max(0.0, layer - logits),
+            logits=logits,
             buffers=2 * base.buffers,
         )
         return with_pass_buffers(self, config, stage, memory) if self.software.native else memory

@@ -117,17 +117,18 @@ def peaks(
 
 def _synced_copies(topology: Topology, layouts: Mapping[Task, Layout], delta: bool) -> Floats:
     """What each host keeps of the actor's weights in order to sync them."""
-    trainer, rollout = layouts["actor_train"], layouts.get("rollout")
-    cost, nodes = trainer.cost, len(topology.machines)
-    is_decoupled = (
-        delta or cost.is_frozen or cost.staleness > 1 or (rollout and rollout.mask & topology.spot_mask)
-    )
-    if rollout and cost.software.native and is_decoupled:
+    if not layouts.keys() >= {"actor_train", "rollout"}:
+        return np.zeros(len(topology.machines))
+    trainer, rollout, cost = layouts["actor_train"], layouts["rollout"], layouts["actor_train"].cost
+    if cost.software.native and (
+        delta or cost.is_frozen or cost.staleness > 1 or rollout.mask & topology.spot_mask
+    ):
         copies = cost.trained_share * np.minimum(trainer.weight_copies, 1) + np.minimum(
             rollout.weight_copies, 1
         )
         return copies @ layer_bytes(cost)
-    return np.bincount(topology.node_of, delta * trainer.gpu_bytes.weights, nodes).astype(np.float64)
+    last = np.bincount(topology.node_of, delta * trainer.gpu_bytes.weights, len(topology.machines))
+    return last.astype(np.float64)
 
 
 def choose_offload(

@@ -72,6 +72,12 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self._state.close(self._companions.end_all)
 
+    @property
+    def replicas(self) -> list[WorkerGroup]:
+        """The workers of those that are there, once they have the newest weights."""
+        self._state.wait(self._has_arrived)
+        return [own.workers for own in self._state.replicas if own.workers]
+
     def start(
         self,
         gpus: Mapping[str, ReservedGpu],
@@ -122,7 +128,7 @@ class Fleet:
             state.wait(lambda: not any(own.is_starting for own in sharing))
             state.is_training = True
             turns = {
-                gpu: partial(_paused, own.workers.first)
+                gpu: partial(_paused, own.workers.leader)
                 for own in sharing
                 if own.workers
                 for gpu in own.job.gpus

@@ -43,10 +43,7 @@ class WorkerGroup:
         self._stall_seconds: float | None = None
         self._folder: Path | None = None  # where the workers meet, and their libraries log
         self._serving: dict[Any, str] = {}  # calls that never return, with their GPUs
-
-    @property
-    def first(self) -> Any:
-        return self._actors[0]
+        self.leader = self._actors[0]  # in a rollout replica, the rank that is asked
 
     def prepare(self, devices: Mapping[str, str] | None = None) -> str:
         """Start PyTorch on every worker, and return `cuda` or `cpu`. `devices` are the GPUs for `--local`."""
@@ -78,11 +75,12 @@ class WorkerGroup:
                 for rank, actor in enumerate(self._actors)
             ]
         )
+        self.leader = self._actors[0 if job.replica is None else job.output_ranks("rollout")[0]]
         if needs_shared_folder:
             self._folder = folder = temporary_path(self._scratch)
             folder.mkdir()
         else:
-            (folder,) = self._results([self.first.own_folder.remote()])
+            (folder,) = self._results([self.leader.own_folder.remote()])
         places = zip(self._gpus.values(), self._devices, strict=False)
         hosts = [WorkerHost(own.location.address, gpu, own.location.rdma) for own, gpu in places]
         shared, rendezvous = ray.put(job), folder / "rendezvous"
@@ -105,8 +103,8 @@ class WorkerGroup:
         self._serving = {own.actor.call.remote("serve", *arguments): gpu for gpu, own in self._gpus.items()}
 
     def ask(self, action: str, *arguments: object) -> Any:
-        """Call a method on the first rank alone."""
-        return self._results([self.first.call.remote(action, *arguments)], self._stall_seconds)[0]
+        """Call a method on the leader alone."""
+        return self._results([self.leader.call.remote(action, *arguments)], self._stall_seconds)[0]
 
     def check_progress(self, since: float) -> None:
         """Raise if the last progress, at that monotonic time, was so long ago that it is a stall."""

@@ -6,6 +6,7 @@ Each region is a bridge. The head has no GPU, and sits on the first bridge with 
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -23,16 +24,54 @@ _HEAD = "10.77.0.1"
 _BURST_MS, _QUEUE_MS = 4, 20  # a bucket must last from one tick of the kernel's clock to the next
 
 
-@dataclass(frozen=True)
+@dataclass
 class LiveCluster:
     shape: Shape
-    address: str
     variables: dict[str, str]  # for a process that is to join it
     cgroup: Path
+    folder: Path
+    stack: ExitStack
+    address: str = ""
 
     def throttle(self, on: bool) -> None:
         for name, node in self.shape.nodes.items():
             quotas.limit(self.cgroup / name, node.cores if on else None)
+
+    def shape_link(self, mbps: int | None) -> None:
+        for region in self.shape.regions:
+            _shape(f"to-{region}", mbps) if mbps else _run(f"tc qdisc delete dev to-{region} root")
+
+    def bring(self, name: str, hiding: Path | None = None) -> None:
+        """Start a node, for which a folder may be empty."""
+        process, own = (
+            self.spawn(name, "--net", "--mount"),
+            f"10.77.0.{2 + list(self.shape.nodes).index(name)}",
+        )
+        quotas.confine(self.cgroup / name, process.pid)
+        os.sched_setaffinity(process.pid, [_cores(self.shape)[name]])
+        _plug_in(name, process.pid, own, self.shape.nodes[name].region, self.shape.nic_mbps)
+        if hiding:
+            subprocess.run(
+                ["nsenter", "--mount", "--target", str(process.pid), "mount", "-t", "tmpfs", "none", hiding],
+                check=True,
+            )
+        _answer(process, folder=str(self.folder), address=own, head=self.address, num_cpus=1, num_gpus=1)
+
+    def lose(self, name: str) -> None:
+        """Its cable is pulled first, so its peers hear nothing more, not even that its ports have closed."""
+        _run(f"ip link delete port-{name}")
+        while pids := (self.cgroup / name / "cgroup.procs").read_text().split():
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+
+    def spawn(self, name: str, *namespaces: str) -> subprocess.Popen[str]:
+        command = ["unshare", "--uts", *namespaces, sys.executable, "-m", "rig.node_main", name]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=self.variables, text=True
+        )
+        _answer(self.stack.enter_context(process))
+        return process
 
 
 @contextmanager
@@ -42,28 +81,17 @@ def built(shape: Shape, folder: Path, cgroup: Path) -> Iterator[LiveCluster]:
         raise RuntimeError("this would take over the machine's own network")
     variables = environment() | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     variables |= {"OMP_NUM_THREADS": "1"}
-    # A throttled node may be slow to answer, so Ray keeps its own patience.
-    variables = {key: value for key, value in variables.items() if not key.startswith("RAY_health_check")}
+    if shape.is_watchful:
+        variables["RAY_health_check_timeout_ms"] = "2000"
+    else:
+        variables = {key: value for key, value in variables.items() if not key.startswith("RAY_health_check")}
     with ExitStack() as stack:
         stack.callback(_clear)
         _lay_bridges(shape)
-
-        def spawn(name: str, *namespaces: str) -> subprocess.Popen[str]:
-            command = ["unshare", "--uts", *namespaces, sys.executable, "-m", "rig.node_main", name]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables, text=True
-            )
-            _answer(stack.enter_context(process))
-            return process
-
-        cores, address = _cores(shape), _answer(spawn("head"), folder=str(folder), address=_HEAD)
-        for number, (name, node) in enumerate(shape.nodes.items(), 2):
-            process, own = spawn(name, "--net"), f"10.77.0.{number}"
-            quotas.confine(cgroup / name, process.pid)
-            os.sched_setaffinity(process.pid, [cores[name]])
-            _plug_in(name, process.pid, own, node.region, shape.nic_mbps)
-            _answer(process, folder=str(folder), address=own, head=address, num_cpus=1, num_gpus=1)
-        cluster = LiveCluster(shape, address, variables, cgroup)
+        cluster = LiveCluster(shape, variables, cgroup, folder, stack)
+        cluster.address = _answer(cluster.spawn("head"), folder=str(folder), address=_HEAD)
+        for name in shape.nodes:
+            cluster.bring(name)
         stack.callback(cluster.throttle, False)
         yield cluster
 
@@ -109,7 +137,9 @@ def _plug_in(name: str, pid: int, address: str, bridge: str, mbps: int) -> None:
 
 def _shape(device: str, mbps: int, prefix: str = "") -> None:
     burst = mbps * 125 * _BURST_MS
-    _run(f"{prefix} tc qdisc add dev {device} root tbf rate {mbps}mbit burst {burst} latency {_QUEUE_MS}ms")
+    _run(
+        f"{prefix} tc qdisc replace dev {device} root tbf rate {mbps}mbit burst {burst} latency {_QUEUE_MS}ms"
+    )
 
 
 def _clear() -> None:

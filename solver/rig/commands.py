@@ -47,12 +47,12 @@ def step_seconds(cluster: LiveCluster, plan: Path, steps: int) -> list[float]:
     return [record.step_seconds for record in read_metrics(folder) if not record.warm_up]
 
 
-def save_job(workload: Mapping[str, Any], folder: Path) -> Path:
+def save_job(workload: Mapping[str, Any], folder: Path, **settings: object) -> Path:
     """With prompts of random letters, each of which is a token."""
     rng, length = random.Random(0), workload["prompt_tokens"]
     prompts = ("".join(rng.choices(string.ascii_lowercase, k=length)) for _ in range(256))
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in prompts))
     (folder / "reward.py").write_text(_REWARD)
     training = {"data": "prompts.jsonl", "reward_function": "reward.py", "checkpoint_every": 1000}
-    (path := folder / "workload.json").write_text(json.dumps({**workload, "training": training}))
+    (path := folder / "workload.json").write_text(json.dumps({**workload, "training": training | settings}))
     return path

@@ -17,6 +17,9 @@ class Shape(NamedTuple):
     nodes: Mapping[str, Node]
     nic_mbps: int = 1000
     link_mbps: int = 100
+    is_watchful: bool = (
+        False  # Ray takes a node for dead in seconds. A throttled one may be too slow for that.
+    )
 
     @property
     def regions(self) -> dict[str, list[str]]:

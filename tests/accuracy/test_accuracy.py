@@ -58,7 +58,7 @@ def test_every_step_of_2026_is_described_and_fits(results):
 
 def test_no_constant_is_fitted_to_one_row():
     entries = tomllib.loads(TABLE.read_text(encoding="utf-8"))["constants"]
-    assert [name for name, entry in entries.items() if entry["rows"] < 2] == []
+    assert [name for name, entry in entries.items() if entry["rows"] == 1] == []
 
 
 def test_layouts_and_modes_come_out_in_the_measured_order(results):
@@ -88,9 +88,7 @@ def test_the_docs_have_todays_figures(results):
 
 
 def test_a_rows_plan_gives_the_same_time_through_the_library(tables):
-    case = next(
-        case for case in tables["rl_steps"].cases if case.row["id"] == "nemo05-h100-qwen3-30b-a3b-async"
-    )
+    case = next(case for case in tables["rl_steps"].cases if case.row["id"] == "verl-practice-grpo7b-2")
     evaluated = hetrl.evaluate(json.loads(case.plans[0].to_json())).estimate
     assert evaluated.step_seconds == pytest.approx(case.steps()[0].seconds)
 

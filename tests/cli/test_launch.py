@@ -85,7 +85,7 @@ def test_a_loss_that_depends_on_its_micro_batches_keeps_them(hetrl, more, kept):
 def test_figures_from_a_run_reach_check_and_plan(hetrl):
     write("A.rollout.multi_turn.enable=True")
     figures = "--mean-turns 3 --tool-seconds 2 --max-tool-seconds 7 --tool-tokens 50 --oversampling 2"
-    figures += " --reward-seconds 0.5"
+    figures += " --reward-seconds 0.5 --mean-response 200"
     checked, planned = (
         json.loads(hetrl(f"{command} {figures} --json").out)["workload"]
         for command in (VERDICT, f"{PLAN} --evaluations 2")

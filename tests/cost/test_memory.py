@@ -68,8 +68,7 @@ def test_activations_and_logits_are_those_of_the_longest_sequence():
     logits = 3 * 2 * 32000
     # What is kept has attention's output twice, and one feed-forward tensor fewer.
     assert growth(recompute=False) == approx(8 * (layer + 2 * (1024 - 4096)) + layer + logits, rel=1e-3)
-    # One layer's activations are made again, beside their gradients.
-    assert growth(recompute=True) == approx(8 * 2 * 1024 + 2 * layer + logits, rel=1e-3)
+    assert growth(recompute=True) == approx(8 * 2 * 1024 + layer + logits, rel=1e-3)
 
 
 @pytest.mark.parametrize(("width", "ways"), [(1, 1), (2, 2), (8, 4)])

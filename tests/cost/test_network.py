@@ -23,7 +23,8 @@ def spread(*gpus, make=trainer):
 
 
 def weight_move(network, *rollout_gpus):
-    (move,) = estimate(network, {"rollout": spread(*rollout_gpus, make=replica)}).transfers
+    rollout = spread(*rollout_gpus, make=replica) | {"weight_sync": "full"}
+    (move,) = estimate(network, {"rollout": rollout}).transfers
     return move.seconds
 
 

@@ -210,7 +210,7 @@ def test_larger_adapters_take_longer():
 
 def test_an_async_rollout_that_ends_early_is_not_the_bottleneck():
     tasks = {name: task(replica(256, "a:1")) for name in ("reference", "actor_logprob", "actor_train")}
-    tasks["rollout"] = task(replica(256, "a:0", micro_batch=15))
+    tasks["rollout"] = task(replica(256, "a:0", micro_batch=10))
     found = estimate(COMPUTE, tasks, mode="async", reference=TINY, old_logprobs="recompute")
     assert found.tasks["actor_train"].seconds < found.tasks["rollout"].seconds < 0.95 * found.step_seconds
     assert found.bottleneck.startswith("actor_train takes")

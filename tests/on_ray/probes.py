@@ -10,31 +10,50 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import ray
 import torch
 
 from hetrl.backends.torch.engine.weight_shards import index_of
+from hetrl.launcher.worker_group import WorkerGroup
+from hetrl.nodes.listing import live_nodes
+from hetrl.nodes.matching import find_node
 
 
 class Running(NamedTuple):
     workers: object
     job: object
-    prompts: object
+    inputs: object
+    fleet: object
+    syncs: list  # of a decoupled rollout
+
+    @property
+    def prompts(self):
+        return self.inputs.prompts
 
     def step(self, number):
         """The batch that it learnt from, its figures, and each rank's report."""
         reader = min(self.job.task_ranks["actor_train"])
-        batch = self.workers.call(last_batch)[reader] if self.job.asynchronous else None
-        reports = self.workers.call("step", self.prompts.of_step(number), self.prompts.of_step(number + 1))
+        if self.fleet:
+            prompts, batch, *_ = self.fleet.take()
+            with self.fleet.training() as turns:
+                reports = self.workers.call("learn", prompts, batch, turns)
+            self.syncs.append(self.fleet.publish(self.workers))
+        else:
+            batch = self.workers.call(last_batch)[reader] if self.job.asynchronous else None
+            reports = self.workers.call(
+                "step", self.prompts.of_step(number), self.prompts.of_step(number + 1)
+            )
         figures = {name: value for report in reports for name, value in report.figures.items()}
         return batch or self.workers.call(last_batch)[reader], figures, reports
 
     def weights(self, task):
-        return self.whole(task, self.workers.call(weights, task))
+        groups = self.fleet.replicas if self.fleet and task == "rollout" else [self.workers]
+        return self.whole(task, [own for group in groups for own in group.call(weights, task)])
 
-    def whole(self, task, slices_by_rank):
+    def whole(self, task, slices_by_rank, trained=False):
         """Ranks that have the same part of a tensor must have the same bits."""
-        model = task.partition("_")[0].replace("rollout", "actor")
-        found = {w.name: torch.full(w.shape, torch.nan) for w in self.job.setup.definitions[model].weights}
+        model = self.job.definition(task)
+        found = {w.name: torch.full(w.shape, torch.nan) for w in model.weights if not (trained and w.frozen)}
         for slices in slices_by_rank:
             for name, (box, array) in slices.items():
                 place, values = found[name][index_of(box)], torch.tensor(array)
@@ -42,6 +61,18 @@ class Running(NamedTuple):
                 place.copy_(values)
         assert not any(tensor.isnan().any() for tensor in found.values())
         return found
+
+
+def until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_free(name):
+    node = find_node(name, live_nodes())
+    return node.free_gpus == node.free_cpus == node.gpus
 
 
 def _array(tensor):
@@ -52,6 +83,12 @@ def find_vllm(_):
     root = Path(__file__).parents[2]
     found = [*root.glob(".venv-verl/lib/*/site-packages"), root / "tests/verl/cpu"]
     sys.path.extend(str(path) for path in found if str(path) not in sys.path)
+
+
+def prepare_with_vllm(workers, devices, prepare=WorkerGroup.prepare):
+    """Of a decoupled replica, whose workers are new."""
+    ray.get([actor.__ray_call__.remote(find_vllm) for actor in workers._actors])
+    return prepare(workers, devices)
 
 
 def close(actor):
@@ -69,7 +106,8 @@ def last_batch(worker):
 
 
 def weights(worker, task):
-    slices = worker.runners[task].weights() if task in worker.runners else {}
+    runners = worker.runners if worker.job.replica is None else {task: worker.rollout.engine.runner}
+    slices = runners[task].weights() if task in runners else {}
     return {name: (box, _array(tensor)) for name, (box, tensor) in slices.items()}
 
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -22,6 +22,7 @@ from hetrl.nodes.matching import LABEL, find_node
 from hetrl.spec.load import load_cluster
 from tests.cases import cluster, task
 from tests.on_ray.plans import workload
+from tests.on_ray.probes import is_free, until
 from tests.tiny_runs import REWARD, replica, typed_plan
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -41,48 +42,6 @@ def halting(response, bonus):
         time.sleep(600)
     return reward(response, bonus)
 """
-
-
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_free(name):
-    node = find_node(name, live_nodes())
-    return node.free_gpus == node.free_cpus == node.gpus
-
-
-@pytest.fixture
-def apply(ray_cluster, tmp_path):
-    """Starts the command on a plan. Afterwards nothing may stay reserved."""
-    with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
-
-        def start(plan, *options):
-            plan.save(tmp_path / "plan.json")
-            command = [
-                sys.executable,
-                "-m",
-                "hetrl",
-                "apply",
-                "plan.json",
-                "--ray",
-                ray_cluster.address,
-                "-o",
-                "run",
-            ]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            child = stack.enter_context(
-                subprocess.Popen([*command, *options], cwd=tmp_path, text=True, **pipes)
-            )
-            stack.callback(child.kill)
-            return child
-
-        yield start
-    until(lambda: is_free("x"))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from pytest import approx
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
@@ -93,14 +94,18 @@ ONE_ALGORITHM = {
 }
 
 
-def plain_loop(job):
-    training = job.setup.training
+def plain_loop(running):
+    job, training = running.job, running.job.setup.training
     models = {
         name: (
             AutoModelForTokenClassification if definition.scores else AutoModelForCausalLM
         ).from_pretrained(definition.location, experts_implementation="eager")
         for name, definition in job.setup.definitions.items()
     }
+    if lora := job.plan.workload.lora:
+        config = LoraConfig(r=lora.rank, lora_alpha=lora.rank, target_modules="all-linear")
+        models["actor"] = inject_adapter_in_model(config, models["actor"])
+        load(models["actor"], running.weights("actor_train"))
     kind = torch.optim.SGD if training.optimizer == "sgd" else torch.optim.AdamW
     optimizers = {
         name: kind(models[name].parameters(), training.learning_rate, weight_decay=training.weight_decay)
@@ -111,8 +116,18 @@ def plain_loop(job):
     )
 
 
+def trained_parameters(model):
+    """By the engine's names."""
+    return {name.replace(".default", ""): own for name, own in model.named_parameters() if own.requires_grad}
+
+
 def snapshot(model, of=lambda parameter: parameter):
-    return {name: of(parameter).detach().clone() for name, parameter in model.named_parameters()}
+    return {name: of(parameter).detach().clone() for name, parameter in trained_parameters(model).items()}
+
+
+def load(model, tensors):
+    for name, parameter in trained_parameters(model).items():
+        parameter.data.copy_(tensors[name])
 
 
 def fused(tensors):
@@ -134,7 +149,7 @@ def assert_close(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert (found[name] - tensor).norm() <= tolerance * tensor.norm(), name
-        assert tensor.any(), name
+        assert tensor.any() or "lora_A" in name, name  # which has no gradient while lora_B is zero
 
 
 def padded_like(batch, rows):
@@ -143,9 +158,9 @@ def padded_like(batch, rows):
     return table
 
 
-def check(running, tolerance=1e-4):
+def check(running, tolerance=1e-4, steps=None):
     """Gives the figures of each step."""
-    job, loop = running.job, plain_loop(running.job)
+    job, loop = running.job, plain_loop(running)
     first, gradients = {name: snapshot(loop.models[name]) for name in loop.optimizers}, {}
     for name, optimizer in loop.optimizers.items():
         seen, model = gradients.setdefault(name, []), loop.models[name]
@@ -153,24 +168,31 @@ def check(running, tolerance=1e-4):
     running.workers.call(probes.record_gradients)
 
     history, drawn_by = [], {}
-    for number in range(1, STEPS + 1 + job.asynchronous):
+    for number in range(1, (steps or STEPS + job.asynchronous) + 1):
         episodes, figures, _ = running.step(number)
-        batch = Padded([e.prompt.tolist() for e in episodes], [e.response.tolist() for e in episodes])
-        assert all(len(e.response) == 12 or e.response[-1] in STOPS for e in episodes)
-        assert not any(token in STOPS for e in episodes for token in e.response[:-1])
+        batch = Padded(
+            *([getattr(e, key).tolist() for e in episodes] for key in ("prompt", "response", "written"))
+        )
+        if not job.setup.environment:
+            assert all(len(e.response) == 12 or e.response[-1] in STOPS for e in episodes)
+            assert not any(token in STOPS for e in episodes for token in e.response[:-1])
         assert not batch.answered.all()
 
-        # The responses were drawn by the weights of the last step, or in async of the one before.
-        drawn_by[number - 1] = now = snapshot(loop.models["actor"])
-        age = max(0, number - 1 - job.asynchronous)
-        assert {e.weights_step for e in episodes} == {age}
         drawn = padded_like(batch, [e.log_probabilities for e in episodes])
-        loop.models["actor"].load_state_dict(drawn_by[age], strict=False)
-        with torch.no_grad():
-            scored = loop.log_probabilities("actor", batch) * batch.answered
-        assert_close({"drawn": drawn}, {"drawn": scored}, tolerance)
-        assert (drawn - scored).abs().max() <= tolerance
-        loop.models["actor"].load_state_dict(now, strict=False)
+        drawn_by[number - 1], scored = snapshot(loop.models["actor"]), {}
+        for age in range(max(0, number - 1 - job.plan.workload.staleness), number):
+            load(loop.models["actor"], drawn_by[age])
+            with torch.no_grad():
+                scored[age] = loop.log_probabilities("actor", batch) * batch.answered
+        if job.plan.workload.staleness > 1:  # weights may change after a response's first token
+            for row, episode in enumerate(episodes):
+                ages = range(episode.weights_step, number)
+                assert min(abs(drawn[row, 0] - scored[age][row, 0]) for age in ages) <= tolerance
+        else:  # those of the last step drew them, or in async those of the one before
+            age = min(scored)
+            assert {e.weights_step for e in episodes} == {age}
+            assert_close({"drawn": drawn}, {"drawn": scored[age]}, tolerance)
+            assert (drawn - scored[age]).abs().max() <= tolerance
 
         rewards = (
             loop.model_rewards(batch)
@@ -178,7 +200,9 @@ def check(running, tolerance=1e-4):
             else torch.tensor([e.reward for e in episodes])
         )
         old = None if "actor_logprob" in job.task_ranks else drawn
-        losses = loop.learn(batch, rewards, old, stale=drawn if job.asynchronous else None)
+        losses = loop.learn(
+            batch, rewards, old, stale=drawn if job.asynchronous or job.plan.workload.lora else None
+        )
         expected = losses | {"reward": rewards.mean().item()}
         assert {name: figures[name] for name in expected} == approx(
             expected, rel=tolerance, abs=tolerance / 10
@@ -192,9 +216,9 @@ def check(running, tolerance=1e-4):
     for name, before in first.items():
         for update, expected in enumerate(gradients[name]):
             found = running.workers.call(probes.gradients, f"{name}_train", update)
-            assert_close(fused(running.whole(f"{name}_train", found)), expected, tolerance)
+            assert_close(fused(running.whole(f"{name}_train", found, trained=True)), expected, tolerance)
         changes = [
-            {key: after[key] - before[key] for key in after}
+            {key: after[key] - before[key] for key in before}
             for after in (fused(trained[name]), snapshot(loop.models[name]))
         ]
         assert_close(*changes, tolerance)

@@ -42,6 +42,27 @@ def test_unlike_replicas_generate_apart_from_training(start, tmp_path, mode):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("stages", ["c:0", "a:0=3 | c:0=1"])
+def test_a_stale_agent_goes_on_through_new_adapters_and_sleep(start, tmp_path, stages):
+    (tmp_path / "tools.py").write_text("def step(response):\n    return response[:2]\n")
+    changes = {"mode": "async", "max_staleness": 2, "lora": {"rank": 3}, "turns": 3, "tool_tokens": 2}
+    job = cached_job(tmp_path, "tied-qwen3", training={"environment": "tools.py"}, **changes)
+    with start(
+        typed_plan(job, rollout=task(replica(15, stages)), others=ALONE), vllm=True, steps=5
+    ) as running:
+        check(running, steps=5)
+
+
+@pytest.mark.long
+def test_a_decoupled_engine_that_drops_its_weights_gets_them_back(start, tmp_path):
+    rollout = task(replica(15, "a:0 a:1"), weight_sync="delta")
+    with start(
+        typed_plan(cached_job(tmp_path, "tied-qwen3"), rollout=rollout, others=ALONE), vllm=True
+    ) as running:
+        check(running)
+
+
+@pytest.mark.long
 def test_an_engine_that_runs_after_training_keeps_its_weights_on_the_host(start, tmp_path):
     job = cached_job(tmp_path, "qwen3", mode="async")
     last = task(replica(15, "a:0=1 | a:1=3"), order=9, offload=True)

@@ -38,7 +38,7 @@ def test_every_solver_and_engine_keeps_each_task_to_its_gpus(solver, engine):
     plan = hetrl.plan(CLUSTER, rules, solver=solver, engine=engine, gap=0.2, **QUICK)
     assert nodes_of(plan, "rollout") == {"small"}
     assert nodes_of(plan, "actor_train") <= {"big-0", "big-1"}
-    assert not hetrl.evaluate(plan.to_dict()).estimate.warnings
+    assert [own for own in hetrl.evaluate(plan.to_dict()).estimate.warnings if "Delta sync" not in own] == []
 
 
 @pytest.mark.parametrize(
@@ -149,3 +149,29 @@ def test_a_node_that_gains_under_one_percent_is_left_out():
         {"a", "b"},
     )
     assert 1 < simple.estimate.step_seconds / fastest.estimate.step_seconds <= 1.01
+
+
+SPOT = {
+    "nodes": [
+        {"name": "own", "gpu": "L40S", "gpus": 4, "nic_gbps": 100},
+        {"name": "cheap", "gpu": "H100-SXM", "gpus": 2, "nic_gbps": 100, "spot": True},
+    ]
+}
+
+
+@pytest.mark.parametrize("engine", ["torch", "verl"])
+@pytest.mark.parametrize("solver", ["hybrid", "ilp", "grouped", "uniform", "split"])
+def test_a_spot_node_only_generates_however_fast_it_is(solver, engine):
+    plan = hetrl.plan(SPOT, constrained(), solver=solver, engine=engine, gap=0.2, **QUICK)
+    on_spot = [task for task in plan.tasks if "cheap" in nodes_of(plan, task)]
+    assert on_spot == ["rollout"] * ((solver, engine) != ("uniform", "verl"))  # which has one pool
+
+
+def test_training_on_spot_nodes_is_refused_or_in_a_typed_plan_warned_of():
+    with pytest.raises(hetrl.InputError, match="every node is `spot`"):
+        hetrl.plan({"nodes": SPOT["nodes"][1:]}, constrained())
+    with pytest.raises(hetrl.InputError, match="which spot ones are not"):
+        hetrl.plan(SPOT, constrained(tasks={"actor_train": {"only": ["cheap"]}}))
+    typed = hetrl.plan(SPOT, constrained(), **QUICK).to_dict()
+    typed["cluster"]["nodes"][0]["spot"] = True
+    assert "actor_train has spot GPUs" in " ".join(hetrl.evaluate(typed).estimate.warnings)

@@ -14,7 +14,7 @@ from tests.cases import TINY, cluster, link, workload
 from tests.cost.figures import SLOW_ARITHMETIC
 from tiny_cases import tiny_case
 
-QUICK_CASES = [1, 2, 4, 6, 7, 10, 12, 13, 15, 17, 28]
+QUICK_CASES = [1, 2, 4, 6, 7, 10, 12, 13, 15, 18, 28]
 TWO_REGIONS = cluster(("a", 2, {"region": "x"}), ("b", 2, {"region": "y"}), links=[link("x", "y", 0.1)])
 LARGE = "profiles/clusters/mixed-8.yaml", "profiles/workloads/qwen3-4b-ppo-async.yaml"
 
@@ -97,9 +97,9 @@ def test_an_interrupt_keeps_the_best_plan_and_claims_no_more_than_is_proven(phas
         if progress.phase == phase:
             raise KeyboardInterrupt
 
-    plan = hetrl.plan(*tiny_case(1), solver="ilp", gap=0, evaluations=20, progress=interrupt)
+    plan = hetrl.plan(*tiny_case(7), solver="ilp", gap=0, evaluations=20, progress=interrupt)
     assert (plan.search.status, plan.search.stopped) == ("feasible", "interrupted")
-    assert plan.search.lower_bound_seconds <= exact(1).estimate.step_seconds
+    assert plan.search.lower_bound_seconds <= exact(7).estimate.step_seconds
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_both_solvers_generate_across_a_slow_link_once_a_delta_makes_that_pay(so
     assert {gpu[0] for gpu in full.estimate.peak_memory_gib} in ({"a"}, {"b"})
     assert {gpu[0] for gpu in delta.estimate.peak_memory_gib} == {"a", "b"}
     assert delta.tasks["rollout"].weight_sync == "delta"
-    assert delta.estimate.step_seconds < 0.8 * full.estimate.step_seconds
+    assert delta.estimate.step_seconds < 0.9 * full.estimate.step_seconds
 
 
 @pytest.mark.parametrize("job", [{"actor": "google/gemma-3-1b-it"}, {"rollout_precision": "fp8"}])

@@ -13,6 +13,7 @@ from hetrl.backends.verl.export import export
 from hetrl.backends.verl.reading import read_launch
 from hetrl.backends.verl.text.hints import Hints
 from hetrl.cost.constants import GIB
+from hetrl.cost.fitted import FITTED
 from hetrl.spec.load import load_cluster
 from tests.cases import gpus_of, link
 from tests.verl.jobs import CLUSTERS, job
@@ -188,7 +189,7 @@ def test_logits_overflow_in_the_log_probability_pass_of_32b(verdict):
     found = verdict(nodes("H800", 8, 8), launch, means=(512, 5632))
     scoring = found.phases["actor_logprob"]
     assert scoring.needed > scoring.available
-    assert scoring.terms["logits"] / GIB == approx(2 * 13.91, rel=0.05)
+    assert scoring.terms["logits"] / GIB / FITTED["allocator_slack"] == approx(2 * 13.91, rel=0.05)
     fused = verdict(nodes("H800", 8, 8), launch | {"A.model.use_fused_kernels": True}, means=(512, 5632))
     assert fused.phases["actor_logprob"].needed < scoring.available
 

@@ -207,7 +207,7 @@ def test_what_stops_a_launch(read, text, phrase):
         (f"{FIXED} custom_reward_function.path=r.py", "as reward.custom_reward_function.path"),
         (f"{FIXED} A.rollout.over_sample_rate=0.2", "finishes every response"),
         (f"{FIXED} trainer.use_v1=False algorithm.filter_groups.enable=True", "in its legacy trainer"),
-        (f"{SEPARATE} {POOL} A.rollout.checkpoint_engine.backend=delta_sharded", "checkpoint patch API"),
+        (f"{SEPARATE} {POOL} A.rollout.checkpoint_engine.backend=delta_sharded", "needs vLLM 0.29 to 0.31"),
         (f"{SEPARATE} {POOL}".replace("=WARN", "=INFO"), "VERL_LOGGING_LEVEL=WARN"),
         (f"{FIXED} data.max_response_length=50000", "stops at the 40960"),
         (f"{FIXED} A.rollout.enforce_eager=True", "longer than predicted"),

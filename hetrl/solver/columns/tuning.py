@@ -108,6 +108,8 @@ def balanced_layers(
     def strain(stage: int, layers: int) -> tuple[float, float, int]:
         along = (layers - 1) / (total - 1)
         full = least_full[stage] + along * (most_full[stage] - least_full[stage])
+        if memory_limit < full < 1.05 * memory_limit:  # memory is convex, so the chord may be just too high
+            full = cost.utilization(probes[0]._replace(layers=(layers,) * pp_size), hardware)[stage]
         seconds = shortest[stage] + along * (longest[stage] - shortest[stage])
         return full * (full > memory_limit), seconds, stage
 

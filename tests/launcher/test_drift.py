@@ -1,0 +1,72 @@
+"""When a run's steps have changed enough for another plan to repay its restart."""
+
+import pytest
+
+import hetrl
+from hetrl.launcher import drift
+from hetrl.launcher.drift import DriftWatch
+from hetrl.nodes.matching import LABEL, LiveNode
+from hetrl.spec.metrics import StepRecord, placement_digest
+from tests.cases import cluster, link, workload
+
+NODES = cluster(("a", 1, {"region": "x"}), ("b", 1, {"region": "y"}), links=[link("x", "y", 0.45)], tflops=20)
+JOB = workload(mode="async", precision="fp16", prompt_tokens=16, response_tokens={"mean": 300, "max": 1000})
+
+
+@pytest.fixture(scope="module")
+def plan():
+    found = hetrl.plan(NODES, JOB, evaluations=20)
+    assert len(found.estimate.peak_memory_gib) == 1  # the link is too slow for so short a step
+    return found
+
+
+@pytest.fixture(autouse=True)
+def _both_nodes_are_free(monkeypatch):
+    monkeypatch.setattr(drift, "live_nodes", lambda: [LiveNode(n, "", "", {LABEL: n}, 1, 1, 1) for n in "ab"])
+
+
+def record(plan, mean):
+    """A step that takes what the cost model says, at this mean length."""
+    typed = plan.to_dict()
+    typed["workload"]["response_tokens"]["mean"] = mean
+    estimate = hetrl.evaluate(typed).estimate
+    return StepRecord(
+        **dict.fromkeys(("step", "reward", "policy_loss", "actor_gradient_norm", "rollout_weights_step"), 1),
+        **dict.fromkeys(("prompt_tokens_mean", "prompt_tokens_max"), 16),
+        response_tokens_mean=mean,
+        response_tokens_max=1000,
+        step_seconds=estimate.step_seconds,
+        task_seconds={task: own.seconds for task, own in estimate.tasks.items()},
+        weight_move_seconds=sum(own.seconds for own in estimate.transfers),
+        warm_up=False,
+        device="cuda",
+        precision="fp16",
+        placement=placement_digest(plan.tasks),
+    )
+
+
+def watch(plan, *means, earlier=()):
+    found = DriftWatch(plan, [record(plan, mean) for mean in earlier], restart_seconds=60)
+    for mean in means:
+        found.add(record(plan, mean))
+    return found
+
+
+def test_responses_that_triple_get_a_plan_that_uses_the_far_node_and_keeps_their_cap(plan):
+    switch = watch(plan, *[300] * 3, *[900] * 3).better_plan(steps_left=500)
+    assert len(switch.plan.estimate.peak_memory_gib) == 2
+    assert (switch.plan.workload.response.mean, switch.plan.workload.response.max) == (900, 1000)
+    assert "repays a restart of 60" in switch.reason
+    assert not watch(switch.plan, *[900] * 9).better_plan(steps_left=500)
+
+
+def test_a_run_that_resumes_remembers_what_its_steps_were(plan):
+    assert watch(plan, *[900] * 3, earlier=[300] * 3).better_plan(steps_left=500)
+
+
+@pytest.mark.parametrize(
+    ("means", "steps_left"),
+    [([300] * 3 + [900] * 3, 8), ([300] * 3 + [340] * 3, 500), ([300] * 5 + [900], 500)],
+)
+def test_the_plan_stays_near_the_end_and_through_a_small_change_or_one_odd_step(plan, means, steps_left):
+    assert not watch(plan, *means).better_plan(steps_left)
