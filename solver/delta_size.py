@@ -33,7 +33,7 @@ def plan(folder: Path) -> hetrl.Plan:
     )
     (folder / "reward.py").write_text("def reward(response):\n    return sum(map(str.isdigit, response))\n")
     training = {"data": "sums.jsonl", "reward_function": "reward.py", "learning_rate": 1e-6}
-    workload = {
+    workload: dict[str, Any] = {
         "algorithm": "grpo",
         "actor": _MODEL,
         "reference": "none",

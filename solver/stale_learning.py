@@ -46,19 +46,8 @@ def rewards(
     (plan := folder / f"{name}.json").write_text(
         json.dumps({"cluster": _CLUSTER, "workload": workload, "tasks": tasks})
     )
-    command = [
-        sys.executable,
-        "-m",
-        "hetrl",
-        "apply",
-        plan,
-        "--ray",
-        address,
-        "--wait",
-        "60",
-        "-o",
-        folder / name,
-    ]
+    options = "--ray", address, "--wait", "60", "-o", str(folder / name)
+    command = [sys.executable, "-m", "hetrl", "apply", str(plan), *options]
     if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
         raise RuntimeError(done.stderr)
     each = [record.reward for record in read_metrics(folder / name)]

@@ -37,17 +37,8 @@ def checks(cluster: LiveCluster, folder: Path) -> Iterator[Check]:
         cluster.lose(name)
     cluster.bring("s", hiding=folder)  # and t is missing at the start
 
-    command = [
-        sys.executable,
-        "-m",
-        "hetrl",
-        "apply",
-        folder / "plan.json",
-        "--ray",
-        cluster.address,
-        "-o",
-        run,
-    ]
+    options = "--ray", cluster.address, "-o", str(run)
+    command = [sys.executable, "-m", "hetrl", "apply", str(folder / "plan.json"), *options]
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log, env=cluster.variables) as apply,
