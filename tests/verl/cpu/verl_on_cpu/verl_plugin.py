@@ -83,3 +83,15 @@ def _pause_as_in_verls_vllm(module):
         return pause(engine, **{"mode": "wait" if wait_for_inflight_requests else "abort"} | rest)
 
     module.AsyncLLM.pause_generation = pause_generation
+
+
+@when_imported("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer")
+def _sockets_by_node(module):
+    """Nodes of one machine share /tmp, where each names its sockets by its own ranks."""
+
+    def init(original, _, arguments, keywords):
+        own = f"{keywords['zmq_handle']}.{os.environ['RAY_RAYLET_PID']}"
+        return original(*arguments, **keywords | {"zmq_handle": own})
+
+    for end in ("Sender", "Receiver"):
+        wrap_function_wrapper(module, f"BucketedWeight{end}.__init__", init)
