@@ -29,7 +29,7 @@ class EnvironmentProcess:
     def __init__(self, function: RewardFunction, timeout_seconds: float) -> None:
         self._function, self._timeout, self._worker = function, timeout_seconds, Worker("hetrl-environment")
         weakref.finalize(self, self._worker.close)
-        self._loading = self._worker.submit(_exchange, function, {}, 0)
+        self._loading = self._worker.submit(_exchange, function, {}, 0, 0)
         self._unsent: _Calls = {}
         self._sent: dict[int, tuple[float, str]] = {}  # when, and with which response
 
@@ -46,7 +46,9 @@ class EnvironmentProcess:
         try:
             self._loading.result()
             self._sent |= {key: (time.monotonic(), response) for key, (_, response) in calls.items()}
-            exchange = self._worker.submit(_exchange, self._function, calls, patience_seconds)
+            exchange = self._worker.submit(
+                _exchange, self._function, calls, len(self._sent), patience_seconds
+            )
             found = exchange.result(patience_seconds + self._timeout)
         except WorkerDiedError as error:
             raise InputError(str(error), FIELD) from None
@@ -71,7 +73,13 @@ _threads = ThreadPoolExecutor(_MOST_CALLS)
 _running: dict[int, Future[str | None]] = {}
 
 
-def _exchange(function: RewardFunction, calls: _Calls, patience_seconds: float) -> dict[int, str | None]:
+def _exchange(
+    function: RewardFunction, calls: _Calls, awaited: int, patience_seconds: float
+) -> dict[int, str | None]:
+    if len(_running) + len(calls) < awaited:  # this process has taken another's place
+        raise InputError(
+            "its process ended in the middle of a call; see that no tool exits or crashes", FIELD
+        )
     _loaded(function)
     _running.update({key: _threads.submit(_answer, function, *call) for key, call in calls.items()})
     wait(_running.values(), patience_seconds, FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""Notices that a run's steps are no longer those that it was planned for, and finds a plan for them."""
+"""Notices that a run's steps or nodes are no longer those that it was planned for, and plans again."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from hetrl import planner
 from hetrl.errors import HetRLError
-from hetrl.launcher.recovery import replanned
+from hetrl.launcher.recovery import released, replanned, returned_nodes
 from hetrl.nodes.listing import live_nodes
 from hetrl.profiler.log_comparison import compare_with_records
 from hetrl.report.text import seconds
+from hetrl.spec.cluster import Cluster
 from hetrl.spec.metrics import StepRecord, placement_digest
 from hetrl.spec.plan import Plan
 from hetrl.spec.workload import Lengths
@@ -26,8 +27,11 @@ class Switch(NamedTuple):
 
 
 class DriftWatch:
-    def __init__(self, plan: Plan, earlier: Sequence[StepRecord], restart_seconds: float) -> None:
-        """`earlier` are the run's records so far, of which this plan's first say what its steps were."""
+    def __init__(
+        self, plan: Plan, given: Cluster, earlier: Sequence[StepRecord], restart_seconds: float
+    ) -> None:
+        """`given` is the cluster that the run began with, and `earlier` are its records so far."""
+        self._given, self._returned = given, set[str]()
         self._plan, self._restart_seconds, digest = plan, restart_seconds, placement_digest(plan.tasks)
         self._first = [own for own in earlier if own.placement == digest and not own.warm_up][:_WINDOW]
         self._recent: list[StepRecord] = []
@@ -45,12 +49,13 @@ class DriftWatch:
             return None
         first, now = (median(own.step_seconds for own in part) for part in (self._first, self._recent))
         before, least = self._examined or first, _CAUTION * self._restart_seconds
-        if max(now / before, before / now) < _DRIFT or now * steps_left < least:
+        returned = returned_nodes(self._plan, self._given, nodes := live_nodes()) - self._returned
+        if (max(now / before, before / now) < _DRIFT and not returned) or now * steps_left < least:
             return None
-        self._examined = now
+        self._examined, self._returned = now, self._returned | returned
         try:
             kept = planner.evaluate(self._as_it_runs())
-            found = replanned(kept, live_nodes())
+            found = replanned(kept, self._given, released(self._plan, nodes))
         except HetRLError:
             return None
         assert kept.estimate
@@ -58,8 +63,10 @@ class DriftWatch:
         gain = 1 - found.estimate.step_seconds / kept.estimate.step_seconds
         if gain < _LEAST_GAIN or gain * now * steps_left < least:
             return None
+        news = f"Steps have gone from {seconds(first)} to {seconds(now)}"
+        news = f"The cluster has {', '.join(sorted(returned))} again" if returned else news
         reason = (
-            f"Steps have gone from {seconds(first)} to {seconds(now)}. Another plan is predicted to take "
+            f"{news}. Another plan is predicted to take "
             f"{seconds((1 - gain) * now)}, which repays a restart of {seconds(self._restart_seconds)}. "
             "Switching to it."
         )

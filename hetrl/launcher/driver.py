@@ -51,7 +51,7 @@ class Driver:
 
     def finish(self, plan: Plan) -> None:
         """Train from the latest checkpoint to the end. If nodes are lost, replan and resume."""
-        restarts, wait_seconds = 0, self.wait_seconds
+        restarts, wait_seconds, self._given = 0, self.wait_seconds, plan.cluster
         plan = self._without(plan, lost_nodes(plan, wait_seconds))
         while True:
             saved = self.folder.steps_saved
@@ -77,13 +77,13 @@ class Driver:
         with self._started(plan, wait_seconds, ledger) as steps:
 
             def save(number: int) -> None:
-                with folder.new_checkpoint(number, ledger.skipped if steps.fleet else ()) as temporary:
+                with folder.new_checkpoint(number, steps.fleet.skipped if steps.fleet else ()) as temporary:
                     steps.workers.call("save_checkpoint", temporary)
 
             folder.rewind()
             folder.manifest.save_plan(plan)
             trace = Trace(folder.path / TRACE_FILE, done)
-            drift = DriftWatch(plan, list(read_metrics(folder.path)), time.monotonic() - began)
+            drift = DriftWatch(plan, self._given, list(read_metrics(folder.path)), time.monotonic() - began)
             for number in range(done + 1, self.steps + 1):
                 try:
                     record, reports = steps.take(number, warm_up=number == done + 1)
@@ -93,7 +93,8 @@ class Driver:
                     raise
                 folder.add(record)
                 trace.add(number, record.step_seconds, reports)
-                drift.add(record)
+                if not steps.fleet or steps.fleet.is_complete:  # a spot node's absence is no drift
+                    drift.add(record)
                 self.callbacks.on_step(record, self.steps)
                 if number % training.checkpoint_every == 0 or number == self.steps:
                     save(number)
@@ -125,7 +126,8 @@ class Driver:
             job, fleet = self._job(plan, device, decoupled), None
             if decoupled:
                 fleet = stack.enter_context(Fleet(job, ledger, prompts, self.callbacks.tell))
-                fleet.start(gpus, partial(self._reserve_spot, plan), folder.manifest.scratch, device, local)
+                reserve = partial(self._reserve_spot, plan, gpus[ranks[0]].claim)
+                fleet.start(gpus, reserve, folder.manifest.scratch, device, local)
             with fleet.training() if fleet else ExitStack():
                 workers.load(job, device, folder.checkpoint, folder.steps_saved)
             if folder.checkpoint:
@@ -154,8 +156,9 @@ class Driver:
         return check_nodes(plan, claims, self.folder.path, on_gpus, self.inputs.revisions, decoupled)
 
     @contextmanager
-    def _reserve_spot(self, plan: Plan, name: str) -> Iterator[Mapping[str, ReservedGpu]]:
-        self._check(plan, [claim := claim_of(plan, name, live_nodes())], decoupled=True)
+    def _reserve_spot(self, plan: Plan, learner: Claim, name: str) -> Iterator[Mapping[str, ReservedGpu]]:
+        """It is checked together with a learner's node, for the route between them."""
+        self._check(plan, [learner, claim := claim_of(plan, name, live_nodes())], decoupled=True)
         with reserved([claim]) as gpus:
             yield gpus
 
@@ -165,6 +168,6 @@ class Driver:
         for name, reason in missing.items():
             self.callbacks.tell(f"Planning again without {name}: {reason}.")
         try:
-            return replanned(plan, live_nodes(), missing)
+            return replanned(plan, self._given, live_nodes(), missing)
         except RunError as error:
             raise RunError(f"without {', '.join(missing)}, {error}") from None

@@ -78,6 +78,17 @@ class Fleet:
         self._state.wait(self._has_arrived)
         return [own.workers for own in self._state.replicas if own.workers]
 
+    @property
+    def skipped(self) -> list[int]:
+        with self._state.changing(quietly=True):
+            return self._state.ledger.skipped
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every replica of the plan is generating."""
+        with self._state.changing(quietly=True):
+            return all(own.version > MISSING for own in self._state.replicas)
+
     def start(
         self,
         gpus: Mapping[str, ReservedGpu],
@@ -149,9 +160,7 @@ class Fleet:
             sizes |= own
         with state.changing():
             state.published = ledger.steps_done
-            whole = DTYPE_BYTES[self._job.weight_precision] * sum(
-                self._routes.pieces[own].size for own in sizes
-            )
+            whole = DTYPE_BYTES[self._job.weight_precision] * sum(own.size for own in self._routes.pieces)
             self._sends_little = sum(sizes.values()) <= MOST_CHANGED_SHARE * whole
             received = Counter[str]()
             for name in state.hosts:
@@ -163,7 +172,7 @@ class Fleet:
         return Sync(time.perf_counter() - began + max(own.load_seconds for own in state.replicas), received)
 
     def _has_arrived(self) -> bool:
-        """A node that is new catches up by deltas, while steps go on. With full weights it never would."""
+        """A new node catches up while steps go on, if they send little. With full weights it never would."""
         state = self._state
         versions = [own.version for own in state.replicas if own.wanted > MISSING or not own.is_spot]
         versions += [host.version for host in state.hosts.values() if not self._sends_little]

@@ -1,5 +1,6 @@
 """The nodes of a decoupled rollout. Each has a thread that keeps its weights new, and awaits its return."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Reserve = Callable[[str], AbstractContextManager[Mapping[str, ReservedGpu]]]
 """Checks a spot node and reserves its GPUs, or raises `RunError`."""
 
 _LOOK_SECONDS = 1  # at a node that has nothing to do
+_LONGEST_PAUSE_SECONDS = 60
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Hosts:
     def keep_spot(self, name: str, reserve: Reserve) -> None:
         told: set[str] = set()  # the reasons why it is away
         while True:
+            began = time.monotonic()
             try:
                 with reserve(name) as gpus:
                     if told:
@@ -43,7 +46,9 @@ class Hosts:
                     told.clear()
                     self.keep(name, gpus)
             except RunError as error:
-                self.state.wait(lambda: False, 2 * POLL_SECONDS)
+                # A check takes time on a trainer's node too, so one that keeps failing is made less often.
+                pause = min(3 * (time.monotonic() - began), _LONGEST_PAUSE_SECONDS) * (str(error) in told)
+                self.state.wait(lambda: False, max(2 * POLL_SECONDS, pause))
                 if str(error) not in told:
                     told.add(str(error))
                     self.tell(
@@ -54,11 +59,14 @@ class Hosts:
         """Until the node is lost."""
         own = {gpu: reserved for gpu, reserved in gpus.items() if node_of(gpu) == name}
         sizes = {index: self.routes.pieces[index].size for index in sorted(self.routes.held[name])}
-        arguments, node = (sizes, DTYPE_BYTES[self.job.weight_precision]), next(iter(own.values())).claim.node
+        arguments = sizes, DTYPE_BYTES[self.job.weight_precision], self.job.setup.training.stall_seconds
+        node = next(iter(own.values())).claim.node
         with self.companions.started(WeightMirror, node, 8 * LANES, *arguments) as mirror:
             try:
                 self._follow(Host(name, own, mirror, ray.get(mirror.shared.remote())))
             except RayTaskError as error:
+                if isinstance(error.cause, RunError):
+                    raise RunError(f"{name}: {error.cause}") from None
                 if isinstance(error.cause, HetRLError):
                     raise error.cause from None
                 raise RunError(f"{name} could not take the weights ({error.cause!r})") from None

@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from hetrl.backends.torch.engine.step_report import ReplicaNews
 from hetrl.backends.torch.engine.training_job import TrainingJob
 from hetrl.backends.torch.engine.weight_copy import MISSING
+from hetrl.errors import InputError
 from hetrl.launcher.environment import forwarded_environment
 from hetrl.launcher.fleet_state import FleetState, Host, Replica
 from hetrl.launcher.gpu_actor import THREADS, GpuActor
@@ -17,7 +19,8 @@ from hetrl.launcher.training_inputs import Prompts
 from hetrl.launcher.worker_group import WorkerGroup, WorkersFailedError, WorkersLostError
 
 _LOOK_SECONDS = 1  # at a replica that has nothing to do
-_TRIES = 3  # of a spot replica whose nodes stay
+_TRIES = 3  # in a row, of a spot replica whose nodes stay
+_SHUTDOWN_SECONDS = 15
 
 
 @dataclass
@@ -49,15 +52,18 @@ class Replicas:
             except WorkersFailedError as error:
                 if not replica.is_spot:
                     raise
-                failures = [*failures[-_TRIES:], hosts]
+                failures, problem = [*failures[-_TRIES:] * (not replica.has_delivered), hosts], str(error)
+            except InputError as error:  # a node that shuts down may end the user's processes first
+                if not replica.is_spot or not state.wait(partial(self._are_gone, hosts), _SHUTDOWN_SECONDS):
+                    raise
                 problem = str(error)
             finally:
                 with state.changing():
-                    replica.workers, replica.is_starting = None, False
+                    replica.workers, replica.is_starting, replica.has_delivered = None, False, False
                     replica.version = replica.wanted = MISSING
                     state.ledger.give_back(index)
             # Where a node has gone, its own thread says so.
-            if not state.wait(lambda: not self._are_here(hosts), 3 * _LOOK_SECONDS):  # noqa: B023
+            if not state.wait(partial(self._are_gone, hosts), 3 * _LOOK_SECONDS):
                 self.tell(f"The prompts of a spot replica go to the others, after this: {problem}")
 
     @contextmanager
@@ -103,13 +109,14 @@ class Replicas:
                 sequences.extend(state.ledger.assign(index, replica.version, room, absent))
             return bool(state.ledger.running(index)) or replica.wanted > replica.version
 
-        while self._are_here(hosts):
+        while not self._are_gone(hosts):
             sequences.clear()
             waits = state.wait(is_busy, _LOOK_SECONDS)
             prompts = {sequence: self.prompts.of_sequence(sequence) for sequence in sequences}
             news: ReplicaNews = workers.ask("exchange", prompts, replica.wanted, waits)
             with state.changing(quietly=not news.episodes and news.version == replica.version):
                 replica.version, replica.load_seconds = news.version, news.load_seconds
+                replica.has_delivered |= bool(news.episodes)
                 state.ledger.finish(index, news.episodes)
                 state.seconds |= {sequence: (index, seconds) for sequence, seconds in news.seconds.items()}
             if not waits or news.ticks is None or news.ticks != ticks:
@@ -117,5 +124,5 @@ class Replicas:
             workers.check_progress(since)
         raise WorkersLostError(job.gpus)
 
-    def _are_here(self, hosts: Sequence[Host]) -> bool:
-        return all(self.state.hosts.get(host.name) is host for host in hosts)
+    def _are_gone(self, hosts: Sequence[Host]) -> bool:
+        return any(self.state.hosts.get(host.name) is not host for host in hosts)

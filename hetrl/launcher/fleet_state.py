@@ -42,6 +42,7 @@ class Replica:
     workers: WorkerGroup | None = None  # once they have started
     version: int = MISSING  # of the weights that it has
     wanted: int = MISSING  # and of those that it has been told to load
+    has_delivered: bool = False  # an episode, since it last started
     load_seconds: float = 0.0
 
 

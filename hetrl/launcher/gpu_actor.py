@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import psutil
 import ray
 
-from hetrl.backends.torch.engine.progress import Progress, log_file
+from hetrl.backends.torch.engine.progress import Progress, log_ends, log_file
 from hetrl.launcher.environment import adopt_environment
 from hetrl.nodes.cores import usable_cores
 from hetrl.nodes.fabric import rdma_kind
@@ -95,6 +95,9 @@ class GpuActor:
     def own_folder(self) -> Path:
         """Among Ray's files on this node."""
         return Path(tempfile.mkdtemp(prefix="hetrl-", dir=ray.get_runtime_context().get_temp_dir()))
+
+    def logs(self, folder: Path) -> dict[tuple[int, str], str]:
+        return log_ends(folder)
 
     def join(
         self, job: TrainingJob, rank: int, device: str, rendezvous: Path, hosts: Sequence[WorkerHost]

@@ -1,6 +1,7 @@
 """Recovery from lost nodes: detects them, and replans for those that remain."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
@@ -11,10 +12,11 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hetrl import planner
-from hetrl.backends.torch.engine.training_job import planned_gpus, planned_nodes, spot_nodes
+from hetrl.backends.torch.engine.training_job import node_of, planned_gpus, planned_nodes, spot_nodes
 from hetrl.errors import InputError, NoFitError, RunError
 from hetrl.nodes.listing import POLL_SECONDS, live_nodes
 from hetrl.nodes.matching import LiveNode, find_node
+from hetrl.spec.cluster import Cluster
 from hetrl.spec.plan import Plan
 
 # Ray's own health checks take up to about a minute.
@@ -49,10 +51,30 @@ def lost_nodes(plan: Plan, seconds: float = 0, with_spot: bool = False) -> dict[
         time.sleep(POLL_SECONDS)
 
 
-def replanned(plan: Plan, nodes: Sequence[LiveNode], gone: Collection[str] = ()) -> Plan:
-    """Plan for the live nodes, including free ones that `plan` left idle, and its spot ones unless `gone`."""
+def released(plan: Plan, nodes: Sequence[LiveNode]) -> list[LiveNode]:
+    """The nodes as they will be once the run of this plan has given back what it holds."""
+    held = Counter(node.id for gpu in planned_gpus(plan) if (node := _living(node_of(gpu), nodes)))
+    return [
+        own._replace(
+            free_gpus=min(own.gpus, own.free_gpus + held[own.id]), free_cpus=own.free_cpus + held[own.id]
+        )
+        for own in nodes
+    ]
+
+
+def returned_nodes(plan: Plan, given: Cluster, nodes: Sequence[LiveNode]) -> set[str]:
+    """The spot nodes of the run's `given` cluster that this plan had to do without, and that are back."""
+    dropped = {own.name for own in plan.cluster.machines if not own.gpus}
+    spot = (own for own in given.machines if own.spot and own.gpus and own.name in dropped)
+    return {
+        own.name for own in spot if (node := _living(own.name, nodes)) and node.free_gpus >= len(own.gpus)
+    }
+
+
+def replanned(plan: Plan, given: Cluster, nodes: Sequence[LiveNode], gone: Collection[str] = ()) -> Plan:
+    """Plan for the `given` nodes that live, idle ones included, and `plan`'s spot ones unless `gone`."""
     held, awaited, entries = set(planned_gpus(plan)), set(spot_nodes(plan)).difference(gone), []
-    for entry in plan.cluster.nodes:
+    for entry in given.nodes:
         for name in entry.names:
             node, usable = _living(name, nodes), 0
             if name in awaited or (node and min(node.free_gpus, node.free_cpus) >= entry.gpus):

@@ -1,6 +1,7 @@
-"""The Ray actor with one rollout node's copy of the weights, and passes them on. It needs no PyTorch."""
+"""The Ray actor that keeps a rollout node's copy of the weights, and passes them on. It needs no PyTorch."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,6 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from hetrl.backends.torch.engine.weight_copy import FROZEN, SharedCopy, Update, WeightCopy
+from hetrl.errors import RunError
 
 LANES = 8
 """Of transfers at once, so that one is hashed while another travels, and one TCP stream limits none."""
@@ -17,9 +19,10 @@ _LANE_VALUES = 2**24
 
 
 class WeightMirror:
-    def __init__(self, sizes: Mapping[int, int], value_bytes: int) -> None:
+    def __init__(self, sizes: Mapping[int, int], value_bytes: int, stall_seconds: float) -> None:
         self._sizes, self._copy = sizes, WeightCopy(sizes, value_bytes)
-        self._lanes = ThreadPoolExecutor(LANES)
+        self._lanes, self._stall_seconds = ThreadPoolExecutor(LANES), stall_seconds
+        self._waiting_since: float | None = None  # with nothing arriving
 
     def shared(self) -> SharedCopy:
         return self._copy.shared
@@ -32,7 +35,7 @@ class WeightMirror:
 
         A source may be lost, or not have it yet, or have a later one by now. The next call goes on from here.
         """
-        fetches = []
+        fetches, self._waiting_since = [], self._waiting_since or time.monotonic()
         for source, pieces in sources:
             lanes = min(LANES, math.ceil(sum(self._sizes[piece] for piece in pieces) / _LANE_VALUES))
             fetches += [
@@ -40,12 +43,19 @@ class WeightMirror:
             ]
         for fetch in fetches:
             fetch.result()
-        return all(self._copy.version_of(piece) in (version, FROZEN) for piece in self._sizes)
+        if all(self._copy.version_of(piece) in (version, FROZEN) for piece in self._sizes):
+            self._waiting_since = None
+        elif time.monotonic() - self._waiting_since > self._stall_seconds:
+            raise RunError(
+                f"no weights have reached it for {self._stall_seconds:g} s; "
+                "open all TCP ports between the nodes, or raise training.stall_timeout_seconds"
+            )
+        return self._waiting_since is None
 
     def _fetch(self, source: Any, pieces: Sequence[int], version: int) -> None:
-        while held := {piece: own for piece in pieces if (own := self._copy.version_of(piece)) < version}:
+        while held := self._copy.wanted(pieces, version):
             try:
-                updates = ray.get(source.updates.remote(held, version))
+                updates = ray.get(source.updates.remote(held, version), timeout=self._stall_seconds)
             except RayError as error:
                 if not isinstance(error, RayTaskError):
                     return
@@ -54,3 +64,4 @@ class WeightMirror:
                 return
             for piece, update in updates.items():
                 self._copy.apply(piece, update)
+            self._waiting_since = time.monotonic()

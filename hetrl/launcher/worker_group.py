@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from hetrl.backends.torch.engine.progress import Progress
+from hetrl.backends.torch.engine.progress import Progress, log_ends
 from hetrl.backends.torch.engine.training_job import TrainingJob, WorkerHost
 from hetrl.errors import HetRLError, RunError
 from hetrl.launcher.manifest import ERROR_FILE, temporary_path, unused_path
@@ -19,7 +19,6 @@ from hetrl.nodes.cores import threads_each
 _RENDEZVOUS_SECONDS, _ANSWER_SECONDS = 300, 30
 _LOOKS = 10  # at the workers' progress, within the time that makes a stall
 _SLOW_START = 3  # times as long, since vLLM may compile for minutes with nothing to show
-_LOG_BYTES = 20_000
 _STALL_REMEDY = "check their links and GPUs, or raise training.stall_timeout_seconds"
 
 
@@ -42,6 +41,7 @@ class WorkerGroup:
         self._devices = [reserved_gpu.location.gpu_id for reserved_gpu in self._gpus.values()]
         self._stall_seconds: float | None = None
         self._folder: Path | None = None  # where the workers meet, and their libraries log
+        self._is_shared = True  # or else only the leader's node has it
         self._serving: dict[Any, str] = {}  # calls that never return, with their GPUs
         self.leader = self._actors[0]  # in a rollout replica, the rank that is asked
 
@@ -77,10 +77,10 @@ class WorkerGroup:
         )
         self.leader = self._actors[0 if job.replica is None else job.output_ranks("rollout")[0]]
         if needs_shared_folder:
-            self._folder = folder = temporary_path(self._scratch)
-            folder.mkdir()
+            (folder := temporary_path(self._scratch)).mkdir()
         else:
             (folder,) = self._results([self.leader.own_folder.remote()])
+        self._folder, self._is_shared = folder, needs_shared_folder
         places = zip(self._gpus.values(), self._devices, strict=False)
         hosts = [WorkerHost(own.location.address, gpu, own.location.rdma) for own, gpu in places]
         shared, rendezvous = ray.put(job), folder / "rendezvous"
@@ -152,12 +152,21 @@ class WorkerGroup:
 
     def _error_log(self, text: str) -> Path:
         """With the end of each library's log, which would go with the scratch folder."""
-        for file in sorted(self._folder.glob("*.log")) if self._folder else ():
-            rank, library, _ = file.name.split(".")
-            if said := file.read_bytes()[-_LOG_BYTES:].decode(errors="replace"):
-                text += f"\n\n{library} on {list(self._gpus)[int(rank)]}:\n{said}"
+        for (rank, library), said in self._logs().items():
+            text += f"\n\n{library} on {list(self._gpus)[rank]}:\n{said}"
         (log := unused_path(self._scratch.parent / ERROR_FILE)).write_text(text)
         return log
+
+    def _logs(self) -> dict[tuple[int, str], str]:
+        if self._is_shared:
+            return log_ends(self._folder) if self._folder else {}
+        try:
+            found: dict[tuple[int, str], str] = ray.get(
+                self.leader.logs.remote(self._folder), timeout=_ANSWER_SECONDS
+            )
+        except RayError:
+            return {}
+        return found
 
     def _cause(self, gpu: str, error: RayError) -> HetRLError:
         """Find the root cause of a failed call. A worker's peers often fail before its own death is known."""

@@ -1,15 +1,20 @@
 """Copies of the weights follow the trainer's to the bit, by deltas where they can."""
 
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from ray.exceptions import GetTimeoutError
 
+from hetrl.backends.torch.engine import weight_copy
 from hetrl.backends.torch.engine.training_job import TrainingJob
 from hetrl.backends.torch.engine.weight_copy import MISSING, WeightCopy
 from hetrl.backends.torch.engine.weight_pieces import WeightRoutes
 from hetrl.errors import RunError
+from hetrl.launcher import weight_mirror
 from hetrl.launcher.training_inputs import prepare_inputs
 from hetrl.spec.load import load_training
 from tests.cases import cluster, link, task
@@ -88,6 +93,36 @@ def test_one_wrong_bit_fails_the_hash_and_is_mended():
     assert np.array_equal(values(copy), trainer.bits)
     with pytest.raises(RunError, match="differ from the trainer's"):
         copy.apply(0, update._replace(whole=bytes(2 * SIZE)))
+
+
+def test_a_new_node_catches_up_though_the_whole_weights_take_longer_than_deltas_are_kept(monkeypatch):
+    monkeypatch.setattr(weight_copy, "_MOST_KEPT", 3)
+    monkeypatch.setattr(weight_copy, "_MESSAGE_BYTES", 1900)  # one whole piece, after any deltas
+    sizes, values = dict.fromkeys(range(12), 1000), np.zeros(1000, np.uint16)
+    source, copy, wholes = WeightCopy(sizes, 2), WeightCopy(sizes, 2), 0
+    for version in range(len(sizes)):  # a step passes with each message
+        values[version] = 1
+        for piece in sizes:
+            source.put(piece, values, version, as_delta=True)
+        for piece, update in source.updates(copy.wanted(sizes, 0), 0).items():
+            copy.apply(piece, update)
+            wholes += bool(update.whole)
+    assert wholes == len(sizes)
+    assert set(map(copy.version_of, sizes)) == {version}
+
+
+def test_a_node_that_no_weights_reach_says_so(monkeypatch):
+    def unreachable(*_, **__):
+        raise GetTimeoutError
+
+    clock = count(1, 4)
+    monkeypatch.setattr(weight_mirror, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(weight_mirror.ray, "get", unreachable)
+    mirror = weight_mirror.WeightMirror({0: 10}, 2, stall_seconds=6)
+    sources = [(SimpleNamespace(updates=SimpleNamespace(remote=lambda *_: None)), [0])]
+    assert not mirror.follow(sources, 0)
+    with pytest.raises(RunError, match="no weights have reached it for 6 s"):
+        mirror.follow(sources, 0)
 
 
 def test_each_piece_crosses_each_link_once_and_reaches_only_its_stages(tmp_path):

@@ -5,7 +5,9 @@ import pytest
 import hetrl
 from hetrl.launcher import drift
 from hetrl.launcher.drift import DriftWatch
+from hetrl.launcher.recovery import replanned
 from hetrl.nodes.matching import LABEL, LiveNode
+from hetrl.spec.load import load_cluster
 from hetrl.spec.metrics import StepRecord, placement_digest
 from tests.cases import cluster, link, workload
 
@@ -21,8 +23,15 @@ def plan():
 
 
 @pytest.fixture(autouse=True)
-def _both_nodes_are_free(monkeypatch):
-    monkeypatch.setattr(drift, "live_nodes", lambda: [LiveNode(n, "", "", {LABEL: n}, 1, 1, 1) for n in "ab"])
+def free(monkeypatch, plan):
+    """Each node's GPUs, and how many of them no run holds."""
+    found = {name: (1, int(f"{name}:0" not in plan.estimate.peak_memory_gib)) for name in "ab"}
+    monkeypatch.setattr(
+        drift,
+        "live_nodes",
+        lambda: [LiveNode(n, "", "", {LABEL: n}, *own, own[1]) for n, own in found.items()],
+    )
+    return found
 
 
 def record(plan, mean):
@@ -45,8 +54,13 @@ def record(plan, mean):
     )
 
 
-def watch(plan, *means, earlier=()):
-    found = DriftWatch(plan, [record(plan, mean) for mean in earlier], restart_seconds=60)
+def watch(plan, *means, earlier=(), given=None):
+    found = DriftWatch(
+        plan,
+        load_cluster(given or plan.cluster),
+        [record(plan, mean) for mean in earlier],
+        restart_seconds=60,
+    )
     for mean in means:
         found.add(record(plan, mean))
     return found
@@ -70,3 +84,24 @@ def test_a_run_that_resumes_remembers_what_its_steps_were(plan):
 )
 def test_the_plan_stays_near_the_end_and_through_a_small_change_or_one_odd_step(plan, means, steps_left):
     assert not watch(plan, *means).better_plan(steps_left)
+
+
+def test_a_new_plan_may_use_the_gpus_that_the_run_holds_with_the_idle_ones_beside_them(free):
+    small = hetrl.plan(cluster(("a", 2), tflops=20), JOB, evaluations=20)
+    plan = hetrl.evaluate(small.to_dict() | {"cluster": cluster(("a", 4), tflops=20), "search": None})
+    free["a"] = 4, 2
+    switch = watch(plan, *[300] * 3, *[900] * 3).better_plan(steps_left=500)
+    assert len(switch.plan.estimate.peak_memory_gib) == 4
+
+
+def test_a_spot_node_that_a_plan_had_to_do_without_is_used_once_it_is_back(free):
+    given = cluster(("a", 1), ("b", 4, {"spot": True}), tflops=20)
+    free.pop("b")
+    nodes = [LiveNode("a", "", "", {LABEL: "a"}, 1, 1, 1)]
+    alone = replanned(hetrl.plan(given, JOB, evaluations=20), load_cluster(given), nodes, gone=["b"])
+    watching, free["a"] = watch(alone, *[300] * 6, given=given), (1, 0)
+    assert not watching.better_plan(steps_left=500)
+    free["b"] = 4, 4
+    switch = watching.better_plan(steps_left=500)
+    assert "The cluster has b again" in switch.reason
+    assert "b:0" in switch.plan.estimate.peak_memory_gib

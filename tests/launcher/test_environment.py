@@ -39,6 +39,10 @@ def number():
 def broken():
     return 1 / 0
 
+def exits():
+    import os
+    os._exit(3)
+
 def reward(history, turn):
     return 100 * turn + len(history)
 """
@@ -102,6 +106,7 @@ def test_a_slow_tool_holds_up_no_other_response(tmp_path):
     ("function", "message"),
     [
         ("hangs", "took over 2 s for the response"),
+        ("exits", ".*(ended|exit)"),
         ("number", "gave 3 for .*return text, or None"),
         ("broken", r"ZeroDivisionError .*tools.py:\d+"),
     ],

@@ -8,7 +8,7 @@ import os
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from threading import Condition, Lock
 from typing import Any, NamedTuple
@@ -125,7 +125,7 @@ class WeightCopy:
     def update(self, piece: int, held: int, version: int) -> Update | None:
         """For a copy that holds one version and wants another, or any later one."""
         with (own := self._pieces[piece]).lock:
-            if own.version < version:
+            if own.version < max(version, held + 1):
                 return None
             if held > MISSING and (behind := own.version - held) <= len(own.deltas):
                 return Update(own.version, own.digest, deltas=tuple(own.deltas)[-behind:])
@@ -134,8 +134,20 @@ class WeightCopy:
     def updates(self, held: Mapping[int, int], version: int) -> dict[int, Update]:
         """Some of them. It waits a moment for the first, which may still be on its way here."""
         with self._changed:
-            self._changed.wait_for(lambda: max(map(self.version_of, held)) >= version, _PATIENCE_SECONDS)
+            self._changed.wait_for(
+                lambda: any(self.version_of(piece) >= max(version, own + 1) for piece, own in held.items()),
+                _PATIENCE_SECONDS,
+            )
         return one_message(held, lambda piece: self.update(piece, held[piece], version))
+
+    def wanted(self, pieces: Iterable[int], version: int) -> dict[int, int]:
+        """What to ask `updates` for, until all of these pieces have that version or a later one.
+
+        Those that have arrived come first. Over a slow link they would else outlive the deltas that are kept.
+        """
+        held = {piece: own for piece in pieces if (own := self.version_of(piece)) != FROZEN}
+        is_behind = min(held.values(), default=version) < version
+        return dict(sorted(held.items(), key=lambda entry: entry[1] == MISSING)) if is_behind else {}
 
     def _advance(self, own: _Piece, update: Update) -> None:
         own.version, own.digest = update.version, update.digest
