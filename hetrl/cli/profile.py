@@ -29,7 +29,9 @@ def profile(
     files: Annotated[
         list[str] | None,
         typer.Option(
-            "--from", metavar="FILE...", help="Read what nvidia-smi, nccl-tests, iperf3 or Ray printed."
+            "--from",
+            metavar="FILE...",
+            help="Read what nvidia-smi, rocm-smi, Slurm, kubectl, Ray or a network test printed.",
         ),
     ] = None,
     wait: Annotated[

@@ -1,1 +1,1 @@
-"""Cluster specs from what other tools printed: nvidia-smi, nccl-tests, iperf3 and Ray."""
+"""Cluster specs from what other tools printed: drivers, schedulers and tests of the network."""

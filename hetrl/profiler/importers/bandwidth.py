@@ -1,4 +1,4 @@
-"""Rates of GPU buses, NICs and links between regions, from nccl-tests, iperf3 and `nvidia-smi topo`."""
+"""Rates of GPU buses, NICs and links, from nccl-tests, iperf3, perftest and `nvidia-smi topo`."""
 
 import math
 from collections import defaultdict
@@ -11,9 +11,10 @@ from hetrl.cost.constants import FABRIC_EFFICIENCY
 from hetrl.cost.topology import gpu_link_gbyte_s
 from hetrl.errors import InputError
 from hetrl.profiler.importers.cluster_builder import ClusterBuilder
-from hetrl.profiler.importers.formats import iperf, nccl
+from hetrl.profiler.importers.formats import iperf, nccl, perftest
 from hetrl.profiler.importers.formats.iperf import IperfTest
 from hetrl.profiler.importers.formats.nccl import Collective
+from hetrl.profiler.importers.formats.perftest import RdmaTest
 from hetrl.profiler.importers.formats.smi_topo import GpuTopology
 from hetrl.profiler.importers.node_resolver import NodeResolver
 from hetrl.profiler.importers.tool_output import ToolResult, some
@@ -79,6 +80,20 @@ class NetworkLinks:
             for warning in _rate_warnings(best, target):
                 self._builder.notes.warn(target.of, target.key, warning)
 
+    def use_rdma(self, tests: Sequence[RdmaTest]) -> None:
+        """Each test is of one NIC, so a node's rate is the sum over its devices. NCCL prefers RDMA to TCP."""
+        found: defaultdict[LinkTarget, dict[str, float]] = defaultdict(dict)
+        for test in sorted(tests, key=lambda test: test.gbps):
+            for target in self._named() or [LinkTarget(self._own_node(test))]:
+                self._builder.notes.record(target.of, test)
+                found[target][test.device] = test.gbps
+        for target, rates in found.items():
+            self._set_rate(target, round((max if target.regions else sum)(rates.values()), 2))
+            if not target.regions:
+                nics = f"{counted(len(rates), 'NIC')} ({some(sorted(rates))})"
+                remedy = f"for each other one, add {perftest.COMMAND}"
+                self._builder.notes.assume(target.of, target.key, f"it has only the {nics} tested; {remedy}")
+
     def _set_rate(self, target: LinkTarget, gbps: float) -> None:
         self._builder.notes.forget(target.of, target.key)
         if target.regions:
@@ -88,10 +103,11 @@ class NetworkLinks:
 
     def _nodes(self, transfer: IperfTest) -> list[str]:
         ends = [node for node in map(self._resolver.match, transfer.ends) if node]
-        if len(ends) == 2:
-            return ends
+        return ends if len(ends) == 2 else [self._own_node(transfer)]
+
+    def _own_node(self, result: ToolResult) -> str:
         try:
-            default_node = self._resolver.default_node(transfer)
+            default_node = self._resolver.default_node(result)
         except InputError as error:
             raise InputError(
                 f"{error.problem}, or --link with two regions or nodes", "", error.source
@@ -101,7 +117,7 @@ class NetworkLinks:
                 f"the cluster has no node {show(default_node)}; it has {some(self._builder.machines)}",
                 "--node",
             )
-        return [default_node]
+        return default_node
 
     def _named(self) -> list[LinkTarget]:
         """The targets that --link names."""

@@ -17,6 +17,8 @@ from hetrl.spec.profile import Profile
 
 Entry = dict[str, Any]
 
+CLUSTER = "the cluster"  # the subject of a note that is about no one node
+
 
 class ProfileNotes:
     """The cluster's `profile` block. A note starts with its topic, so that a later one can replace it."""

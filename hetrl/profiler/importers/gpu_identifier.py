@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from hetrl.catalog.gpu_names import parse_spelling
 from hetrl.catalog.gpus import Gpu, all_gpus
 from hetrl.profiler.importers.cluster_builder import ClusterBuilder
-from hetrl.profiler.importers.tool_output import QUERY, GpuInfo, ToolResult
+from hetrl.profiler.importers.tool_output import AMD_QUERY, QUERY, GpuInfo, ToolResult
 from hetrl.spec.gpu_types import GpuType
 from hetrl.spec.wording import either, show, within
 
 _UNINFORMATIVE_NAMES = ("", "g", "graphicsdevice")  # older Ray makes G and RTX of GeForce and RTX cards
 _BEFORE_BF16 = re.compile(r"GTX|TITAN|Quadro|Tesla|RTX 20\d\d\b|\b[KMPTV]\d", re.IGNORECASE)
+_AMD = re.compile(r"AMD|Instinct|Radeon|\bMI\d", re.IGNORECASE)
 _ANSWER = "give --gpu with a catalog name, or a key of gpu_types in the spec that --into names"
 
 
@@ -41,7 +42,10 @@ class GpuIdentifier:
             if self._may_be(card, name):
                 return name
         if card.name and card.memory_mib:
-            return _only_match(card, card.memory_mib) or self._placeholder_type(card, card.memory_mib)
+            if match := _only_match(card, card.memory_mib):
+                return match
+            if not card.is_partial:
+                return self._placeholder_type(card, card.memory_mib)
         raise source.refusal(_what_is_missing(card))
 
     def is_same(self, one: str, other: str) -> bool:
@@ -115,15 +119,18 @@ def _family(name: str) -> str:
 
 
 def _what_is_missing(card: GpuInfo) -> str:
+    query = AMD_QUERY if _AMD.search(card.name) else QUERY
     if card.hidden_memory:
         problem = f"The memory of {card.name or 'its GPU'} is unknown: the driver gave {card.hidden_memory}"
         return f"{problem}, as it does for a MIG slice or unified memory; {_ANSWER}"
     if family := _same_family(card):
         choices = either(gpu.name for gpu in family)
         problem = f"{show(card.name)} leaves the GPU's memory or socket unknown"
-        return f"{problem}; give --gpu with {choices}, or add each node's output of {QUERY}"
+        return f"{problem}; give --gpu with {choices}, or add each node's output of {query}"
     if _family(card.name) in _UNINFORMATIVE_NAMES:
         problem = "The GPU model is missing"
+    elif card.is_partial:
+        problem = f"{show(card.name)} is not the whole name of any card in the catalog"
     else:
         problem = f"{show(card.name)} is not in the catalog, and its memory is unknown"
-    return f"{problem}; add the output of {QUERY}, or {_ANSWER}"
+    return f"{problem}; add the output of {query}, or {_ANSWER}"

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from hetrl.catalog.gpus import all_gpus
 from hetrl.profiler.importers.cluster_builder import ClusterBuilder
-from hetrl.profiler.importers.formats.smi_csv import GpuList
+from hetrl.profiler.importers.formats.gpu_list import GpuList
 from hetrl.profiler.importers.gpu_identifier import GpuIdentifier, has_memory
 from hetrl.profiler.importers.tool_output import ONE_AT_A_TIME, QUERY, GpuInfo, ToolResult, some, tally
 from hetrl.spec.wording import counted
@@ -29,19 +29,19 @@ class NodeReports:
     """Every report of one node's GPUs."""
 
     lists: list[GpuList] = field(default_factory=list)
-    ray: list[GpuReport] = field(default_factory=list)
+    schedulers: list[GpuReport] = field(default_factory=list)  # Ray, Slurm or Kubernetes
     topologies: list[GpuReport] = field(default_factory=list)  # which count its GPUs, and name none
     tests: list[GpuReport] = field(default_factory=list)  # which may have used only some
     is_guess: bool = False  # its lists name no node, and the cluster has no other
 
     @property
     def cards(self) -> list[GpuInfo]:
-        others = (*self.ray, *self.topologies, *self.tests)
+        others = (*self.schedulers, *self.topologies, *self.tests)
         return [card for found in self.lists for card in found.cards] + [c for s in others for c in s.cards]
 
 
 def take_inventory(builder: ClusterBuilder, identifier: GpuIdentifier, node: str, seen: NodeReports) -> None:
-    if seen.lists or seen.ray or not builder.gpu_names(node):
+    if seen.lists or seen.schedulers or not builder.gpu_names(node):
         if seen.lists:
             builder.notes.forget(node, "gpu")
         best = _best(builder, node, seen)
@@ -52,11 +52,11 @@ def take_inventory(builder: ClusterBuilder, identifier: GpuIdentifier, node: str
 
 
 def _best(builder: ClusterBuilder, node: str, seen: NodeReports) -> GpuReport:
-    """The most reliable report: nvidia-smi's, or else Ray's or the topology's count with NCCL's names."""
+    """The most reliable: the driver's, or else a scheduler's or the topology's count with NCCL's names."""
     if seen.lists:
         return GpuReport(seen.lists[0], merge_lists(builder, node, seen.lists))
     tests = sorted(seen.tests, key=lambda test: -len(test.cards))
-    counter = (*seen.ray, *seen.topologies, *tests)[0]
+    counter = (*seen.schedulers, *seen.topologies, *tests)[0]
     if counter in tests:
         builder.notes.assume(
             node, "gpu", f"it has only the {counted(len(counter.cards), 'GPU')} that nccl-tests used"
@@ -112,9 +112,10 @@ def _check_agreement(
         ]
         if unknown_gpus or len(test.cards) > len(names):
             raise test.source.refusal(mismatch)
-    for listed in seen.ray:
+    for listed in seen.schedulers:
         if len(listed.cards) != len(names):
-            problem = f"Ray has {len(listed.cards)} of its {counted(len(names), 'GPU')}"
+            scheduler = listed.source.tool.removesuffix("'s summary")
+            problem = f"{scheduler} has {len(listed.cards)} of its {counted(len(names), 'GPU')}"
             builder.notes.warn(node, "gpu", f"{problem}, and `hetrl apply` can use no others")
 
 
@@ -128,7 +129,7 @@ def merge_lists(builder: ClusterBuilder, node: str, lists: Sequence[GpuList]) ->
         problem = f"{len(lists)} lists of like GPUs are taken as one machine's"
         builder.notes.warn(node, "gpu", f"{problem}; if they are of several, {ONE_AT_A_TIME}")
     if first.indexes != [str(index) for index in range(len(cards))]:
-        problem = f"nvidia-smi listed only GPUs {some(first.indexes)}"
+        problem = f"{first.tool} listed only GPUs {some(first.indexes)}"
         builder.notes.warn(node, "gpu", f"{problem}, which the spec numbers from 0")
     for found in lists:
         if len(found.unnumbered_times) > 1:
@@ -140,12 +141,15 @@ def merge_lists(builder: ClusterBuilder, node: str, lists: Sequence[GpuList]) ->
 
 
 def _differ(one: GpuInfo, other: GpuInfo) -> bool:
-    pairs = (one.name, other.name), (one.uuid, other.uuid)
-    return any(a and b and a != b for a, b in pairs)
+    first, second = sorted((one, other), key=lambda card: len(card.name))
+    is_alike = second.name.startswith(first.name) if first.is_partial else first.name in ("", second.name)
+    return not is_alike or bool(one.uuid and other.uuid and one.uuid != other.uuid)
 
 
 def _filled(card: GpuInfo, other: GpuInfo) -> GpuInfo:
-    return other._replace(**{key: value for key, value in card._asdict().items() if value})
+    named = max(card, other, key=lambda own: len(own.name))
+    given = {key: value for key, value in card._asdict().items() if value}
+    return other._replace(**given)._replace(name=named.name, is_partial=named.is_partial)
 
 
 def _check_guesses(builder: ClusterBuilder, node: str, found: GpuList) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers import ray_resources
+from hetrl.profiler.importers import listed_resources, ray_resources
 from hetrl.profiler.importers.bandwidth import (
     NetworkLinks,
     all_reduce_flaw,
@@ -16,32 +16,64 @@ from hetrl.profiler.importers.bandwidth import (
     apply_topology,
 )
 from hetrl.profiler.importers.cluster_builder import ClusterBuilder
-from hetrl.profiler.importers.formats import iperf, nccl, ray_nodes, ray_totals, smi_csv, smi_topo
+from hetrl.profiler.importers.formats import (
+    amd_smi,
+    iperf,
+    kubernetes,
+    nccl,
+    perftest,
+    ray_nodes,
+    ray_totals,
+    slurm,
+    smi_csv,
+    smi_text,
+    smi_topo,
+)
+from hetrl.profiler.importers.formats.gpu_list import GpuList
 from hetrl.profiler.importers.formats.iperf import IperfTest
+from hetrl.profiler.importers.formats.listed_node import ListedNode
 from hetrl.profiler.importers.formats.nccl import Collective
+from hetrl.profiler.importers.formats.perftest import RdmaTest
 from hetrl.profiler.importers.formats.ray_nodes import RayNode
 from hetrl.profiler.importers.formats.ray_totals import RayTotals
-from hetrl.profiler.importers.formats.smi_csv import GpuList
 from hetrl.profiler.importers.formats.smi_topo import GpuTopology
 from hetrl.profiler.importers.gpu_identifier import GpuIdentifier
 from hetrl.profiler.importers.gpu_inventory import GpuReport, NodeReports, take_inventory
 from hetrl.profiler.importers.node_resolver import NodeResolver
-from hetrl.profiler.importers.tool_output import QUERY, GpuInfo, ToolOutput, ToolResult, read_outputs, tally
+from hetrl.profiler.importers.tool_output import (
+    AMD_QUERY,
+    QUERY,
+    GpuInfo,
+    ToolOutput,
+    ToolResult,
+    outputs_in,
+    read_outputs,
+    tally,
+)
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.fields import read_name
 from hetrl.spec.wording import either, show, within
 
 _F = TypeVar("_F", bound=ToolResult)
 
+_PASTED = "the pasted text"
 _PARSERS: tuple[Callable[[ToolOutput], Iterable[ToolResult]], ...] = (
     smi_csv.parse,
+    smi_text.parse,
     smi_topo.parse,
+    amd_smi.parse,
     nccl.parse,
     iperf.parse,
+    perftest.parse,
+    slurm.parse,
+    kubernetes.parse,
     ray_nodes.parse,
     ray_totals.parse,
 )
-_COMMANDS = QUERY, "`nvidia-smi topo -m`", nccl.COMMAND, iperf.COMMAND, ray_nodes.COMMAND
+_COMMANDS = (
+    *("`nvidia-smi`", AMD_QUERY, slurm.COMMAND, kubernetes.COMMAND, ray_nodes.COMMAND),
+    *(nccl.COMMAND, iperf.COMMAND, perftest.COMMAND),
+)
 
 
 @dataclass(frozen=True)
@@ -63,8 +95,17 @@ class ImportOptions:
 def import_files(paths: Sequence[str], options: ImportOptions, earlier: Cluster | None = None) -> Cluster:
     """The cluster that the files describe, or `earlier` with what they add. Their order does not matter."""
     results = [found for path in dict.fromkeys(paths) for found in read_results(path)]
+    return _imported(results, options, earlier)
+
+
+def import_text(text: str, options: ImportOptions, earlier: Cluster | None = None) -> Cluster:
+    """The same for what was pasted. It reads no file."""
+    return _imported(_results(outputs_in(text, _PASTED), _PASTED), options, earlier)
+
+
+def _imported(results: Sequence[ToolResult], options: ImportOptions, earlier: Cluster | None) -> Cluster:
     builder = _Import(results, options, earlier).run(uses_labels=True)
-    with suppress(InputError):  # no links may join the regions of Ray's labels; any other fault comes again
+    with suppress(InputError):  # no links may join the regions of the labels; any other fault comes again
         return builder.finish()
     return _Import(results, options, earlier).run(uses_labels=False).finish()
 
@@ -80,7 +121,7 @@ class _Import:
         self._seen: defaultdict[str, NodeReports] = defaultdict(NodeReports)
 
     def run(self, uses_labels: bool) -> ClusterBuilder:
-        listed = self._place_ray_nodes() or self._place_lone_node()
+        listed, on_ray = self._place_listed_nodes(), self._place_ray_nodes() or self._place_lone_node()
         topologies = self._place_machines()
         tests = [
             (test, self._place_test(test)) for test in sorted(self._all(Collective), key=all_reduce_weight)
@@ -88,14 +129,17 @@ class _Import:
         self._take_inventories()
         self._check_use()
         self._set_regions()
-        ray_resources.use_regions(self._builder, listed, uses_labels)
-        for name, node in listed.items():
+        listed_resources.use_regions(self._builder, {**listed, **on_ray}, uses_labels)
+        for name, own in listed.items():
+            listed_resources.use_listed_node(self._builder, name, own)
+        for name, node in on_ray.items():
             ray_resources.use_ray_node(self._builder, name, node)
         for name, topology in topologies:
             apply_topology(self._builder, name, topology)
         for test, nodes in tests:
             apply_all_reduce(self._builder, self._network, test, nodes)
         self._network.use_transfers(self._all(IperfTest))
+        self._network.use_rdma(self._all(RdmaTest))
         for totals in self._all(RayTotals):
             ray_resources.use_totals(self._builder, totals)
         return self._builder
@@ -103,11 +147,19 @@ class _Import:
     def _all(self, kind: type[_F]) -> list[_F]:
         return [found for found in self._results if isinstance(found, kind)]
 
+    def _place_listed_nodes(self) -> dict[str, ListedNode]:
+        named = {}
+        for node in listed_resources.usable(self._builder, self._all(ListedNode)):
+            name = self._resolver.match(node.host) or node.host
+            named[self._resolver.register(name, node.aliases, has_gpus=bool(node.cards))] = node
+            self._seen[name].schedulers.append(GpuReport(node, list(node.cards)))
+        return named
+
     def _place_ray_nodes(self) -> dict[str, RayNode]:
         nodes = self._all(RayNode)
         named = self._resolver.register_ray(ray_resources.living(nodes))
         for name, node in named.items():
-            self._seen[name].ray.append(GpuReport(node, node.cards))
+            self._seen[name].schedulers.append(GpuReport(node, node.cards))
         if nodes:
             ray_resources.note_absent(self._builder, nodes, named)
         return named
@@ -116,7 +168,7 @@ class _Import:
         for totals in self._all(RayTotals):
             if node := totals.only_node:
                 (name,) = self._resolver.register_ray([node])
-                self._seen[name].ray.append(GpuReport(totals, node.cards))
+                self._seen[name].schedulers.append(GpuReport(totals, node.cards))
                 return {name: node}
         return {}
 
@@ -129,7 +181,7 @@ class _Import:
             seen = self._seen[name]
             if isinstance(found, GpuList):
                 self._builder.notes.record(name, found)
-                seen.is_guess = is_guess and not seen.ray
+                seen.is_guess = is_guess and not seen.schedulers
                 seen.lists.append(found)
             elif isinstance(found, GpuTopology):
                 seen.topologies.append(GpuReport(found, [GpuInfo()] * len(found.paths)))
@@ -169,7 +221,7 @@ class _Import:
             raise _no_gpu(self._results[0])
         if (
             self._options.link
-            and not self._all(IperfTest)
+            and not (self._all(IperfTest) or self._all(RdmaTest))
             and all(len(t.hosts) == 1 for t in self._all(Collective))
         ):
             raise InputError(
@@ -195,7 +247,7 @@ def _no_gpu(result: ToolResult) -> InputError:
         problem = "Totals only do not say what GPUs each node has"
         return result.refusal(f"{problem}; give the output of {ray_nodes.COMMAND}")
     problem = "That leaves a cluster's GPUs unknown"
-    if isinstance(result, RayNode):
+    if isinstance(result, RayNode | ListedNode):
         problem = "No living node in its list has a GPU"
     elif isinstance(result, Collective):
         problem = "Its list of devices is not whole, which leaves the GPUs unknown"
@@ -205,7 +257,10 @@ def _no_gpu(result: ToolResult) -> InputError:
 
 
 def read_results(path: str) -> list[ToolResult]:
-    outputs = read_outputs(path)
+    return _results(read_outputs(path), path)
+
+
+def _results(outputs: Sequence[ToolOutput], path: str) -> list[ToolResult]:
     try:
         results = [found for output in outputs for parse in _PARSERS for found in parse(output)]
     except InputError as error:

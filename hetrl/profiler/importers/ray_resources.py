@@ -1,16 +1,14 @@
-"""Imports Ray's memory, CPUs, regions and totals."""
+"""Imports Ray's memory, CPUs and totals."""
 
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 
-from hetrl.nodes.matching import region_of
-from hetrl.profiler.importers.cluster_builder import ClusterBuilder
+from hetrl.profiler.importers.cluster_builder import CLUSTER, ClusterBuilder
 from hetrl.profiler.importers.formats.ray_nodes import COMMAND, RayNode
 from hetrl.profiler.importers.formats.ray_totals import RayTotals
 from hetrl.profiler.importers.tool_output import some
 from hetrl.spec.wording import counted
 
-_CLUSTER = "the cluster"
 _MEMORY = "host_memory_gib"
 _VERL_CPUS_PER_GPU = 3
 _RAY_LIST_LIMIT = 100
@@ -41,43 +39,25 @@ def living(nodes: Sequence[RayNode]) -> list[RayNode]:
 def note_absent(builder: ClusterBuilder, nodes: Sequence[RayNode], named: Container[str]) -> None:
     """Warn of nodes that are dead or absent from Ray's list. A restarted node is also listed as dead."""
     alive = {node.host or node.address for node in nodes if node.alive}
-    builder.notes.forget(_CLUSTER, "nodes")
+    builder.notes.forget(CLUSTER, "nodes")
     if dead := sorted({node.host or node.address for node in nodes} - alive):
-        builder.notes.warn(_CLUSTER, "nodes", f"nothing was taken from Ray's dead ones, {some(dead)}")
+        builder.notes.warn(CLUSTER, "nodes", f"nothing was taken from Ray's dead ones, {some(dead)}")
     if others := [name for name in builder.machines if name not in named]:
         problem = f"the spec keeps {some(others)}, though Ray has no living node by such a name"
-        builder.notes.warn(_CLUSTER, "nodes", f"{problem}; remove any that is gone, or is now there twice")
+        builder.notes.warn(CLUSTER, "nodes", f"{problem}; remove any that is gone, or is now there twice")
     # Only `ray.nodes()`, which has no limit, gives host names.
     if _RAY_LIST_LIMIT in Counter(node.path for node in nodes if not node.host).values():
         problem = f"Ray's list has {_RAY_LIST_LIMIT} nodes, which is where it stops unless told otherwise"
-        builder.notes.warn(_CLUSTER, "nodes", f"{problem}; give the output of {COMMAND}")
-
-
-def use_regions(builder: ClusterBuilder, nodes: Mapping[str, RayNode], uses_labels: bool) -> None:
-    """Give nodes with no region the one in their Ray labels, or warn that the labels were not used."""
-    labels = {name: region_of(node.labels) for name, node in nodes.items() if node.gpus}
-    regions = {
-        name: label for name, label in labels.items() if label and not builder.node(name).get("region")
-    }
-    if nodes:
-        builder.notes.forget(_CLUSTER, "regions")
-    if uses_labels:
-        for name, region in regions.items():
-            builder.set_node(name, "region", region)
-    elif regions:
-        problem = f"Ray's labels ({some(sorted({*regions.values()}))}) are not used"
-        reason = "since no known links would join all the nodes, so plans take them to be close"
-        remedy = "import the list again with iperf3's runs between the regions, or write regions and links"
-        builder.notes.warn(_CLUSTER, "regions", f"{problem}, {reason}; {remedy}")
+        builder.notes.warn(CLUSTER, "nodes", f"{problem}; give the output of {COMMAND}")
 
 
 def use_totals(builder: ClusterBuilder, totals: RayTotals) -> None:
-    builder.notes.record(_CLUSTER, totals)
-    builder.notes.forget(_CLUSTER, "GPUs")
+    builder.notes.record(CLUSTER, totals)
+    builder.notes.forget(CLUSTER, "GPUs")
     if (gpus := sum(len(builder.gpu_names(name)) for name in builder.machines)) != totals.gpus:
-        builder.notes.warn(_CLUSTER, "GPUs", f"Ray has {totals.gpus}, and the spec {gpus}")
+        builder.notes.warn(CLUSTER, "GPUs", f"Ray has {totals.gpus}, and the spec {gpus}")
     if totals.free_gpus is not None and totals.free_gpus < totals.gpus:
-        builder.notes.warn(_CLUSTER, "GPUs", f"{totals.free_gpus:g} of Ray's {totals.gpus} were free")
+        builder.notes.warn(CLUSTER, "GPUs", f"{totals.free_gpus:g} of Ray's {totals.gpus} were free")
     if totals.pending_gpus:
         problem = f"a placement group was waiting for {totals.pending_gpus:g} on one node"
-        builder.notes.warn(_CLUSTER, "GPUs", problem)
+        builder.notes.warn(CLUSTER, "GPUs", problem)

@@ -15,11 +15,12 @@ from hetrl.spec.limits import MIB
 from hetrl.spec.text_files import read_lines
 
 QUERY = "`nvidia-smi --query-gpu=index,name,memory.total,mig.mode.current --format=csv`"
+AMD_QUERY = "`rocm-smi --showproductname --showmeminfo vram`"
 ONE_AT_A_TIME = "import one machine at a time, with --into CLUSTER and --node NAME"
 
 _SHOWN = 6
 
-TOOLS = "nvidia-smi, nccl-tests, iperf3 or Ray"
+TOOLS = "nvidia-smi, rocm-smi, Slurm, kubectl, Ray or a test of the network"
 
 _MOST_CHARACTERS = 64 * MIB
 _UNSEEN = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\[[04]m|[\ufeff\u200b\0]")  # a paste may lose the escape itself
@@ -70,6 +71,7 @@ class GpuInfo(NamedTuple):
     memory_mib: float | None = None
     hidden_memory: str = ""  # what the driver printed in its place
     uuid: str = ""
+    is_partial: bool = False  # the name was cut short, or is an administrator's word for it
 
 
 def tally(names: Iterable[str]) -> str:
@@ -92,8 +94,12 @@ class ToolOutput(NamedTuple):
 
 
 def read_outputs(path: str) -> list[ToolOutput]:
-    """Read a file without terminal and logger prefixes. Split it by host if most lines are tagged."""
-    lines = [_without_prefixes(line) for line in _read(path)]
+    return outputs_in(_read(path), path)
+
+
+def outputs_in(text: str, path: str) -> list[ToolOutput]:
+    """Without terminal and logger prefixes. The text is split by host if most lines are tagged."""
+    lines = list(map(_without_prefixes, _UNSEEN.sub("", text).replace("\xa0", " ").splitlines()))
     tagged = defaultdict(list)
     for line in lines:
         if tag := _TAG.match(line):
@@ -103,7 +109,7 @@ def read_outputs(path: str) -> list[ToolOutput]:
     return [ToolOutput(path, host if len(tagged) > 1 else "", own) for host, own in tagged.items()]
 
 
-def _read(path: str) -> list[str]:
+def _read(path: str) -> str:
     if os.path.isdir(path):  # noqa: PTH112 - Path raises on a name that is too long
         raise InputError(f"is a folder; name the files in it, as in {Path(path) / '*'}", source=path)
     pieces, size = [], 0
@@ -112,7 +118,7 @@ def _read(path: str) -> list[str]:
             if (size := size + len(line)) > _MOST_CHARACTERS:
                 raise InputError(f"is over {_MOST_CHARACTERS // MIB} MiB; is it the right file?", source=path)
             pieces.append(line)
-    return _UNSEEN.sub("", "".join(pieces)).replace("\xa0", " ").split("\n")
+    return "".join(pieces)
 
 
 def _without_prefixes(line: str) -> str:

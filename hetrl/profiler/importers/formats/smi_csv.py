@@ -2,33 +2,21 @@
 
 import csv
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 from hetrl.errors import InputError
-from hetrl.profiler.importers.tool_output import QUERY, GpuInfo, ToolOutput, ToolResult, tally
-from hetrl.spec.fields import read_name
-from hetrl.spec.wording import show
+from hetrl.profiler.importers.formats.gpu_list import (
+    BUS_ID,
+    GPU_NAME,
+    MIB_CELL,
+    GpuList,
+    gpu_lists,
+    is_absent,
+    read_mib,
+)
+from hetrl.profiler.importers.tool_output import ToolOutput
 
 _LONGEST_ROW = 2**16
-_IDENTIFIERS = ("index", "pci.bus_id", "uuid", "pci.bus")
-_TIMESTAMP = re.compile(r"\d{4}/\d\d/\d\d (\d\d):(\d\d):(\d\d(?:\.\d+)?)")
-_LOOP_SECONDS = 0.9  # -l waits a second or more
-
-_Row = dict[str, str]
-
-# Older drivers leave the maker out.
-GPU_NAME = re.compile(
-    r"""(?:NVIDIA\ )?(?:GeForce|Tesla|Quadro|GRID|TITAN|RTX|CMP|Graphics)\ [\w\ ().+-]{1,60}
-      | NVIDIA\ [A-Z]{1,2}\d[\w\ ().+-]{0,60}
-      | (?:[AHLV]\d{2,3}[A-Z]?|[LT]4)(?:[\ -](?i:SXM\d?|PCIe|NVL|HBM\de?|\d{2,3}GB))*""",
-    re.VERBOSE,
-)
-BUS_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", re.IGNORECASE)
-
-_ABSENT = re.compile(r"\[[\w /]+\]|N/A")
-_MIB = re.compile(r"([0-9]{1,7})(?:\.0+)?\s*(MiB)?")
 _UNIT = re.compile(r"[\[(].*")
 _SPELLINGS = {
     "gpu.name": "name",
@@ -40,55 +28,11 @@ _SPELLINGS = {
 _LEAST_MIB = 3000  # without its unit, a smaller number may as well be a clock
 
 
-@dataclass(frozen=True)
-class GpuList(ToolResult):
-    tool = "nvidia-smi"
-
-    rows: tuple[_Row, ...]  # by field, in the order of their indexes
-    has_header: bool
-
-    @property
-    def cards(self) -> list[GpuInfo]:
-        return [_card(row) for row in self.rows]
-
-    @property
-    def indexes(self) -> list[str]:
-        return [row.get("index", str(place)) for place, row in enumerate(self.rows)]
-
-    @property
-    def unnumbered_times(self) -> list[float]:
-        """Each row's time of day in seconds, if no column identifies the GPUs."""
-        rows = () if _identifier(self.rows[0]) else self.rows
-        stamps = filter(None, (_TIMESTAMP.fullmatch(cell) for row in rows for cell in row.values()))
-        return [3600 * int(stamp[1]) + 60 * int(stamp[2]) + float(stamp[3]) for stamp in stamps]
-
-    @property
-    def summary(self) -> str:
-        return tally(
-            f"{card.name or 'GPU'} ({f'{card.memory_mib:g} MiB' if card.memory_mib else 'unknown memory'})"
-            for card in self.cards
-        )
-
-    @property
-    def figures(self) -> dict[str, float | None]:
-        figures: dict[str, float | None] = {"gpus": len(self.rows)}
-        for place, row in enumerate(self.rows):
-            capability = re.fullmatch(r"\d{1,2}\.\d", row.get("compute_cap", ""))
-            figures[f"gpu{place}_memory_mib"] = read_mib(row.get("memory.total", ""))
-            figures[f"gpu{place}_free_mib"] = read_mib(row.get("memory.free", ""))
-            figures[f"gpu{place}_compute_cap"] = float(capability[0]) if capability else None
-        return figures
-
-
 def parse(output: ToolOutput) -> Iterator[GpuList]:
     tables = list(_tables(output.lines))
     for header, cells in [table for table in tables if table[0]] or tables:  # a title may look like a row
         columns = header or guess_columns(cells)
-        for rows in _listings([dict(zip(columns, row, strict=True)) for row in cells]):
-            found = GpuList(output.path, output.host or _host(rows[0]), _ordered(rows), bool(header))
-            _refuse_mig(found)
-            _refuse_loop(found)
-            yield found
+        yield from gpu_lists(output, [dict(zip(columns, row, strict=True)) for row in cells], bool(header))
 
 
 def _tables(lines: list[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
@@ -119,6 +63,8 @@ def _cells(line: str) -> list[str]:
 
 
 def _is_row(cells: list[str], header: list[str]) -> bool:
+    if not header and any("=" in cell or "gpu:" in cell for cell in cells):  # a Slurm node's features
+        return False
     row = dict(zip(header, cells, strict=False))
     memory = row.get("memory.total", "")
     return (
@@ -126,72 +72,6 @@ def _is_row(cells: list[str], header: list[str]) -> bool:
         or row.get("name", "").startswith("NVIDIA ")
         or (len(cells) == len(header) and bool(read_mib(memory) or is_absent(memory)))
     )
-
-
-def _listings(rows: list[_Row]) -> Iterator[list[_Row]]:
-    """Split the rows where a GPU repeats: nvidia-smi looped, or several machines' outputs were joined."""
-    key = _identifier(rows[0])
-    hosts = defaultdict(list)
-    for row in rows:
-        hosts[_host(row)].append(row)
-    for own in hosts.values():
-        listing: dict[object, _Row] = {}
-        for place, row in enumerate(own):
-            if (identity := row[key] if key else place) in listing:
-                yield list(listing.values())
-                listing = {}
-            listing[identity] = row
-        yield list(listing.values())
-
-
-def _identifier(row: _Row) -> str | None:
-    return next((field for field in _IDENTIFIERS if not is_absent(row.get(field, "N/A"))), None)
-
-
-def _ordered(rows: list[_Row]) -> tuple[_Row, ...]:
-    if all(re.fullmatch(r"[0-9]{1,5}", row.get("index", "")) for row in rows):
-        return tuple(sorted(rows, key=lambda row: int(row["index"])))
-    if all(BUS_ID.fullmatch(row.get("pci.bus_id", "")) for row in rows):
-        return tuple(sorted(rows, key=lambda row: row["pci.bus_id"].lower()))
-    return tuple(rows)
-
-
-def _host(row: _Row) -> str:
-    return host if re.fullmatch(r"[\w.-]{1,100}", host := row.get("hostname", "")) else ""
-
-
-def _card(row: _Row) -> GpuInfo:
-    name, memory = row.get("name", ""), row.get("memory.total")
-    if memory and not read_mib(memory) and not is_absent(memory):
-        raise InputError(f"{show(memory)} is not an amount of memory; give the output of {QUERY}")
-    return GpuInfo(
-        name=read_name(name) if name and not is_absent(name) else "",
-        memory_mib=read_mib(memory or ""),
-        hidden_memory=memory if memory and is_absent(memory) else "",
-        uuid=uuid if (uuid := row.get("uuid", "")).startswith("GPU-") else "",
-    )
-
-
-def _refuse_mig(found: GpuList) -> None:
-    for index, row, card in zip(found.indexes, found.rows, found.cards, strict=True):
-        if row.get("mig.mode.current", "").lower() == "enabled" or " MIG " in card.name:
-            remedy = f"turn it off with `nvidia-smi -i {index} -mig 0`, and save the output again"
-            raise found.refusal(f"MIG is enabled on GPU {index}, so it is not one usable device; {remedy}")
-
-
-def _refuse_loop(found: GpuList) -> None:
-    if (times := found.unnumbered_times) and max(times) - min(times) >= _LOOP_SECONDS:
-        problem = "Its timestamps show a loop, and no index or UUID tells the GPUs apart"
-        raise found.refusal(f"{problem}; give the output of {QUERY}")
-
-
-def is_absent(cell: str) -> bool:
-    """Whether the driver put a reason, such as [N/A], where a value should be."""
-    return bool(_ABSENT.fullmatch(cell))
-
-
-def read_mib(cell: str) -> int | None:
-    return int(amount[1]) if (amount := _MIB.fullmatch(cell)) else None
 
 
 def read_header(cells: list[str]) -> list[str]:
@@ -228,7 +108,7 @@ def _memory(columns: Sequence[Sequence[str]]) -> int | None:
     sizes = {
         place: (column[0].endswith("MiB"), largest)
         for place, column in enumerate(columns)
-        if all(_MIB.fullmatch(cell) or is_absent(cell) for cell in column)
+        if all(MIB_CELL.fullmatch(cell) or is_absent(cell) for cell in column)
         and (largest := max(read_mib(cell) or 0 for cell in column))
         and (largest >= _LEAST_MIB or column[0].endswith("MiB"))
     }
