@@ -8,7 +8,7 @@ TRAINING := .venv/.training-installed
 DEVELOPMENT := .venv/.development-installed
 VERL := .venv-verl/.installed
 
-.PHONY: plan train test test-vllm test-verl lint openapi
+.PHONY: plan train test test-vllm test-verl test-slurm lint openapi
 
 plan: $(RUNTIME)
 	@$(BIN)/hetrl plan --example
@@ -28,6 +28,10 @@ test-vllm: $(DEVELOPMENT) $(VERL)
 # The long runs of verl's training: PPO, async, resuming, and an export by itself.
 test-verl: $(DEVELOPMENT) $(VERL)
 	$(BIN)/pytest -q -m long tests/verl
+
+# Exported batch scripts under a private Slurm. It needs root, munge, slurmctld, slurmd and slurm-client.
+test-slurm: $(DEVELOPMENT)
+	$(BIN)/pytest -q -m long tests/schedulers
 
 lint: $(DEVELOPMENT)
 	$(BIN)/ruff check .

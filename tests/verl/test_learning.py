@@ -8,6 +8,7 @@ from hetrl.backends.verl.export import export
 from hetrl.backends.verl.learning import learning_overrides
 from hetrl.backends.verl.text.settings import Settings
 from hetrl.errors import InputError
+from hetrl.inputs.paths import search_folders
 from hetrl.spec.load import load_workload
 from hetrl.spec.training import Training
 from tests.cases import TINY, cluster, workload
@@ -69,7 +70,7 @@ def test_relative_paths_start_from_the_plans_folder_or_else_the_working_one(tmp_
     monkeypatch.chdir(tmp_path)
     training = {"data": "data.jsonl", "reward_function": "rewards.py"}
     plan = planned(actor=TINY | {"_name_or_path": "tiny"}, training=training)
-    found = Settings.of(export(plan, "plans/plan.json").overrides).final_values
+    found = Settings.of(export(plan, search_folders("plans/plan.json")).overrides).final_values
     assert found[keys.TRAIN_FILES] == found["data.val_files"] == f"{tmp_path}/plans/data.jsonl"
     assert found[FUNCTION] == f"{tmp_path}/rewards.py:reward"
     assert found[f"{keys.MODEL}.path"] == f"{tmp_path}/plans/tiny"
@@ -84,7 +85,7 @@ def test_a_module_is_given_with_its_folder_unless_it_is_installed(tmp_path):
 
 def test_an_export_is_the_same_each_time_and_saves_in_a_folder_of_its_own(tmp_path):
     planned().save(path := tmp_path / "plan.json")
-    first, again = (export(hetrl.evaluate(path), str(path)) for _ in range(2))
+    first, again = (export(hetrl.evaluate(path), search_folders(str(path))) for _ in range(2))
     assert first.script == again.script
     ours = Settings.of(first.overrides).final_values
     other = Settings.of(export(planned(training={"seed": 1})).overrides).final_values

@@ -1,6 +1,8 @@
 """A plan as the command that runs it on verl, pinned to its nodes."""
 
 import shlex
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from hetrl.backends.verl.expressing import express
@@ -14,7 +16,6 @@ from hetrl.backends.verl.text.placeholders import as_typed
 from hetrl.cost.estimate import estimate
 from hetrl.cost.plan_tasks import evaluate_tasks
 from hetrl.errors import InputError
-from hetrl.inputs.paths import search_folders
 from hetrl.spec.engines import FEATURES
 from hetrl.spec.plan import CHECK, Plan, SavedLaunch
 from hetrl.verl import VERSION
@@ -63,8 +64,8 @@ class Export(NamedTuple):
         return f"# For verl {VERSION}, with HetRL installed beside it on every node.\n{command}"
 
 
-def export(plan: Plan, path: str | None = None) -> Export:
-    """Raises `InputError` if verl cannot run the plan as it is. `path` is the plan's file."""
+def export(plan: Plan, folders: Sequence[Path] = ()) -> Export:
+    """Raises `InputError` if verl cannot run the plan as it is. Relative paths start in `folders`."""
     if plan.launch:
         exported = launch_export(plan, arguments := edited_arguments(plan))
         return exported._replace(warnings=[*exported.warnings, *loose_ends(plan.launch, arguments)])
@@ -84,7 +85,7 @@ def export(plan: Plan, path: str | None = None) -> Export:
             f"The plan is for the {plan.workload.engine} engine; "
             f"with `engine: {launch.workload.engine}` its times differ."
         )
-    overrides = [*to_overrides(launch, search_folders(path)), *pinning_overrides(placement)]
+    overrides = [*to_overrides(launch, folders), *pinning_overrides(placement)]
     overrides += own_folder_overrides(overrides)
     return Export(overrides, pinning_variables(placement), placement, warnings)
 

@@ -12,6 +12,7 @@ from hetrl.backends.verl.text.placeholders import as_typed, is_known, reason_of
 from hetrl.backends.verl.text.renamed_keys import current_key
 from hetrl.backends.verl.text.settings import Settings, key_of
 from hetrl.errors import InputError
+from hetrl.inputs.paths import search_folders
 from hetrl.launcher.verl.extra_overrides import change_warnings
 from hetrl.spec.plan import Plan
 from hetrl.spec.wording import line_numbers
@@ -29,7 +30,7 @@ def launch_command(plan: Plan, plan_path: str, extra: Sequence[str]) -> Export:
     Raises `InputError` for a value that only running the script would give.
     """
     if not plan.launch:
-        exported = export(plan, plan_path)
+        exported = export(plan, search_folders(plan_path))
         for word in filter(lambda word: "\\${" in word, exported.overrides):
             raise InputError(
                 "has ${ in it, which verl fills in even where it is escaped; rename it", key_of(word)
