@@ -9,12 +9,12 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.topology import can_run
 from hetrl.errors import InputError
 from hetrl.solver.goal import Goal, Objective
-from hetrl.solver.problem import SOLVERS, Options, SolverName
+from hetrl.solver.problem import FREE_SOLVERS, SOLVERS, Options, SolverName
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.fields import read_choice, read_flag, read_number, read_text, read_whole
 from hetrl.spec.load import Source, load_cluster, load_plan, load_training, load_workload, source_name
-from hetrl.spec.plan import Plan
+from hetrl.spec.plan import ANY_ENGINE, Plan
 from hetrl.spec.wording import show, within
 from hetrl.spec.workload import Workload
 
@@ -22,6 +22,7 @@ from hetrl.spec.workload import Workload
 class Job(NamedTuple):
     evaluator: Evaluator
     notes: tuple[str, ...]  # on what was chosen for the user
+    engine: str  # as it was asked for
 
 
 def read_limits(time_limit_seconds: float | None, evaluations: int | None, seed: int, gap: float) -> Options:
@@ -87,7 +88,7 @@ def check_prices(evaluator: Evaluator, cluster: Source | Cluster) -> None:
 
 
 def _check_searches(solver: SolverName) -> None:
-    if solver not in ("hybrid", "ilp"):
+    if solver not in FREE_SOLVERS:
         raise InputError(
             f"is only for the hybrid and ilp solvers, not for {solver}; leave one or the other out"
         )
@@ -111,7 +112,8 @@ def read_job(
         chosen, note = (override, "") if override else other_engine(job) or (job.engine, "")
         evaluator = checked_evaluator(nodes, job.model_copy(update={"engine": chosen}))
         check_constraints(evaluator, gone=names_in(earlier.workload) if earlier else ())
-    return Job(evaluator, (note,) if note else ())
+    asked = override or (job.engine if "engine" in job.model_fields_set else ANY_ENGINE)
+    return Job(evaluator, (note,) if note else (), asked)
 
 
 def checked_evaluator(cluster: Cluster, workload: Workload) -> Evaluator:

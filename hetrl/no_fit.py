@@ -53,9 +53,8 @@ def no_plan(evaluator: Evaluator, result: SearchResult, options: Options, budget
         verdict = "No plan that fits was found in time, but it is not proven that there is none"
     else:
         verdict = f"No {'' if options.solver == 'hybrid' else f'{options.solver} '}plan that fits was found"
-    error = NoFitError(
-        f"{verdict}.{_rules(evaluator)} {_advice(evaluator, result.best.step, options, budget)}"
-    )
+    advice = f" {_advice(evaluator, result.best.step, options, budget)}" if options.advises else ""
+    error = NoFitError(f"{verdict}.{_rules(evaluator)}{advice}")
     error.proven = is_certain or bool(proof)
     return error
 

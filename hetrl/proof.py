@@ -70,22 +70,33 @@ class Proof:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def bound_of(search: Search) -> Bound | None:
+    value, holds_for = (
+        getattr(search, _BOUND_FIELDS.get(search.objective, "lower_bound_seconds")),
+        search.bound_holds_for or "",
+    )
+    return None if value is None else Bound(value, float("marginal" in holds_for), holds_for)
+
+
 def renewed(
     search: Search, evaluator: Evaluator, tasks: Mapping[Task, TaskPlan], step: EvaluatedPlan
 ) -> Search:
     """For a plan whose specs or tasks may have been edited since. Its bound stays only if it still holds."""
     goal = Goal("cost" if search.objective == "cost" else "time", search.max_step_seconds)
     field = _BOUND_FIELDS[goal.objective]
-    if (value := getattr(search, field)) is None:
+    if not (bound := bound_of(search)):
         return search
     unpriced = goal.objective == "cost" and price_per_second(evaluator.topology.machines) is None
     uneven = any(replica.tokens for task in tasks.values() for replica in task.replicas)
     if unpriced or uneven:
         unproven = dict.fromkeys((field, "floor_seconds", "gap", "bound_holds_for", "job_digest"))
         return search.model_copy(update=unproven | {"status": "feasible"})
-    holds_for = search.bound_holds_for or ""
-    proof = Proof(evaluator, goal, Bound(value, float("marginal" in holds_for), holds_for))
+    proof = Proof(evaluator, goal, bound)
     too_slow = goal.objective == "cost" and step.seconds > goal.limit
-    if too_slow or proof.job_digest() != search.job_digest or value > goal.value(step) * (1 + TOLERANCE):
+    if (
+        too_slow
+        or proof.job_digest() != search.job_digest
+        or bound.value > goal.value(step) * (1 + TOLERANCE)
+    ):
         proof = Proof(evaluator, goal)
     return search.model_copy(update=proof.record(step, search.wanted_gap or 0.0))

@@ -22,7 +22,7 @@ sys.path.append(str(STARTUP))  # a private Ray's workers get this path
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(STARTUP)]))
 
 # These go first, so that the quick ones are left to even out the workers at the end.
-SLOW = ("on_ray/", "api/", "verl/test_real_", "solver/", "launcher/")
+SLOW = ("on_ray/", "api/", "page/", "verl/test_real_", "solver/", "launcher/")
 
 
 def pytest_configure(config):
@@ -40,4 +40,4 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def no_comparison(monkeypatch):
     """The search that a result is compared with takes most of the time."""
-    monkeypatch.setattr("hetrl.planner.alternative", lambda *_: {})
+    monkeypatch.setattr("hetrl.searches.alternative", lambda *_: {})

@@ -8,6 +8,8 @@ from hetrl.cli.shared_options import (
     Evaluations,
     Example,
     Gap,
+    MaxStepSeconds,
+    Objective,
     Seed,
     TimeLimit,
     WorkloadFile,
@@ -21,6 +23,8 @@ def compare(
     cluster: ClusterFile = None,
     workload: WorkloadFile = None,
     example: Example = False,
+    objective: Objective = "time",
+    max_step_seconds: MaxStepSeconds = None,
     time_limit: TimeLimit = None,
     evaluations: Evaluations = None,
     seed: Seed = "0",
@@ -40,8 +44,10 @@ def compare(
     from hetrl.cli.progress import live_progress
     from hetrl.report.solvers import solvers_view
 
+    options = limits(time_limit, evaluations, seed, gap)
+    options.update(objective=objective, max_step_seconds=max_step_seconds)
     with named_as_typed(SEARCH_FLAGS, files), live_progress() as progress:
-        comparison = comparer.compare(*specs, progress=progress, **limits(time_limit, evaluations, seed, gap))
+        comparison = comparer.compare(*specs, progress=progress, **options)
     if as_json:
         console.print_json(comparison.to_dict())
     else:

@@ -16,11 +16,13 @@ from hetrl.cli.shared_options import (
     Example,
     Gap,
     ImageTokens,
+    MaxStepSeconds,
     MaxToolSeconds,
     MeanPrompt,
     MeanResponse,
     MeanTurns,
     ModelShape,
+    Objective,
     Output,
     Oversampling,
     RewardModelShape,
@@ -68,13 +70,8 @@ def plan(
         str | None,
         typer.Option(metavar="NAME", help=f"One of {', '.join(get_args(Engine))}. Default: the workload's."),
     ] = None,
-    objective: Annotated[
-        str,
-        typer.Option(metavar="NAME", help="time; or cost, the price per step of the nodes that are used."),
-    ] = "time",
-    max_step_seconds: Annotated[
-        str | None, typer.Option(metavar="SECONDS", help="Accept no plan with a longer step.")
-    ] = None,
+    objective: Objective = "time",
+    max_step_seconds: MaxStepSeconds = None,
     earlier: Annotated[
         str | None,
         typer.Option("--from", metavar="PLAN", help="Start from this plan, and show what moves."),

@@ -28,6 +28,12 @@ Gap = Annotated[
     str,
     typer.Option(metavar="SHARE", help="A plan proven within this of the best is optimal, and ilp stops."),
 ]
+Objective = Annotated[
+    str, typer.Option(metavar="NAME", help="time; or cost, the price per step of the nodes that are used.")
+]
+MaxStepSeconds = Annotated[
+    str | None, typer.Option(metavar="SECONDS", help="Accept no plan with a longer step.")
+]
 LAUNCH_HELP = "A list of verl's overrides, or a shell script. It is not run."
 
 

@@ -62,7 +62,7 @@ def _cross_regions(
         round_trip = 0.0
         for hop in zip(ring, ring[1:] + ring[:1], strict=True):
             route = topology.routes[hop[0]][hop[1]]
-            for link, rate in route.shared:
+            for link, rate in route.links:
                 loads[link] += sent / rate
             senders = max(1, min(nodes[hop[0]], nodes[hop[1]]))
             own_links[hop] = own_links.get(hop, 0.0) + sent / senders / route.node_rate

@@ -1,4 +1,4 @@
-"""What a step costs: each node that it uses is paid for whole, for the whole step."""
+"""What a step costs: each node that it uses, whole and for the whole step, and its traffic by the GB."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from functools import reduce
 from operator import or_
 
 from hetrl.cost.evaluator import EvaluatedPlan
+from hetrl.cost.traffic import region_link_seconds
 from hetrl.spec.cluster import Machine
 
 
@@ -24,4 +25,6 @@ def used_nodes(step: EvaluatedPlan) -> list[Machine]:
 
 def price_per_step(step: EvaluatedPlan) -> float | None:
     rate = price_per_second(used_nodes(step))
-    return None if rate is None else rate * step.seconds
+    prices = step.layouts["rollout"].topology.link_prices
+    traffic = float(region_link_seconds(step) @ prices) if prices.any() else 0.0
+    return None if rate is None else rate * step.seconds + traffic

@@ -13,17 +13,23 @@ from hetrl.spec.regions import NETWORK_EFFICIENCY
 class Route(NamedTuple):
     """The way from one region to another. Rates are bytes a second."""
 
-    shared: tuple[tuple[int, float], ...]  # index and rate of each directed link that all nodes divide
+    links: tuple[tuple[int, float], ...]  # the index and the `shared_rate` of each directed link
     node_rate: float  # the slowest link that each node has to itself
     rate: float  # what one flow alone gets
     latency: float
 
 
+_UNLIMITED = 1e30
 LOCAL = Route((), math.inf, math.inf, constants.REGION_LATENCY_SECONDS)
 
 
 def payload_rate(gbps: float) -> float:
     return gbps * 1e9 / 8 * NETWORK_EFFICIENCY
+
+
+def shared_rate(link: Link) -> float:
+    """What all nodes divide. A link that each has to itself limits no sum, and its load only counts bytes."""
+    return _UNLIMITED if link.per_node else payload_rate(link.nominal_gbps)
 
 
 def find_routes(regions: Sequence[str], links: Sequence[Link]) -> list[list[Route]]:
@@ -49,15 +55,14 @@ def _latency(link: Link) -> float:
 
 
 def _join(hops: Iterable[tuple[int, Link]]) -> Route:
-    shared, node_rate, rate, latency = [], math.inf, math.inf, 0.0
+    links, node_rate, rate, latency = [], math.inf, math.inf, 0.0
     for index, link in hops:
         link_rate = payload_rate(link.nominal_gbps)
         if link.per_node:
             node_rate = min(node_rate, link_rate)
-        else:
-            shared.append((index, link_rate))
+        links.append((index, shared_rate(link)))
         rate, latency = min(rate, link_rate), latency + _latency(link)
-    return Route(tuple(shared), node_rate, rate, latency)
+    return Route(tuple(links), node_rate, rate, latency)
 
 
 def _detours(pairs: Sequence[tuple[str, str]], links: Sequence[Link]) -> dict[tuple[str, str], list[str]]:

@@ -13,7 +13,7 @@ from hetrl.cost import constants
 from hetrl.cost.constants import GIB
 from hetrl.cost.device import Device, sustained
 from hetrl.cost.fitted import FITTED, Constants
-from hetrl.cost.routes import find_routes, payload_rate
+from hetrl.cost.routes import find_routes, payload_rate, shared_rate
 from hetrl.spec.cluster import Cluster, Machine
 
 Floats = NDArray[np.float64]
@@ -51,6 +51,11 @@ class Topology:
         self.route_latency = np.array([[route.latency for route in row] for row in self.routes])
         self.worst_route = lru_cache(maxsize=4096)(self._worst_route)
         self.link_count = 2 * len(self.machines) + 2 * len(cluster.links)
+        # For each second of load on each direction of each link between regions.
+        self.link_gigabytes = np.repeat([shared_rate(link) / 1e9 for link in cluster.links], 2)
+        self.link_prices = self.link_gigabytes * np.repeat(
+            [own.price_per_gb or 0.0 for own in cluster.links], 2
+        )
 
         self.region_of = np.array([self.regions.index(m.region) for m in self.machines], dtype=np.intp)
         self.region_nodes = np.eye(len(self.regions))[:, self.region_of]
@@ -137,12 +142,15 @@ class Topology:
         for pair in np.flatnonzero(totals).tolist():
             route = self.routes[pair // regions][pair % regions]
             node_rates[pair] = route.node_rate
-            for link, rate in route.shared:
+            for link, rate in route.links:
                 loads[2 * nodes + link] += totals[pair] / rate
         for offset, ends in ((0, senders), (nodes, receivers)):
             seconds = sizes / np.minimum(self.nic_rate[ends], node_rates[pairs])
             loads[offset : offset + nodes] = np.bincount(ends, seconds, nodes)
         return loads
+
+    def traffic_price(self, loads: Floats | None) -> float:
+        return 0.0 if loads is None else float(loads[2 * len(self.machines) :] @ self.link_prices)
 
     def crosses_regions(self, gpus: Ints) -> bool:
         """Whether any row of them does."""

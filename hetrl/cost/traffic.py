@@ -36,7 +36,7 @@ def link_loads(step: EvaluatedPlan) -> dict[str, Floats]:
     loads["batches"] = total([_batch_loads(layouts[task], _readers(step, task)) for task in deliveries(step)])
     loads["weights"] = total(
         [
-            transport.payload_share(layouts[trainer].cost) * _weight_loads(layouts[trainer], users)
+            transport.payload_share(layouts[trainer].cost) * weight_loads(layouts[trainer], users)
             for trainer, move in step.weight_syncs.items()
             for transport, users in _syncs(step, trainer)
             if move.seconds and users
@@ -79,7 +79,7 @@ def _batch_loads(source: Layout, readers: Sequence[Layout]) -> Floats:
     return _loads(topology, made * (reads.sum() > reads), (made.sum() - made) * reads, crossings)
 
 
-def _weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
+def weight_loads(trainer: Layout, users: Sequence[Layout]) -> Floats:
     """Once into each region and node that lacks a layer. Its holders send it in proportion to their NICs."""
     topology, sizes, key = trainer.topology, layer_bytes(trainer.cost), trainer.gpu_bytes.slice_key
     missing = np.sum([user.gpu_bytes.weights * (user.gpu_bytes.slice_key != key) for user in users], axis=0)
@@ -120,7 +120,7 @@ def _loads(
     """
     shared, inwards = np.zeros(2 * len(topology.cluster.links)), np.zeros(len(topology.regions))
     for hops, size in crossings:
-        for link, rate in {link for a, b in hops for link in topology.routes[a][b].shared}:
+        for link, rate in {link for a, b in hops for link in topology.routes[a][b].links}:
             shared[link] += size / rate
         for a, b in hops:
             inwards[b] += size / topology.routes[a][b].node_rate

@@ -1,6 +1,7 @@
 """What a plan changes in the user's launch of verl, and what that gains."""
 
 import json
+from typing import NamedTuple
 
 from rich.console import Group
 from rich.table import Column
@@ -15,24 +16,37 @@ _SECTION = "actor_rollout_ref."  # which nearly every key starts with
 _MOST_NODES = 4
 
 
+class LaunchChanges(NamedTuple):
+    verdict: Text
+    rows: list[tuple[str, str, str]]  # a key, and its values before and after
+    pinning: str = ""
+
+
 def changes_view(plan: Plan) -> Group:
+    verdict, rows, pinning = launch_changes(plan)
+    table = grid(Column(overflow="fold"), Column(), Column())
+    table.add_row(*headings("Changed", "From", "To"))
+    for cells in rows:
+        table.add_row(*map(paragraph, cells))
+    return Group(verdict, *[table] * bool(rows), *[paragraph(pinning)] * bool(pinning))
+
+
+def launch_changes(plan: Plan) -> LaunchChanges:
     """Of a plan that carries a launch."""
     assert plan.launch
     if not plan.launch.changes:
         searched = plan.search and plan.search.solver != CHECK
-        return Group(
-            paragraph(f"{'No better layout was found, so the' if searched else 'The'} launch is unchanged.")
-        )
-    table = grid(Column(overflow="fold"), Column(), Column())
-    table.add_row(*headings("Changed", "From", "To"))
-    for change in plan.launch.changes:
-        if not change.key.startswith(VARIABLES_KEY):
-            cells = change.key.removeprefix(_SECTION), _value(change.before), _value(change.after)
-            table.add_row(*map(paragraph, cells))
+        start = "No better layout was found, so the" if searched else "The"
+        return LaunchChanges(paragraph(f"{start} launch is unchanged."), [])
+    rows = [
+        (change.key.removeprefix(_SECTION), _value(change.before), _value(change.after))
+        for change in plan.launch.changes
+        if not change.key.startswith(VARIABLES_KEY)
+    ]
     nodes = list(gpus_by_node(plan.launch.placement))
     more = f" and {len(nodes) - _MOST_NODES:,} more" if len(nodes) > _MOST_NODES else ""
-    pinned = paragraph(f"It is pinned to {', '.join(nodes[:_MOST_NODES])}{more}.")
-    return Group(_gain(plan, plan.launch.step_seconds), *[table] * (table.row_count > 1), pinned)
+    pinning = f"It is pinned to {', '.join(nodes[:_MOST_NODES])}{more}."
+    return LaunchChanges(_gain(plan, plan.launch.step_seconds), rows, pinning)
 
 
 def _gain(plan: Plan, before: float | None) -> Text:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from rich.console import Group
 from rich.text import Text
 
+from hetrl.report.rivals import rivals
 from hetrl.report.text import TIMES, clipped, figure, line, seconds
 from hetrl.spec.engines import DEFAULT_ENGINE
 from hetrl.spec.plan import CHECK, Estimate, Plan, Search
@@ -26,7 +27,8 @@ _STOPS = {
 def summary(plan: Plan, estimate: Estimate) -> Group:
     rows = [
         job_line(plan, used=len(estimate.peak_memory_gib)),
-        _step(estimate, plan.search),
+        _step(estimate),
+        *(rival.line for rival in rivals(plan)),
         _rates(estimate),
     ]
     if plan.search:
@@ -39,6 +41,7 @@ def summary(plan: Plan, estimate: Estimate) -> Group:
 
 def progress_line(progress: "Progress", elapsed: float) -> Text:
     best = "no plan yet" if progress.step_seconds is None else f"best step {seconds(progress.step_seconds)}"
+    best = best if progress.price_per_step is None else f"lowest price {figure(progress.price_per_step)}"
     text = line(f"Searching: {best}  ")
     text.append(f"{counted(progress.evaluations, 'evaluation')} in {elapsed:.0f} s ({progress.phase})", "dim")
     return text
@@ -46,7 +49,7 @@ def progress_line(progress: "Progress", elapsed: float) -> Text:
 
 def job_line(plan: Plan, used: int, clip: Callable[[str, int], str] = clipped) -> Text:
     workload, cluster = plan.workload, plan.cluster
-    model = clip(workload.models["rollout"].name.rpartition("/")[2], 24)
+    model = clip(workload.models["rollout"].title.rpartition("/")[2], 24)
     total = sum(len(machine.gpus) for machine in cluster.machines)
     gpus = counted(total, "GPU") if used == total else f"{used:,} of {total:,} GPUs"
     place = f"{clip(cluster.name, 20)}, " if cluster.name else ""
@@ -54,25 +57,13 @@ def job_line(plan: Plan, used: int, clip: Callable[[str, int], str] = clipped) -
     return line(f"{model} · {workload.algorithm.upper()}, {workload.mode}{engine} · {place}{gpus}", "bold")
 
 
-def _step(estimate: Estimate, search: Search | None) -> Text:
+def _step(estimate: Estimate) -> Text:
     text = line("Predicted step ").append(seconds(estimate.step_seconds), "bold cyan")
     if estimate.likely_error:
         text.append(f" ±{estimate.likely_error:.0%}")
     if estimate.fits in _FIT_NOTES:
         text.append(" · ").append(*_FIT_NOTES[estimate.fits])
-    if search and search.solver != "uniform" and "uniform" in search.baselines:
-        text.append(" · ").append(_gain(estimate.step_seconds, search.baselines["uniform"]))
     return text
-
-
-def _gain(step: float, uniform: float | None) -> Text:
-    if uniform is None:
-        return Text("uniform placement has no plan that fits")
-    gain = round(uniform / step, 2)
-    if gain == 1:
-        return Text("the same as uniform placement")
-    ratio = (f"{gain:,.2f}{TIMES}", "bold green" if gain > 1 else "bold yellow")
-    return Text.assemble(ratio, f" as fast as uniform placement ({seconds(uniform)})")
 
 
 def alternative_line(step: float, engine: str, best: float | None) -> Text:

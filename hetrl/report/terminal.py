@@ -7,14 +7,15 @@ from rich.text import Text
 
 from hetrl.report.devices import devices_of
 from hetrl.report.headroom import headroom
+from hetrl.report.limits import idle_lines, limits_line, link_lines
 from hetrl.report.placement import placement
 from hetrl.report.summary import summary
 from hetrl.report.text import GAP, LABEL_WIDTH, line, paragraph
 from hetrl.report.timeline import timeline
 from hetrl.spec.plan import Plan
 
-SCREEN_ROWS = 40
-_BOTTLENECK_ROWS = 3
+SCREEN_ROWS = 48
+_BOTTLENECK_ROWS, _LINK_ROWS, _IDLE_ROWS = 3, 3, 4
 
 
 class PlanView:
@@ -35,6 +36,14 @@ class PlanView:
             *(timeline(estimate), ""),
             *(self._memory or headroom(estimate, devices), ""),
             *_titled("Bottleneck", _wrapped(console, estimate.bottleneck, width)[:_BOTTLENECK_ROWS]),
+            *_titled(
+                "Limited by", _wrapped(console, words, width) if (words := limits_line(estimate)) else []
+            ),
+            *_titled("Links", _first_that_fit([[line(own)] for own in link_lines(estimate)], _LINK_ROWS)),
+            *_titled(
+                "Idle",
+                _first_that_fit([_wrapped(console, own, width) for own in idle_lines(estimate)], _IDLE_ROWS),
+            ),
         )
         yield figures
         room = SCREEN_ROWS - len(console.render_lines(figures, options))

@@ -6,7 +6,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-ASCII_GLYPHS = str.maketrans(f"{TIMES}·…■─•", "x-~#.*")  # one for one, so that columns stay in line
+ASCII_GLYPHS = str.maketrans(
+    f"{TIMES}·…■─•\N{EN DASH}", "x-~#.*-"
+)  # one for one, so that columns stay in line
 LABEL_WIDTH = len("actor_logprob")
 GAP = 2
 _JOINERS = "\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"  # Persian and emoji are spelled with them

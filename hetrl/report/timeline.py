@@ -7,14 +7,21 @@ from hetrl.report.text import LABEL_WIDTH, grid, headings, line, seconds
 from hetrl.spec.plan import IN_TRANSIT, OTHER, Estimate, TaskEstimate
 from hetrl.spec.workload import TRAINING_TASKS
 
+_NOTABLE = 0.02  # of the step
+
 
 def timeline(estimate: Estimate) -> Table:
-    table = grid(Column(width=LABEL_WIDTH), Column(ratio=1), Column(justify="right"))
+    least = _NOTABLE * estimate.step_seconds
+    waits = {task for task, own in estimate.tasks.items() if (own.network_seconds or 0) > least}
+    table = grid(
+        Column(width=LABEL_WIDTH), Column(ratio=1), *(Column(justify="right") for _ in range(1 + bool(waits)))
+    )
     table.add_row(*headings("Timeline", "One step", seconds(estimate.step_seconds)))
 
     def add(name: str, span: TaskEstimate, style: str) -> None:
         start, length = span.start_seconds / estimate.step_seconds, span.seconds / estimate.step_seconds
-        table.add_row(line(name), Bar(start, start + length, style), line(seconds(span.seconds)))
+        waiting = [line(f"{seconds(span.network_seconds or 0)} on links", "yellow")] if name in waits else []
+        table.add_row(line(name), Bar(start, start + length, style), line(seconds(span.seconds)), *waiting)
 
     for task, span in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
         add(task, span, "cyan" if task == "rollout" else "magenta" if task in TRAINING_TASKS else "blue")

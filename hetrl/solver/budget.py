@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from hetrl.cost.evaluator import EvaluatedPlan, Score
+from hetrl.solver.goal import Goal
 
 _GRACE_SECONDS = 0.3
 
@@ -17,6 +18,7 @@ class Progress(NamedTuple):
     phase: str
     evaluations: int
     step_seconds: float | None
+    price_per_step: float | None = None  # the lowest so far, once the search is for that
 
 
 Report = Callable[[Progress], None] | None
@@ -32,6 +34,7 @@ class Budget:
     def __init__(self, seconds: float | None = None, report: Report = None) -> None:
         self.evaluations = 0
         self._best: Score | None = None
+        self._price: float | None = None
         self.cut_short: str | None = None  # by the time limit, or by an interrupt
         self._began = time.monotonic()
         self._deadline = math.inf if seconds is None else self._began + seconds
@@ -98,10 +101,12 @@ class Budget:
 
     def report(self) -> None:
         if self._report:
-            self._report(Progress(self._phase, self.evaluations, self.step_seconds))
+            self._report(Progress(self._phase, self.evaluations, self.step_seconds, self._price))
 
-    def found(self, step: EvaluatedPlan) -> None:
+    def found(self, step: EvaluatedPlan, goal: Goal) -> None:
         self._best = min(step.score, self._best or step.score)
+        if goal.objective == "cost" and goal.allows(step):
+            self._price = min(goal.value(step), math.inf if self._price is None else self._price)
 
     @property
     def step_seconds(self) -> float | None:

@@ -65,4 +65,4 @@ class Incumbent:
         exact = found.space.evaluate(found.candidate, self.goal, exact=True)
         if exact and (not self.best or exact.loss <= self.best.loss):
             self.best = exact
-            found.space.budget.found(exact.step)
+            found.space.budget.found(exact.step, self.goal)

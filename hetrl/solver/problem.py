@@ -12,6 +12,8 @@ from hetrl.spec.plan import Plan
 
 SolverName = Literal["hybrid", "ilp", "grouped", "uniform", "split"]
 SOLVERS: tuple[SolverName, ...] = get_args(SolverName)
+FREE_SOLVERS: tuple[SolverName, ...] = ("hybrid", "ilp")
+"""The others are baselines, each of which keeps to a restriction."""
 
 ILP_SECONDS = 60.0
 """The time limit of `ilp`, where none is given."""
@@ -31,6 +33,8 @@ class Options(NamedTuple):
     earlier: Plan | None = None  # with every choice made
     effort: float = 1.0  # as a share of the default. With none, only simple plans are tried.
     baselines: bool = True  # and all else that only a plan's own record needs
+    bounds: bool = True  # on a large cluster `hybrid` proves one, which takes time
+    advises: bool = True  # where nothing fits, it searches for changes that would
 
     @property
     def time_limit(self) -> float | None:

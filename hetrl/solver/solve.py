@@ -69,7 +69,9 @@ class HybridSolver:
     def solve(self, problem: Problem, budget: Budget) -> SearchResult:
         if problem.options.goal.objective == "cost":
             return self._cheapest(problem, budget)
-        return self._quickest(problem, budget, with_bound=problem.options.solver == "hybrid")
+        return self._quickest(
+            problem, budget, with_bound=problem.options.solver == "hybrid" and problem.options.bounds
+        )
 
     def _quickest(self, problem: Problem, budget: Budget, with_bound: bool = False) -> SearchResult:
         options, result = problem.options, search(problem, budget, Restriction())

@@ -10,6 +10,7 @@ import numpy as np
 
 from hetrl.cost.constants import SAFE_MEMORY_SHARE
 from hetrl.cost.schedule import makespan
+from hetrl.cost.traffic import weight_loads
 from hetrl.cost.weight_sync import SyncSeconds
 from hetrl.solver.cells import union
 from hetrl.solver.goal import Goal
@@ -30,7 +31,7 @@ class Surrogate:
         # Its own record, so that a search does not depend on what others have built in the same space.
         self.columns: dict[Placement, Column | None] = {}
         self._sync_seconds, self._overflow = cache(self._weight_sync_seconds), cache(self._host_overflow)
-        self._regions = cache(self._count_regions)
+        self._regions, self._traffic_price = cache(self._count_regions), cache(self._find_traffic_price)
         self._slowdowns: dict[tuple[Task, Hashable, int], list[float]] = defaultdict(list)
 
     def loss(
@@ -76,6 +77,8 @@ class Surrogate:
             step = min([max(step + exposed, overlapped) for exposed, overlapped in syncs])
             if (loss := goal.loss(violation, step, rate * (step + penalty))) > cutoff:
                 return math.inf
+        if goal.objective == "cost" and evaluator.topology.link_prices.any():
+            loss = goal.loss(violation, step, rate * (step + penalty) + self._traffic_price(*columns.items()))
         if overflow := self._overflow(*dict.fromkeys(columns.values())):
             self.host_memory_is_short = True
             loss += _OVERFLOW_LOSS + _OVERFLOW_LOSS_PER_HOST * overflow
@@ -101,6 +104,18 @@ class Surrogate:
         tasks = zip((trainer, *self._evaluator.weight_users[trainer]), columns, strict=True)
         layouts = {task: self._space.layouts(column.placement)[task] for task, column in tasks}
         return self._evaluator.syncs(trainer, layouts)
+
+    def _find_traffic_price(self, *columns: tuple[Task, Column]) -> float:
+        """With new weights sent in the cheapest way."""
+        evaluator, price = self._evaluator, self._evaluator.topology.traffic_price
+        layouts = {task: self._space.layouts(column.placement)[task] for task, column in columns}
+        found = sum(price(layout.link_loads) for layout in layouts.values())
+        for trainer, users in evaluator.weight_users.items():
+            share = min(
+                own.payload_share(layouts[trainer].cost) for own in evaluator.transports_to(users[0]).values()
+            )
+            found += share * price(weight_loads(layouts[trainer], [layouts[user] for user in users]))
+        return found
 
     def _host_overflow(self, *columns: Column) -> float:
         if np.add.reduce([column.host_utilization for column in columns]).max() <= SAFE_MEMORY_SHARE:

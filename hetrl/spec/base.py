@@ -61,9 +61,10 @@ def _check_known(table: dict[str, Any], spec: type[Spec]) -> None:
     for key in table:
         if key not in known:
             meant = nearest(key, [each for each in known if each not in table], cutoff=0.6)
-            problem = f"unknown key; the nearest known one is {show(meant or nearest(key, known))}"
-            if not nearest(key, known, cutoff=0.6):
-                problem += f" (the keys here: {', '.join(known)})"
+            if meant := meant or nearest(key, known, cutoff=0.6):
+                problem = f"unknown key; the nearest known one is {show(meant)}"
+            else:
+                problem = f"unknown key; the keys here: {', '.join(known)}"
             raise InputError(problem, field_path(key))
 
 

@@ -21,10 +21,11 @@ class Result(Spec):
     gap: _Figure | None = None
     seconds: _Figure  # that it searched for
     note: Text = ""
+    plan_id: Text | None = None  # in the service
 
 
 class Difference(Spec):
-    """Between `hybrid`'s plan and `ilp`'s. Savings are shares of `hybrid`'s predicted step."""
+    """Between `hybrid`'s plan and `ilp`'s. Savings are shares of `hybrid`'s predicted step, or price."""
 
     optimal: Flag  # whether `ilp`'s plan is proven to be
     saving: Annotated[float, number(-1e300, 1)]
@@ -36,6 +37,8 @@ class Difference(Spec):
 class Comparison(Spec):
     results: Items[Result]
     difference: Difference | None = None
+    objective: Text = "time"
+    max_step_seconds: _Figure | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -14,6 +14,7 @@ from hetrl.spec.wording import show, within
 from hetrl.spec.yaml_reader import read_yaml
 
 _FENCE = re.compile(r"(\s*)```\w*")
+_TIGHT_KEY = re.compile(r"[\s-]*([A-Za-z_]\w*):(?![\s/])[^:]+$")
 _OPENS_LIKE_JSON = re.compile(r"\s*[{\[]")
 _QUOTES_KEYS = re.compile(r'[\s\[]*{\s*"')
 _KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*+")\s*(:)?|[{}]')
@@ -90,7 +91,14 @@ def _yaml_error(error: yaml.YAMLError, text: str) -> InputError:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may reach its own limit first
             return too_deep(f"line {error.problem_mark.line + 1}")
-        return _syntax_error("YAML", str(error.problem), text, error.problem_mark.line + 1)
+        # A key that lacks its space is read as text, and the parser stumbles only on the next line.
+        line = error.problem_mark.line + 1
+        for number, written in list(enumerate(text.split("\n", line)[:line], 1))[-2:]:
+            if tight := _TIGHT_KEY.match(written):
+                return InputError(
+                    f"{show(written.strip())} needs a space after `{tight[1]}:`", f"line {number}"
+                )
+        return _syntax_error("YAML", str(error.problem), text, line)
     control = yaml.reader.Reader.NON_PRINTABLE.search(text)
     line = text.count("\n", 0, control.start() if control else 0) + 1
     return InputError("has a control character; remove it", f"line {line}")

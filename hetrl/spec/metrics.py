@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -17,6 +18,7 @@ from hetrl.spec.workload import Task
 RUN_FILE, METRICS_FILE, PLAN_FILE = "run.json", "metrics.jsonl", "applied-plan.json"
 KEPT_CHECKPOINTS = 2
 STEP_MARK = "hetrl-step: "  # before a record in a run's output, where the service cannot see its folder
+EVENT_MARK = "hetrl-event: "
 
 
 class StepRecord(BaseModel):
@@ -44,6 +46,16 @@ class StepRecord(BaseModel):
     device: str
     precision: str
     placement: str
+
+
+class RunEvent(BaseModel):
+    """What else the service must hear from a run."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    kind: Literal["waiting", "started", "replanned"]
+    text: str = ""
+    plan: str | None = None  # the new one, as JSON
 
 
 def placement_digest(tasks: Mapping[Task, TaskPlan]) -> str:

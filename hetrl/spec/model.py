@@ -8,6 +8,7 @@ from functools import cached_property
 from hetrl.spec.layers import Attention, Encoder, FeedForward, Layer, Mixer, Recurrence
 
 BF16_BYTES = 2
+UNNAMED = "inline model"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Model:
     unmodelled: tuple[str, ...] = ()  # its parts that are counted roughly or not at all, as noun phrases
     context: int | None = field(default=None, compare=False)  # max_position_embeddings, if it is known
     model_type: str = field(default="llama", compare=False)  # which code runs it; no part of its shape
+
+    @property
+    def title(self) -> str:
+        """Its name, or for one that has none, its family and size."""
+        if self.name != UNNAMED:
+            return self.name
+        size, unit = (self.parameters / 1e9, "B") if self.parameters >= 1e9 else (self.parameters / 1e6, "M")
+        return f"{self.model_type} {size:,.{0 if size >= 100 else 1}f}{unit}"
 
     @property
     def layers(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hetrl.catalog.models import find_model, nearest_models
 from hetrl.errors import InputError
-from hetrl.spec.model import Model
+from hetrl.spec.model import UNNAMED, Model
 from hetrl.spec.model_config import find_nest, model_from_config
 from hetrl.spec.model_encoders import TOWERS
 from hetrl.spec.model_keys import FAMILY_LISTS, LISTS, checked_keys
@@ -59,7 +59,7 @@ def load_model(value: str | Mapping[str, Any]) -> Model:
 
 def _name(config: object) -> str:
     names = (config.get(key) for key in ("name", "_name_or_path")) if isinstance(config, Mapping) else ()
-    return next((name for name in names if name and isinstance(name, str)), "inline model")
+    return next((name for name in names if name and isinstance(name, str)), UNNAMED)
 
 
 def _download(name: str) -> bytes:

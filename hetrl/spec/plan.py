@@ -11,11 +11,13 @@ from hetrl.spec.fields import FORMAT_VERSION, Flag, Items, Table, Text, Version,
 from hetrl.spec.limits import MAX_GPUS, MAX_SEQUENCES
 from hetrl.spec.output import format_json, write_whole
 from hetrl.spec.plan_checks import check_plan
+from hetrl.spec.wording import counted
 from hetrl.spec.workload import Task, Workload
 
 Sharding = Literal["none", "optimizer", "full"]
 WeightSync = Literal["full", "delta"]
 Fits = Literal["yes", "marginal", "no"]
+Limit = Literal["compute", "memory_bandwidth", "network", "longest_response", "tools"]
 
 OTHER = "other"
 """The name of the transfer that stands for the rest of a step: a driver's work, or a reward function's."""
@@ -23,6 +25,10 @@ IN_TRANSIT = "weights in transit"
 """The name of the transfer that goes on beside the tasks, where rollout has no barrier."""
 CHECK = "check"
 """In place of a solver, for a plan that was read from a launch of verl."""
+ONE_TYPE = "one-type"
+"""The baseline on one type of GPU in one region."""
+ANY_ENGINE = "any"
+"""What a search was asked for, where neither the workload nor the call named an engine."""
 VERL_CHOICES = ("max_tokens", "fused_logits", "lora", "memory_share", "logit_copies", "weight_bits")
 
 _Task = Annotated[Task, one_of(Task)]
@@ -80,6 +86,7 @@ class TaskPlan(Spec):
 class TaskEstimate(Spec):
     start_seconds: _Result
     seconds: _Result
+    network_seconds: _Result | None = None  # of those, for which it waits on links between nodes
 
 
 class Transfer(Spec):
@@ -88,6 +95,20 @@ class Transfer(Spec):
     name: Text
     start_seconds: _Result
     seconds: _Result
+
+
+class LinkUse(Spec):
+    """Of a link between regions. Gigabytes are of both directions, and the share is of the busier."""
+
+    between: tuple[Text, Text]
+    gb_per_step: _Result
+    busy_share: _Result
+    price_per_step: _Result | None = None
+
+
+class Idle(Spec):
+    nodes: Items[Text]
+    reason: Text
 
 
 class Estimate(Spec):
@@ -102,9 +123,22 @@ class Estimate(Spec):
     transfers: Items[Transfer] = ()
     peak_memory_gib: Table[str, _Result]
     host_memory_gib: Table[str, _Result] = Field(default_factory=dict)
+    links: Items[LinkUse] = ()
+    limited_by: Annotated[Limit, one_of(Limit)] | None = None
+    limits: Table[Annotated[Limit, one_of(Limit)], _Result] = Field(
+        default_factory=dict
+    )  # shares of the step
+    idle: Items[Idle] = ()
     bottleneck: Text = ""
     warnings: Items[Text] = ()
     assumptions: Items[Text] = ()
+
+
+class OneType(Spec):
+    """More of the baseline of that name."""
+
+    gpus: Text
+    price_per_step: _Result | None = None
 
 
 class Search(Spec):
@@ -114,6 +148,8 @@ class Search(Spec):
     seed: Annotated[int, whole(-(2**128), 2**128)]
     seconds: _Result
     evaluations: _Index
+    engine: Text | None = None  # as asked for
+    time_limit_seconds: _Result | None = None
     objective: Text = "time"
     max_step_seconds: _Result | None = None
     status: Text = "feasible"
@@ -126,6 +162,7 @@ class Search(Spec):
     job_digest: Text | None = None
     stopped: Text | None = None
     baselines: Table[str, _Result | None] = Field(default_factory=dict)
+    one_type: OneType | None = None
     alternatives: Table[str, _Result | None] = Field(default_factory=dict)  # the best step found, by engine
     moved: Items[Text] = ()
 
@@ -168,6 +205,15 @@ class Plan(Spec):
     def _check(self) -> Self:
         check_plan(self)
         return self
+
+    def __repr__(self) -> str:
+        """Short enough for a notebook."""
+        gpus = {gpu for task in self.tasks.values() for replica in task.replicas for gpu in replica.gpus}
+        job = f"{self.workload.algorithm.upper()} of {self.workload.models['rollout'].title}"
+        step = f", predicted step {self.estimate.step_seconds:.4g} s" if self.estimate else ""
+        return f"<Plan: {job} on {counted(len(gpus), 'GPU')}, {self.workload.engine}{step}>"
+
+    __str__ = __repr__
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values, without the choices that are unset."""

@@ -36,6 +36,7 @@ class Link(Spec):
     gbps: Bandwidth = Field(examples=[5])
     latency_ms: Annotated[float, number(0, 1_000_000)] | None = None
     per_node: Flag = False
+    price_per_gb: Annotated[float, number(0, 1e12)] | None = None  # in either direction
     measured: Annotated[tuple[str, ...], some_of("gbps", "latency_ms")] | None = None
 
     @property
@@ -74,12 +75,18 @@ def _check_dead_ends(first_node: dict[str, int], links: Sequence[Link], ends: Co
     """A region with no node is a transit point if traffic can pass through it, and otherwise a typo."""
     for index, link in enumerate(links):
         for region in link.between:
-            if region not in first_node and ends[region] == 1:
-                guess = nearest(region, first_node.keys() - {"", *link.between})
-                remedy = (
-                    f"did you mean {show(guess)}?" if guess else "give a node that region, or remove the link"
-                )
-                raise InputError(f"no node is in region {show(region)}; {remedy}", f"links[{index}].between")
+            if region in first_node or ends[region] > 1:
+                continue
+            field, problem = f"links[{index}].between", f"no node is in region {show(region)}"
+            unlinked = first_node.keys() - ends.keys() - {""}
+            if spelt := nearest(region, unlinked, cutoff=0.6):  # either may be the typo
+                problem = f"is {show(spelt)}, but {field} has {show(region)}; spell them alike"
+                raise InputError(problem, f"nodes[{first_node[spelt]}].region")
+            guess = nearest(region, first_node.keys() - {"", *link.between})
+            remedy = (
+                f"did you mean {show(guess)}?" if guess else "give a node that region, or remove the link"
+            )
+            raise InputError(f"{problem}; {remedy}", field)
 
 
 def _check_paths(first_node: dict[str, int], links: Sequence[Link]) -> None:

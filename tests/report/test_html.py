@@ -8,9 +8,9 @@ import pytest
 from hetrl import planner
 from hetrl.cost.schedule import Span
 from hetrl.report.html.document import comparison_view, plan_view, report
-from hetrl.report.html.names import gpu_ranges, node_ranges
 from hetrl.report.html.nodes import Cell, regions
 from hetrl.report.html.timeline import wrapped
+from hetrl.report.names import gpu_ranges, node_ranges
 from hetrl.spec.load import load_comparison, load_plan
 from hetrl.spec.plan import Search
 from tests.cases import TINY, cluster, link, replica, task, workload

@@ -70,7 +70,7 @@ def planned(case):
         "prompt_tokens": {"mean": 200, "max": 512},
         "response_tokens": {"mean": 800, "max": 2048},
     }
-    with mock.patch("hetrl.planner.alternative", return_value={}):  # a second search, which no export shows
+    with mock.patch("hetrl.searches.alternative", return_value={}):  # a second search, which no export shows
         plan = hetrl.plan(cluster, workload | changes, engine=engine, evaluations=30)
     edits = {"fixed": with_fixed_micro_batches, "divided": with_divided_experts}
     return edits[job](plan) if job in edits else plan

@@ -11,7 +11,7 @@ from hetrl.cost.evaluator import Evaluator
 from hetrl.cost.software import Software
 from hetrl.errors import InputError
 from hetrl.solver.budget import Budget
-from hetrl.solver.problem import Options, SearchResult
+from hetrl.solver.problem import FREE_SOLVERS, Options, SearchResult
 from hetrl.solver.space import Space
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
@@ -94,7 +94,7 @@ class EitherVerlBackend(VerlBackend):
         if options.evaluations and _is_clearly_better(megatron, fsdp):
             # The choice must not turn on how far FSDP's search had come, or a longer one could undo a gain.
             unlimited = on("verl-fsdp", options._replace(solver="hybrid", evaluations=None), 1.0)
-            if options.solver in ("hybrid", "ilp") and not _is_clearly_better(megatron, unlimited):
+            if options.solver in FREE_SOLVERS and not _is_clearly_better(megatron, unlimited):
                 return fsdp if fsdp.best and options.goal.allows(fsdp.best.step) else unlimited
         return megatron if _is_clearly_better(megatron, fsdp) else fsdp
 

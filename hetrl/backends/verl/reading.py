@@ -22,14 +22,20 @@ from hetrl.backends.verl.text.trainer_config import TrainerConfig, read_trainer,
 from hetrl.backends.verl.text.weight_sync import read_weight_sync
 from hetrl.errors import InputError
 from hetrl.spec.limits import MIB
+from hetrl.spec.plan import SavedLaunch
 from hetrl.spec.text_files import decode_text
 from hetrl.spec.wording import unreadable, within
 from hetrl.spec.workload import Workload
 from hetrl.verl.hook import VARIABLES_KEY
 from hetrl.verl.placement import VARIABLE, Placement, decode
 
+PASTED = "verl"  # in place of a path: the key of a request that holds the text
+
 _LONGEST = MIB // 4
 _WANTED = "a file of verl's overrides, or a script that starts verl"
+_NEWLINE = re.compile(r"\r\n?")
+
+_WorkloadOf = Callable[[Settings, TrainerConfig, str], Workload]
 
 
 @dataclass(frozen=True)
@@ -50,22 +56,44 @@ class ParsedLaunch:
 
     def with_words(self, words: list[str]) -> Self:
         """The same job with other arguments for its layout."""
-
-        def workload(settings: Settings, _: TrainerConfig, engine: str) -> Workload:
-            own = self.launch.workload
-            return own if own.engine == engine else own.model_copy(update={"engine": engine})
-
         arguments = self.arguments._replace(words=words)
         settings = Settings(arguments, Notes(unmodelled=list(self.notes.unmodelled)))
-        return type(self)(self.path, self.text, arguments, settings, *_interpret(settings, workload), None)
+        return type(self)(
+            self.path,
+            self.text,
+            arguments,
+            settings,
+            *_interpret(settings, _given(self.launch.workload)),
+            None,
+        )
 
 
 def read_launch(path: str, hints: Hints = Hints()) -> ParsedLaunch:  # noqa: B008 - it is a tuple
-    hints, text, notes = hints.checked(), _text(path), Notes()
+    return _read(path, _text(path), _hinted(Path(path).parent, hints.checked()))
 
-    def workload(settings: Settings, schedule: TrainerConfig, engine: str) -> Workload:
-        return read_workload(settings, schedule, engine, Path(path).parent, hints)
 
+def read_pasted(text: str, hints: Hints) -> ParsedLaunch:
+    """As for a request to the service: it touches no file and no network."""
+    if len(text) > _LONGEST:
+        raise InputError(f"is over {_LONGEST // 1024} KiB; give {_WANTED}", source=PASTED)
+    return _read(PASTED, _NEWLINE.sub("\n", text.lstrip("\ufeff")), _hinted(None, hints.checked()))
+
+
+def read_saved(saved: SavedLaunch, workload: Workload) -> ParsedLaunch:
+    """As it was before a plan's changes, with that plan's workload. It touches no file either."""
+    return _read(saved.path, saved.text, _given(workload))
+
+
+def _hinted(folder: Path | None, hints: Hints) -> _WorkloadOf:
+    return lambda settings, schedule, engine: read_workload(settings, schedule, engine, folder, hints)
+
+
+def _given(own: Workload) -> _WorkloadOf:
+    return lambda _, __, engine: own if own.engine == engine else own.model_copy(update={"engine": engine})
+
+
+def _read(path: str, text: str, workload: _WorkloadOf) -> ParsedLaunch:
+    notes = Notes()
     with within(source=path):
         try:
             arguments = read_arguments(text, notes)
@@ -91,12 +119,10 @@ def _text(path: str) -> str:
         raise InputError(f"is over {_LONGEST // 1024} KiB; give {_WANTED}", source=path)
     if (text := decode_text(data)) is None:
         raise InputError(f"is not text; give {_WANTED}, in UTF-8", source=path)
-    return re.sub(r"\r\n?", "\n", text)
+    return _NEWLINE.sub("\n", text)
 
 
-def _interpret(
-    settings: Settings, workload_of: Callable[[Settings, TrainerConfig, str], Workload]
-) -> tuple[TrainerConfig, Launch]:
+def _interpret(settings: Settings, workload_of: _WorkloadOf) -> tuple[TrainerConfig, Launch]:
     notes, trainer, megatron = settings.notes, read_trainer(settings), is_megatron(settings)
     check_keys(settings, megatron, trainer)
     schedule = read_trainer_config(settings, trainer)

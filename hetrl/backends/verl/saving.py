@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hetrl.backends.verl.changes import Changes, edited_words, override
-from hetrl.backends.verl.reading import ParsedLaunch
+from hetrl.backends.verl.reading import PASTED, ParsedLaunch
 from hetrl.backends.verl.text.arguments import Arguments, read_arguments
 from hetrl.backends.verl.text.notes import Notes
 from hetrl.backends.verl.text.script_editor import rewrite
@@ -40,7 +40,7 @@ def saved_launch(
 ) -> SavedLaunch:
     typed = reading.settings.as_spelt
     return SavedLaunch(
-        path=str(Path(reading.path).absolute()),
+        path=PASTED if reading.path == PASTED else str(Path(reading.path).absolute()),
         text=reading.text,
         changes=tuple(
             Change(key=key, before=plain(typed.get(key)), after=new) for key, new in changes.items()

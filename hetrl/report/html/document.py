@@ -2,6 +2,8 @@
 
 from hetrl.backends.registry import evaluator_for
 from hetrl.cost.plan_tasks import evaluate_tasks
+from hetrl.report import explanation
+from hetrl.report.changes import launch_changes
 from hetrl.report.html.headline import headline
 from hetrl.report.html.links import links
 from hetrl.report.html.memory import memory
@@ -11,6 +13,7 @@ from hetrl.report.html.solvers import baselines, solvers
 from hetrl.report.html.tasks import tasks
 from hetrl.report.html.timeline import timeline
 from hetrl.spec.comparison import Comparison
+from hetrl.spec.explanation import Explanation
 from hetrl.spec.plan import Plan
 
 
@@ -24,9 +27,21 @@ def plan_view(plan: Plan) -> str:
     return render("templates/plan.html", **_views(plan, None))
 
 
-def comparison_view(comparison: Comparison) -> str:
-    """One element of class `report`, whose headings start at h2."""
-    return render("templates/comparison.html", solvers=solvers(comparison))
+def comparison_view(comparison: Comparison, shown: str) -> str:
+    """For the page of the plan whose id is `shown`."""
+    return render("templates/comparison.html", solvers=solvers(comparison, shown))
+
+
+def explanation_view(found: Explanation) -> str:
+    rows = [(label, own, explanation.cells(own, found)) for label, own in explanation.labelled(found)]
+    parts = {
+        "headings": explanation.HEADINGS,
+        "caveat": explanation.CAVEAT,
+        "chart": explanation.chart(found),
+    }
+    return render(
+        "templates/explanation.html", found=found, present=explanation.cells(found, found), rows=rows, **parts
+    )
 
 
 def _views(plan: Plan, comparison: Comparison | None) -> dict[str, object]:
@@ -38,10 +53,11 @@ def _views(plan: Plan, comparison: Comparison | None) -> dict[str, object]:
     return {
         "estimate": estimate,
         "headline": headline(plan, estimate, step.utilization),
+        "launch": launch_changes(plan) if plan.launch else None,
         "timeline": timeline(estimate, step),
         "tasks": tasks(plan),
         "regions": regions(plan),
         "memory": memory(estimate, topology, step),
-        "links": links(topology, step),
+        "links": links(topology, step, estimate),
         "solvers": solvers(comparison) if comparison else baselines(plan.search, estimate),
     }

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hetrl.report.devices import devices_of
+from hetrl.report.limits import idle_lines, limits_line
+from hetrl.report.rivals import rivals
 from hetrl.report.summary import alternative_line, job_line, search_lines
 from hetrl.report.text import TIMES, figure, seconds
 from hetrl.spec.foreign import needs
@@ -28,19 +30,23 @@ class Headline(NamedTuple):
     tiles: list[Tile]
     search: list[str]
     moved: tuple[str, ...]
+    limits: str
+    idle: list[str]
 
 
 def headline(plan: Plan, estimate: Estimate, fullness: float) -> Headline:
     tiles = [*_predictions(estimate), _fit(plan, estimate, fullness)]
     search = plan.search if plan.search and plan.search.solver != CHECK else None
     if search:
-        tiles += [*_gain(estimate, search), *_gap(search)]
+        tiles += [*(Tile(own.label, own.value, own.words) for own in rivals(plan)), *_gap(search)]
     return Headline(
         job_line(plan, used=len(estimate.peak_memory_gib), clip=lambda name, _: name).plain,
         _batch(plan.workload),
         tiles,
         list(_search(estimate, search)) if search else [],
         search.moved if search else (),
+        limits_line(estimate),
+        list(idle_lines(estimate)),
     )
 
 
@@ -71,7 +77,7 @@ def _predictions(estimate: Estimate) -> Iterator[Tile]:
     hourly = 3600 / estimate.step_seconds
     yield Tile("Tokens a second", figure(estimate.tokens_per_second), f"{figure(hourly)} steps an hour")
     if (price := estimate.price_per_step) is not None:
-        yield Tile("Price a step", figure(price), f"{figure(price * hourly)} an hour, for the nodes used")
+        yield Tile("Price a step", figure(price), f"{figure(price * hourly)} an hour, for what it uses")
 
 
 def _fit(plan: Plan, estimate: Estimate, fullness: float) -> Tile:
@@ -81,16 +87,6 @@ def _fit(plan: Plan, estimate: Estimate, fullness: float) -> Tile:
     if estimate.fits != "yes" and fullness > share and not math.isclose(fullness, share, rel_tol=1e-4):
         return Tile("Memory", words, f"the fullest host peaks at {fullness:,.0%}", tone)
     return Tile("Memory", words, f"the fullest GPU peaks at {share:,.0%}", tone)
-
-
-def _gain(estimate: Estimate, search: Search) -> Iterator[Tile]:
-    if search.solver == "uniform" or "uniform" not in search.baselines:
-        return
-    if (uniform := search.baselines["uniform"]) is None:
-        yield Tile("Over uniform", "No rival", "uniform placement has no plan that fits")
-    else:
-        gain = f"{uniform / estimate.step_seconds:,.2f}{TIMES}"
-        yield Tile("Over uniform", gain, f"as fast as uniform placement ({seconds(uniform)})")
 
 
 def _gap(search: Search) -> Iterator[Tile]:

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.cost.topology import Floats, Topology, nic_gbps
 from hetrl.cost.traffic import link_loads
-from hetrl.report.html.names import node_ranges
+from hetrl.report.limits import link_lines
+from hetrl.report.names import node_ranges
 from hetrl.report.text import figure
+from hetrl.spec.plan import Estimate
 
+_MOST_LINKS = 32
 _LABELS = {"weights": "new weights", "batches": "sequences and scores"}
 
 
@@ -31,15 +34,17 @@ class Links(NamedTuple):
     nics: list[Load]
     unused: int
     per_node: int
+    traffic: list[str]
     labels: Mapping[str, str] = _LABELS
 
 
-def links(topology: Topology, step: EvaluatedPlan) -> Links:
+def links(topology: Topology, step: EvaluatedPlan, estimate: Estimate) -> Links:
     loads = link_loads(step)
     shared = list(_between_regions(topology, loads))
     per_node = sum(link.per_node for link in topology.cluster.links)
     unused = len(topology.cluster.links) - per_node - len({frozenset(load.names) for load in shared})
-    return Links(_busiest_first(shared), _busiest_first(list(_nics(topology, loads))), unused, per_node)
+    nics = _busiest_first(list(_nics(topology, loads)))
+    return Links(_busiest_first(shared), nics, unused, per_node, list(link_lines(estimate))[:_MOST_LINKS])
 
 
 def _busiest_first(loads: list[Load]) -> list[Load]:
@@ -53,7 +58,7 @@ def _parts(loads: Mapping[str, Floats], link: int) -> dict[str, float]:
 def _between_regions(topology: Topology, loads: Mapping[str, Floats]) -> Iterator[Load]:
     for index, link in enumerate(topology.cluster.links, start=len(topology.machines)):
         for back, ends in enumerate((link.between, link.between[::-1])):
-            if parts := _parts(loads, 2 * index + back):
+            if not link.per_node and (parts := _parts(loads, 2 * index + back)):
                 yield Load(list(ends), f"{link.gbps:,.4g} Gbit/s", parts)
 
 

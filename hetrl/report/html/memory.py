@@ -6,7 +6,7 @@ from hetrl.cost.constants import GIB, SAFE_MEMORY_SHARE
 from hetrl.cost.evaluator import EvaluatedPlan
 from hetrl.cost.peak_memory import TERMS, gpu_peaks
 from hetrl.cost.topology import Topology
-from hetrl.report.html.names import gpu_ranges, node_ranges
+from hetrl.report.names import gpu_ranges, node_ranges
 from hetrl.report.text import figure
 from hetrl.spec.plan import Estimate
 from hetrl.spec.workload import Task

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from hetrl.report.html.names import index_ranges, node_ranges
+from hetrl.report.names import index_ranges, node_ranges
 from hetrl.spec.cluster import Machine
 from hetrl.spec.plan import Plan
 from hetrl.spec.workload import TASKS, Task

@@ -1,5 +1,6 @@
 """Fills the templates. Whatever is put into one comes out as text."""
 
+import re
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -25,7 +26,7 @@ def _environment() -> Environment:
         auto_reload=False,
     )
     environment.filters |= {"figure": figure, "seconds": seconds, "counted": counted, "extent": _extent}
-    environment.filters |= {"percent": _percent, "grouped": "{:,}".format}
+    environment.filters |= {"percent": _percent, "grouped": "{:,}".format, "with_code": _with_code}
     environment.globals["TIMES"] = TIMES
     return environment
 
@@ -34,6 +35,14 @@ def _visible(value: object) -> object:
     """Escaping would leave the controls that reorder or hide the text round a name."""
     plain = isinstance(value, str) and not isinstance(value, Markup)
     return printable(str(value)) if plain and not str(value).isprintable() else value
+
+
+def _with_code(sentence: str) -> Markup:
+    """What a terminal shows between backticks."""
+    parts = enumerate(re.split("`([^`]+)`", printable(sentence)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if place % 2 else part for place, part in parts
+    )
 
 
 def _extent(share: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hetrl.report.devices import Device, devices_of
-from hetrl.report.html.names import DASH, gpu_ranges
+from hetrl.report.names import DASH, gpu_ranges
 from hetrl.report.placement import degrees
 from hetrl.spec.plan import Plan, Replica, TaskPlan
 from hetrl.spec.workload import TASKS, Task

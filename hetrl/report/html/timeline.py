@@ -14,6 +14,7 @@ from hetrl.spec.workload import Task
 
 _MOST_TICKS = 6
 _ROUNDING = 1e-9
+_NOTABLE = 0.02  # of the step
 
 
 class Lane(NamedTuple):
@@ -50,7 +51,13 @@ def wrapped(span: Span, period: float) -> list[tuple[float, float]]:
 def _entries(estimate: Estimate, step: EvaluatedPlan) -> Iterator[tuple[str, str, bool, Span, list[str]]]:
     sent = deliveries(step)
     for task, own in sorted(estimate.tasks.items(), key=lambda entry: entry[1].start_seconds):
-        yield task, task, False, Span(own.start_seconds, own.seconds), list(_parts(step, task))
+        yield (
+            task,
+            task,
+            False,
+            Span(own.start_seconds, own.seconds),
+            list(_parts(step, task, own.network_seconds)),
+        )
         if task in sent:
             yield "its sequences" if task == "rollout" else "its scores", task, True, sent[task], []
     for transfer in estimate.transfers:
@@ -59,10 +66,12 @@ def _entries(estimate: Estimate, step: EvaluatedPlan) -> Iterator[tuple[str, str
         yield transfer.name, paint, paint != OTHER, Span(transfer.start_seconds, transfer.seconds), notes
 
 
-def _parts(step: EvaluatedPlan, task: Task) -> Iterator[str]:
+def _parts(step: EvaluatedPlan, task: Task, waiting: float | None) -> Iterator[str]:
     layout = step.layouts[task]
     if step.asynchronous and task == "rollout":
         yield "makes the next step's batch"
+    if waiting and waiting > _NOTABLE * step.seconds:
+        yield f"waits {seconds(waiting)} on links"
     fixed, loads = layout.gradient_sync
     if sync := fixed + (0 if loads is None else loads.max()):
         yield f"with {seconds(sync)} of gradient syncs"

@@ -207,7 +207,7 @@ class Prover:
             if not (solution := space.evaluate(candidate, self._goal, exact=True)):
                 break
             self._incumbent.offer(solution)
-            self._budget.found(step := solution.step)
+            self._budget.found(step := solution.step, self._goal)
             if self._is_feasible(solution):
                 self._least_scored = min(self._least_scored, self._goal.value(step))
             elif step.violation > self._violation:  # in any order

@@ -84,7 +84,7 @@ class RankTopology:
 
         def quality(pair: tuple[int, int]) -> tuple[float, ...]:
             route = self.routes[pair[0]][pair[1]]
-            return route.rate, -len(route.shared), -route.latency
+            return route.rate, -len(route.links), -route.latency
 
         while outside:
             yield (pair := max(((a, b) for a in inside for b in outside), key=quality))

@@ -76,4 +76,4 @@ class WeightRoutes:
     def _nearness(self, source: str, node: str) -> tuple[float, ...]:
         here, there = self._region[node], self._region[node_of(source)]
         route = self._routes[there][here]
-        return node_of(source) == node, here == there, route.rate, -len(route.shared), -route.latency
+        return node_of(source) == node, here == there, route.rate, -len(route.links), -route.latency

@@ -35,6 +35,7 @@ from hetrl.solver.space import Solution, Unit
 from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.plan import Plan
+from hetrl.spec.workload import Workload
 
 WORTH_CHANGING = 0.02  # a launch that works stays as it is, unless a plan is better by this share
 _WORTH_A_KEY = 0.01  # the share of the best plan that is given up, in all, to keep the launch's own choices
@@ -67,8 +68,9 @@ class LaunchPlanner(EitherVerlBackend):
         self._parsed, workload = parsed, parsed.launch.workload
         check_plannable(parsed, engine)
         own = checked_evaluator(cluster, parsed)
-        wanted = workload.model_copy(update={"engine": engine or workload.engine})
-        self.wanted = verl_evaluator(cluster, wanted, may_send_deltas(parsed))
+        self.wanted = self.evaluator(
+            cluster, workload.model_copy(update={"engine": engine or workload.engine})
+        )
         if problems := on_engine(
             parsed, workload.engine if engine in (None, "verl") else engine
         ).notes.refused:
@@ -80,6 +82,9 @@ class LaunchPlanner(EitherVerlBackend):
             self._failure = f"{error}\n"
         self._works = bool(self._before and self._before.step.fits != "no" and not parsed.notes.refused)
         self._may_stay = self._works and engine in (None, "verl", workload.engine)
+
+    def evaluator(self, cluster: Cluster, workload: Workload) -> Evaluator:
+        return verl_evaluator(cluster, workload, may_send_deltas(self._parsed))
 
     def spaces(self, evaluator: Evaluator, budget: Budget) -> Iterator[LaunchSpace]:
         return (LaunchSpace(evaluator, budget, most, self._parsed) for most in stage_limits(evaluator))
@@ -104,7 +109,20 @@ class LaunchPlanner(EitherVerlBackend):
             raise NoFitError(
                 f"No layout of this launch was found that fits. In the closest, {closest}.\n{remedy}"
             )
+        self._changes = Changes()
         return result, best if best is self._before else self._as_changed(best)
+
+    def launch_of(self, result: SearchResult) -> EvaluatedLaunch:
+        """Just as the search found it, though that may have been on a part of the cluster."""
+        assert result.best
+        assert isinstance(result.best.space, VerlSpace)
+        found = runnable(self._parsed, result.best.space.launch_of(result.best))
+        assert found
+        workload = found.launch.workload.model_copy(update={"constraints": None})
+        whole = self.evaluator(self.wanted.topology.cluster, workload)
+        return self._as_changed(
+            evaluate_launch(whole, found.launch._replace(workload=workload), found.placement)
+        )
 
     def _as_changed(self, best: EvaluatedLaunch) -> EvaluatedLaunch:
         """Settle the changes. They may remove a setting that is not modelled, and so narrow the error."""

@@ -6,6 +6,7 @@ from hetrl.errors import InputError
 from hetrl.spec.fields import read_number
 from hetrl.spec.limits import MAX_TOKENS
 from hetrl.spec.wording import within
+from hetrl.spec.workload import ModelSource
 
 Figure = float | str | None
 
@@ -23,8 +24,8 @@ class Hints(NamedTuple):
 
     mean_prompt: Figure = None
     mean_response: Figure = None  # that the model itself writes
-    model: str | None = None  # one of the actor's shape
-    reward_model: str | None = None
+    model: ModelSource | None = None  # one of the actor's shape
+    reward_model: ModelSource | None = None
     mean_turns: Figure = None
     tool_seconds: Figure = None
     max_tool_seconds: Figure = None

@@ -55,20 +55,27 @@ _ESTIMATORS = (
 _EXTENDS = re.compile(r"hf_config_path|max_position_embeddings|rope_")
 
 
-def read_model(settings: Settings, key: str, folder: Path, shape: str | None = None) -> ModelSource | None:
-    """The model at `key`, or None if it is unset. `shape` is the user's --model or --reward-model."""
+def read_model(
+    settings: Settings, key: str, folder: Path | None, shape: ModelSource | None = None
+) -> ModelSource | None:
+    """The model at `key`, or None if it is unset. `shape` is the user's --model or --reward-model.
+
+    With no `folder`, nothing of this machine is read.
+    """
     option = _OPTIONS.get(key, "--model")  # a critic is then taken to be like the actor
     if shape is not None:
         with within(option):
-            return resolve_model(shape, folder=Path())
+            return resolve_model(shape, folder=folder and Path())
     remedy = f"give {option}, with a catalog name or the config.json of a model of that shape"
     if (path := _path(settings, key)) is None:
         return None
     if not path.strip():
         raise InputError(f"is empty; write the model's hub id or folder, or {remedy}", key)
     value = settings.peek(key)
-    here = os.path.expandvars(path) if isinstance(value, Unknown) else path
-    if not (find_config(here, folder) or find_model(here)) and (catalog_match := _catalog_match(path)):
+    here = os.path.expandvars(path) if folder and isinstance(value, Unknown) else path
+    if not ((folder and find_config(here, folder)) or find_model(here)) and (
+        catalog_match := _catalog_match(path)
+    ):
         settings.notes.assumptions.append(
             f"The model {show(path)} is not here, and is taken to have the shape of {catalog_match[0].name}."
         )
@@ -104,7 +111,7 @@ def _catalog_match(path: str) -> tuple[CatalogModel, str] | None:
 
 
 def read_workload(
-    settings: Settings, trainer_config: TrainerConfig, engine: str, folder: Path, hints: Hints
+    settings: Settings, trainer_config: TrainerConfig, engine: str, folder: Path | None, hints: Hints
 ) -> Workload:
     half = any(settings.text(f"{keys.ACTOR}.{key}") in ("fp16", "float16") for key in _PRECISIONS)
     workload = _models(settings, folder, hints) | {
@@ -123,7 +130,7 @@ def read_workload(
     return with_job(plain, settings, trainer_config, hints)
 
 
-def _models(settings: Settings, folder: Path, hints: Hints) -> dict[str, object]:
+def _models(settings: Settings, folder: Path | None, hints: Hints) -> dict[str, object]:
     actor = read_model(settings, ACTOR_PATH, folder, hints.model)
     if actor is None:
         if typed := closest_key(ACTOR_PATH, settings.given):
@@ -144,7 +151,9 @@ def _models(settings: Settings, folder: Path, hints: Hints) -> dict[str, object]
     return models
 
 
-def _critic(settings: Settings, folder: Path, actor: ModelSource, shaped: bool) -> dict[str, ModelSource]:
+def _critic(
+    settings: Settings, folder: Path | None, actor: ModelSource, shaped: bool
+) -> dict[str, ModelSource]:
     """The critic's model. If --model was given, a critic that cannot be found gets that shape too."""
     if settings.peek(_CRITIC_PATH) == settings.peek(ACTOR_PATH):
         return {}
