@@ -28,6 +28,7 @@ import yaml
 from hetrl.api.schemas import PlanSummary
 from hetrl.api.store import queries
 from hetrl.api.store.database import DATABASE_FILE
+from hetrl.api.worker_calls import StoredPlan
 
 ROOT = Path(__file__).parents[1]
 CLIENTS, READ_SECONDS, MOST_P99_MS = 50, 60, 100
@@ -149,8 +150,8 @@ async def listing(folder: Path) -> bool:
             document = json.dumps(await server.ask("POST", "/v1/plans", json=SMALL), indent=1).encode()
             summary = PlanSummary(**(await server.ask("GET", "/v1/plans"))["items"][0])
             with closing(sqlite3.connect(folder / name / DATABASE_FILE)) as database, database:
-                for _ in range(count - 1):
-                    queries.add_plan(database, summary.model_copy(update={"id": uuid.uuid4().hex}), document)
+                copies = (summary.model_copy(update={"id": uuid.uuid4().hex}) for _ in range(count - 1))
+                queries.add_plans(database, (StoredPlan(copy, document) for copy in copies))
         seconds, chance = defaultdict[tuple[str, int], list[float]](list), random.Random(0)
         for _ in range(2000):
             for server, count in ((few, FEW), (many, MANY)):

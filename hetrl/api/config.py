@@ -55,6 +55,7 @@ def _check_function(function: str) -> str:
 
 _Printable = Annotated[Text, AfterValidator(_check_printable)]
 _Path = Annotated[Text, AfterValidator(_check_absolute)]
+_Function = Annotated[Text, AfterValidator(_check_function)]
 
 
 class RayCluster(Spec):
@@ -74,9 +75,8 @@ class Config(Spec):
     format_version: Version = FORMAT_VERSION
     ray_clusters: Table[Name, RayCluster] = Field(default_factory=dict)
     datasets: Table[Name, _Path] = Field(default_factory=dict)
-    reward_functions: Table[Name, Annotated[Text, AfterValidator(_check_function)]] = Field(
-        default_factory=dict
-    )
+    reward_functions: Table[Name, _Function] = Field(default_factory=dict)
+    environments: Table[Name, _Function] = Field(default_factory=dict)
     models: Table[Name, _Printable] = Field(default_factory=dict)
 
 

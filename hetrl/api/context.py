@@ -37,7 +37,7 @@ async def open_context(
         stack.push_async_callback(jobs.stop)
         stack.push_async_callback(runs.close)
         jobs.resume()
-        runs.resume()
+        runs.start_polling()
         render_cache = RenderCache(database, document_pool)
         yield ServiceContext(settings.config, database, document_pool, render_cache, jobs, runs, metrics)
 

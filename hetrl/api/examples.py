@@ -26,19 +26,26 @@ _TASKS = {
 _SUMMARY = {
     "id": _PLAN_ID,
     "created_at": _TIME,
+    "name": "GRPO on Qwen/Qwen3-0.6B",
     "cluster_name": None,
     "gpus": 2,
+    "gpus_used": 2,
     "actor": "Qwen/Qwen3-0.6B",
     "algorithm": "grpo",
     "engine": "torch",
     "solver": "hybrid",
+    "objective": "time",
     "step_seconds": 10.0,
+    "price_per_step": None,
     "fits": "yes",
 }
 
 EXAMPLES: dict[str, Any] = {
     "PlanRequest": _SPECS | {"time_limit_seconds": 2},
-    "ComparisonRequest": _SPECS | {"time_limit_seconds": 1},
+    "PlanComparisonRequest": {"plan_id": _PLAN_ID, "time_limit_seconds": 1},
+    "ExplanationRequest": {"plan_id": _PLAN_ID, "time_limit_seconds": 1},
+    "ImportRequest": {"text": "GPU 0: NVIDIA L4 (UUID: GPU-0)", "node": "l4"},
+    "ResumeRequest": {"steps": 200},
     "RunRequest": {"plan_id": _PLAN_ID, "ray_cluster": "lab", "steps": 100},
     "Plan": _SPECS | {"tasks": _TASKS},
     "PlanList": {"items": [_SUMMARY], "next_cursor": None},
@@ -48,8 +55,8 @@ EXAMPLES: dict[str, Any] = {
         "kind": "plan",
         "state": "running",
         "created_at": _TIME,
-        "progress": {"phase": "uniform", "evaluations": 100, "step_seconds": 10.0},
-        **dict.fromkeys(("finished_at", "plan_id", "problem", "result")),
+        "progress": {"phase": "uniform", "evaluations": 100, "step_seconds": 10.0, "price_per_step": None},
+        **dict.fromkeys(("name", "about_plan_id", "finished_at", "plan_id", "problem", "result")),
     },
     "Run": {
         "id": _RUN_ID,
@@ -63,6 +70,10 @@ EXAMPLES: dict[str, Any] = {
         "finished_at": None,
         "steps_done": 1,
         "steps_wanted": 100,
+        "reachable": True,
+        "predicted_step_seconds": 10.0,
+        "replans": [],
+        "model": None,
         "steps": [
             {
                 "step": 1,

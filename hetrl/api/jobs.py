@@ -13,15 +13,15 @@ import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from hetrl.api import limits, worker_calls
+from hetrl.api import limits, search_calls
 from hetrl.api.config import Settings
 from hetrl.api.logs import log, timestamp
 from hetrl.api.metrics import Metrics
-from hetrl.api.problems import ApiError, as_api_error, shutting_down, too_many
+from hetrl.api.problems import ApiError, as_api_error, shutting_down, too_many, unknown_plan
 from hetrl.api.schemas import Job, JobKind, SearchProgress
+from hetrl.api.search_calls import JobResult, ValidatedSearch
 from hetrl.api.store import queries
 from hetrl.api.store.database import Database, DiskFullError
-from hetrl.api.worker_calls import JobResult, ValidatedSearch
 from hetrl.api.worker_pool import WorkerPool
 from hetrl.errors import HetRLError
 from hetrl.solver.budget import Progress
@@ -76,7 +76,10 @@ class JobQueue:
             if known := queries.find_by_key(self._database.reader, "jobs", key, search.fingerprint):
                 return known
             self.check_capacity()
-            job = Job(id=uuid.uuid4().hex, kind=kind, created_at=timestamp())
+            about, name = search.about_plan_id, search.name
+            if about and not (name := queries.plan_name(self._database.reader, about)):
+                raise unknown_plan(about)
+            job = Job(id=uuid.uuid4().hex, kind=kind, name=name, about_plan_id=about, created_at=timestamp())
             if durable:
                 await self._database.write(queries.add_job, job, key, search, request)
             if not self.stopping:
@@ -87,6 +90,16 @@ class JobQueue:
         """Return a job and its result."""
         active = self._active.get(job_id)
         return (active.job, None) if active else queries.get_job(self._database.reader, job_id)
+
+    def list_page(self, limit: int, cursor: str) -> str:
+        """Of the durable ones. The store does not follow a job while it is under way."""
+
+        def fresh(summary: str) -> str:
+            job = Job.model_validate_json(summary)
+            job = active.job if (active := self._active.get(job.id)) else job
+            return job.model_dump_json(exclude={"result"})
+
+        return queries.list_page(self._database.reader, "jobs", limit, cursor, fresh)
 
     async def wait(
         self, job_id: str, disconnected: Callable[[], Awaitable[object]]
@@ -144,8 +157,8 @@ class JobQueue:
         result, problem = None, None
         try:
             result = await self._search(active.job, seconds + limits.OVERRUN_SECONDS, request)
-            if result.summary and not active.durable:
-                await self._database.write(queries.add_plan, result.summary, result.document)
+            if not active.durable:
+                await self._database.write(queries.add_plans, result.plans)
         except Exception as error:
             if not isinstance(error, HetRLError | ApiError):
                 log("job failed", logging.ERROR, error, job_id=active.job.id)
@@ -154,7 +167,7 @@ class JobQueue:
             "state": "succeeded" if result else "failed",
             "finished_at": timestamp(),
             "progress": None,
-            "plan_id": result and result.summary and result.summary.id,
+            "plan_id": result.plans[0].summary.id if result and active.job.kind == "plan" else None,
             "problem": problem,
         }
         job = active.job.model_copy(update=ended)
@@ -171,9 +184,10 @@ class JobQueue:
 
         async with self._slots:
             job.state, began = "running", time.monotonic()
+            about = queries.get_plan(self._database.reader, job.about_plan_id) if job.about_plan_id else None
             try:
                 return await self._pool.call(
-                    worker_calls.search, job.kind, request, seconds=seconds, on_progress=on_progress
+                    search_calls.search, job.kind, request, about, seconds=seconds, on_progress=on_progress
                 )
             finally:
                 elapsed = time.monotonic() - began

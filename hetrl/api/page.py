@@ -6,19 +6,20 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
-from hetrl.api import limits, worker_calls
+from hetrl.api import limits, page_calls, worker_calls
 from hetrl.api.context import Context
 from hetrl.api.problems import ApiError, not_found
-from hetrl.api.request_body import LimitedBodyRoute, SpecBody
+from hetrl.api.request_body import LimitedBodyRoute, PlanRequestBody, SpecBody
 from hetrl.api.routes import raw_json
 from hetrl.api.spec_lines import line_of
+from hetrl.api.store import queries
 from hetrl.catalog.example import EXAMPLES
 from hetrl.spec.wording import show
 
 router = APIRouter(route_class=LimitedBodyRoute, include_in_schema=False)
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_CONFIG_SECTIONS = ("ray_clusters", "datasets", "reward_functions", "models")
+_CONFIG_SECTIONS = ("ray_clusters", "datasets", "reward_functions", "environments", "models")
 
 
 class StaticFile(NamedTuple):
@@ -66,9 +67,14 @@ async def get_options(context: Context) -> dict[str, object]:
 
 
 @router.post("/page/specs/{kind}")
-async def validate_spec(kind: worker_calls.SpecKind, context: Context, body: SpecBody = b"") -> Response:
+async def validate_spec(kind: page_calls.SpecKind, context: Context, body: SpecBody = b"") -> Response:
     """An invalid spec is a 200 too: half-typed text is usual, and a browser logs every 4xx as an error."""
-    return raw_json(await context.document_pool.call(worker_calls.validate_spec, kind, body))
+    return raw_json(await context.document_pool.call(page_calls.validate_spec, kind, body))
+
+
+@router.post("/page/checks")
+async def validate_request(body: PlanRequestBody, context: Context) -> Response:
+    return raw_json(await context.document_pool.call(page_calls.validate_request, body))
 
 
 @router.post("/page/lines")
@@ -79,13 +85,30 @@ async def find_line(field: str, context: Context, body: SpecBody = b"") -> dict[
 
 @router.get("/page/plans/{id}")
 async def render_plan(id: str, context: Context) -> Response:
-    return raw_json(await context.render_cache.get(worker_calls.render_plan, id))
+    return raw_json(await context.render_cache.get(page_calls.render_plan, id))
 
 
-@router.get("/page/comparisons/{id}")
-async def render_comparison(id: str, context: Context) -> Response:
-    """`id` is its job's."""
+@router.get("/page/plans/{id}/jobs")
+async def find_jobs(id: str, context: Context) -> dict[str, object]:
+    reader = context.database.reader
+    return {"name": queries.plan_name(reader, id), "jobs": queries.latest_jobs_about(reader, id)}
+
+
+@router.get("/page/plans/{id}/script")
+async def export_plan(id: str, launcher: str, context: Context) -> dict[str, object]:
+    plan = queries.get_plan(context.database.reader, id)
+    found = await context.document_pool.call(
+        worker_calls.export, plan, "verl" if launcher == "shell" else None, launcher
+    )
+    return {"text": f"{found.text}\n", "warnings": found.warnings}
+
+
+@router.get("/page/results/{id}")
+async def render_result(id: str, context: Context) -> Response:
+    """`id` is that of a job about a stored plan."""
     job, result = context.jobs.get(id)
-    if job.kind != "comparison" or result is None:
-        raise not_found("finished comparison", id)
-    return raw_json(await context.document_pool.call(worker_calls.render_comparison, result))
+    if not job.about_plan_id or result is None:
+        raise not_found("finished comparison or explanation", id)
+    return raw_json(
+        await context.document_pool.call(page_calls.render_result, job.kind, result, job.about_plan_id)
+    )

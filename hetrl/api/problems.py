@@ -17,7 +17,7 @@ _DESCRIPTIONS = {
     403: "The Host or Origin is foreign",
     404: "There is nothing with this id",
     408: "The body took too long to arrive",
-    409: "The job with this Idempotency-Key was cancelled",
+    409: "The job with this Idempotency-Key was cancelled, or the run cannot be resumed",
     413: "The body is too large",
     422: "Bad input, or nothing fits",
     429: "Too many requests are waiting",
@@ -59,6 +59,10 @@ def as_api_error(error: Exception) -> ApiError:
 
 def not_found(noun: str, identifier: str) -> ApiError:
     return ApiError(404, f"there is no {noun} with the id {show(identifier)}")
+
+
+def unknown_plan(plan_id: str) -> InputError:
+    return InputError(f"there is no plan with the id {show(plan_id)}", "plan_id")
 
 
 def too_many(what: str, retry_seconds: int) -> ApiError:

@@ -11,12 +11,19 @@ from typing import Annotated, Any, get_args
 
 from fastapi import Body, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, BeforeValidator, PlainValidator
+from pydantic import BeforeValidator, PlainValidator
 from starlette.requests import ClientDisconnect
 
 from hetrl.api import limits
 from hetrl.api.problems import ApiError, too_many
-from hetrl.api.schemas import ComparisonRequest, PlanRequest, RunRequest
+from hetrl.api.schemas import (
+    ExplanationRequest,
+    ImportRequest,
+    PlanComparisonRequest,
+    PlanRequest,
+    ResumeRequest,
+    RunRequest,
+)
 from hetrl.spec.document import parse_document
 from hetrl.spec.limits import MIB, PLAN_SIZE, SPEC_SIZE, Size
 from hetrl.spec.plan import Plan
@@ -24,7 +31,7 @@ from hetrl.spec.plan import Plan
 _RETRY_SECONDS = 5
 
 
-def _validated_in_worker(model: type[BaseModel]) -> PlainValidator:
+def _validated_in_worker(model: object) -> PlainValidator:
     """Document the body as `model`, and leave it unparsed."""
     return PlainValidator(bytes, json_schema_input_type=model)
 
@@ -34,9 +41,16 @@ def _parse_run_request(body: bytes) -> object:
 
 
 PlanRequestBody = Annotated[bytes, Body(), _validated_in_worker(PlanRequest), limits.REQUEST_SIZE]
-ComparisonRequestBody = Annotated[bytes, Body(), _validated_in_worker(ComparisonRequest), limits.REQUEST_SIZE]
+ComparisonRequestBody = Annotated[
+    bytes, Body(), _validated_in_worker(PlanComparisonRequest | PlanRequest), limits.REQUEST_SIZE
+]
+ExplanationRequestBody = Annotated[bytes, Body(), _validated_in_worker(ExplanationRequest | Plan), PLAN_SIZE]
+ImportRequestBody = Annotated[bytes, Body(), _validated_in_worker(ImportRequest), limits.REQUEST_SIZE]
 PlanBody = Annotated[bytes, Body(), _validated_in_worker(Plan), PLAN_SIZE]
 RunRequestBody = Annotated[RunRequest, Body(), BeforeValidator(_parse_run_request), limits.RUN_REQUEST_SIZE]
+ResumeRequestBody = Annotated[
+    ResumeRequest | None, Body(), BeforeValidator(_parse_run_request), limits.RUN_REQUEST_SIZE
+]
 SpecBody = Annotated[bytes, Body(), SPEC_SIZE]
 
 

@@ -11,19 +11,25 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 
-from hetrl.api import limits, worker_calls
+from hetrl.api import limits, search_calls, worker_calls
 from hetrl.api.context import Context
 from hetrl.api.problems import ApiError, not_found, problem_responses, shutting_down
 from hetrl.api.request_body import (
     ComparisonRequestBody,
+    ExplanationRequestBody,
+    ImportRequestBody,
     LimitedBodyRoute,
     PlanBody,
     PlanRequestBody,
+    ResumeRequestBody,
     RunRequestBody,
 )
-from hetrl.api.schemas import Health, Job, JobKind, PlanList, Run, RunList
-from hetrl.api.store import queries
+from hetrl.api.schemas import Health, ImportedCluster, Job, JobKind, JobList, PlanList, Run, RunList
+from hetrl.api.store import queries, run_queries
+from hetrl.exporter import Launcher, Target
 from hetrl.spec.comparison import Comparison
+from hetrl.spec.explanation import Explanation
+from hetrl.spec.output import format_json
 from hetrl.spec.plan import Plan
 
 router = APIRouter(route_class=LimitedBodyRoute, responses=problem_responses(401, 403, 422, 500))
@@ -47,14 +53,14 @@ _DEFAULT_LIMIT = 50
 _RESPOND_ASYNC = re.compile(r"(?:^|,)\s*respond-async\s*(?:$|[,;])", re.IGNORECASE)
 _LOCATION: dict[str, Any] = {"headers": {"Location": {"required": True, "schema": {"type": "string"}}}}
 _BODY_ERRORS = problem_responses(408, 413, 429)
-_SEARCH_RESPONSES = {202: _LOCATION | {"model": Job}, **_BODY_ERRORS, **problem_responses(409, 503, 507)}
+_SEARCH_RESPONSES = {202: _LOCATION | {"model": Job}, **_BODY_ERRORS, **problem_responses(404, 409, 503, 507)}
 
 
 @router.post(
     "/v1/plans",
     status_code=201,
     response_model=Plan,
-    responses={201: _LOCATION, **_SEARCH_RESPONSES, **problem_responses(404)},
+    responses={201: _LOCATION, **_SEARCH_RESPONSES},
 )
 async def create_plan(
     body: PlanRequestBody,
@@ -75,8 +81,26 @@ async def compare_solvers(
     key: _IdempotencyKey = None,
     prefer: _Prefer = "",
 ) -> Response:
-    """Run every solver, each with the request's limits to itself."""
+    """Run every solver, each with the request's limits to itself, and store their plans."""
     return await _search("comparison", body, request, context, key)
+
+
+@router.post("/v1/explanations", response_model=Explanation, responses=_SEARCH_RESPONSES)
+async def explain_plan(
+    body: ExplanationRequestBody,
+    request: Request,
+    context: Context,
+    key: _IdempotencyKey = None,
+    prefer: _Prefer = "",
+) -> Response:
+    """Plan again after each of the changes that may help a plan most, and store those plans."""
+    return await _search("explanation", body, request, context, key)
+
+
+@router.post("/v1/imports", response_model=ImportedCluster, responses=_BODY_ERRORS)
+async def import_cluster(body: ImportRequestBody, context: Context) -> Response:
+    """Return the cluster that a tool's output describes. Nothing is stored."""
+    return raw_json(await context.document_pool.call(worker_calls.import_cluster, body))
 
 
 @router.post("/v1/evaluations", response_model=Plan, responses=_BODY_ERRORS)
@@ -111,6 +135,23 @@ async def get_report(id: str, context: Context) -> Response:
     return HTMLResponse(await context.render_cache.get(worker_calls.render_report, id))
 
 
+@router.get("/v1/plans/{id}/export", response_model=dict[str, Any], responses=problem_responses(404, 429))
+async def export_plan(
+    id: str, context: Context, to: Target | None = None, launcher: Launcher = "shell"
+) -> Response:
+    """Return what `hetrl export --json` prints."""
+    plan = queries.get_plan(context.database.reader, id)
+    return raw_json(
+        format_json((await context.document_pool.call(worker_calls.export, plan, to, launcher)).facts)
+    )
+
+
+@router.get("/v1/jobs", response_model=JobList)
+async def list_jobs(context: Context, limit: _Limit = _DEFAULT_LIMIT, cursor: _Cursor = "") -> Response:
+    """List the asynchronous and keyed jobs, newest first, without their results."""
+    return raw_json(context.jobs.list_page(limit, cursor))
+
+
 @router.get("/v1/jobs/{id}", response_model=Job, responses=problem_responses(404))
 async def get_job(id: str, context: Context) -> Response:
     """Return a job's state and progress, and at the end its result or its problem."""
@@ -130,10 +171,10 @@ async def cancel_job(id: str, context: Context) -> Response:
 async def start_run(
     body: RunRequestBody, response: Response, context: Context, key: _IdempotencyKey = None
 ) -> Run:
-    """Apply a stored plan to one of the service's Ray clusters."""
+    """Apply a stored plan to one of the service's Ray clusters, once its GPUs are free."""
     run_id = await context.runs.start(body, key)
     response.headers["Location"] = f"/v1/runs/{run_id}"
-    return queries.get_run_with_steps(context.database.reader, run_id)
+    return run_queries.get_run_with_steps(context.database.reader, run_id)
 
 
 @router.get("/v1/runs", response_model=RunList)
@@ -145,14 +186,26 @@ async def list_runs(context: Context, limit: _Limit = _DEFAULT_LIMIT, cursor: _C
 @router.get("/v1/runs/{id}", responses=problem_responses(404))
 async def get_run(id: str, context: Context, after_step: _AfterStep = 0) -> Run:
     """Return a run's state, steps and logs, as the service last read them from Ray."""
-    return queries.get_run_with_steps(context.database.reader, id, after_step)
+    return run_queries.get_run_with_steps(context.database.reader, id, after_step)
 
 
 @router.delete("/v1/runs/{id}", responses=problem_responses(404, 507))
 async def cancel_run(id: str, context: Context, force: _Force = False) -> Run:
     """Cancel a run. It is `cancelling` until Ray has stopped it. A finished run stays as it is."""
     await (context.runs.force_cancel(id) if force else context.runs.cancel(id))
-    return queries.get_run_with_steps(context.database.reader, id)
+    return run_queries.get_run_with_steps(context.database.reader, id)
+
+
+@router.post(
+    "/v1/runs/{id}/resume",
+    status_code=202,
+    responses={202: _LOCATION, **_BODY_ERRORS, **problem_responses(404, 409, 503, 507)},
+)
+async def resume_run(id: str, response: Response, context: Context, body: ResumeRequestBody = None) -> Run:
+    """Queue a run that has ended again. It goes on from its last checkpoint, under the same id."""
+    await context.runs.resume(id, body.steps if body else None)
+    response.headers["Location"] = f"/v1/runs/{id}"
+    return run_queries.get_run_with_steps(context.database.reader, id)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
@@ -177,7 +230,7 @@ async def _search(
     is_async = any(_RESPOND_ASYNC.search(line) for line in request.headers.getlist("prefer"))
     if not key:  # a retry is answered however full the queue is
         context.jobs.check_capacity()
-    search = await context.document_pool.call(worker_calls.validate_search, kind, body)
+    search = await context.document_pool.call(search_calls.validate_search, kind, body)
     job_id = await context.jobs.submit(kind, body, search, key, durable=is_async or bool(key))
     if is_async:
         headers = {"Location": f"/v1/jobs/{job_id}", "Preference-Applied": "respond-async"}

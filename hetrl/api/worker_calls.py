@@ -1,74 +1,33 @@
-"""The functions that workers run. Documents come and go as bytes, so the server never builds a large one.
+"""What workers do with documents. These come and go as bytes, so the server never builds a large one.
 
-Nothing in a document can make them read a file or reach the hub.
+Nothing in a document can make a worker read a file or reach the hub.
 """
 
 import hashlib
 import json
 import uuid
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from hetrl import comparer, planner
+from hetrl import exporter, planner
 from hetrl.api import limits
 from hetrl.api.logs import timestamp
-from hetrl.api.schemas import ComparisonRequest, JobKind, PlanRequest, PlanSummary, SearchRequest
-from hetrl.api.spec_lines import line_of
-from hetrl.arguments import check_prices, read_goal, read_job, read_limits, read_solver
-from hetrl.errors import InputError
-from hetrl.report.html.document import comparison_view, plan_view, report
-from hetrl.report.text import printable
-from hetrl.solver.budget import Progress
-from hetrl.solver.problem import ILP_SECONDS, SOLVERS
-from hetrl.spec.cluster import Cluster
+from hetrl.api.schemas import ImportRequest, PlanSummary
+from hetrl.profiler.cluster_file import cluster_data, cluster_yaml
+from hetrl.profiler.importers.importer import ImportOptions, import_text
+from hetrl.report.html.document import report
 from hetrl.spec.document import parse_document
 from hetrl.spec.fields import read_table
-from hetrl.spec.limits import PLAN_SIZE, SPEC_SIZE, Size
-from hetrl.spec.load import load_cluster, load_comparison, load_plan, load_workload, validated
+from hetrl.spec.limits import PLAN_SIZE, Size
+from hetrl.spec.load import load_plan, validated
 from hetrl.spec.output import format_json
 from hetrl.spec.plan import Plan
-from hetrl.spec.wording import counted, show
+from hetrl.spec.wording import within
 from hetrl.spec.workload import Workload
 
-SpecKind = Literal["cluster", "workload"]
 
-_REQUEST_MODELS: dict[JobKind, type[SearchRequest]] = {"plan": PlanRequest, "comparison": ComparisonRequest}
-
-
-class ValidatedSearch(NamedTuple):
-    fingerprint: str
-    seconds: float  # the sum of its solvers' time limits
-
-
-class JobResult(NamedTuple):
+class StoredPlan(NamedTuple):
+    summary: PlanSummary
     document: bytes
-    summary: PlanSummary | None = None  # if it is a plan
-
-
-def validate_search(kind: JobKind, body: bytes) -> ValidatedSearch:
-    """Raise any `InputError` that the search would, so that a job is not accepted only to fail."""
-    keys = _parse_object(body, limits.REQUEST_SIZE)
-    request = validated(_REQUEST_MODELS[kind], keys)
-    seconds = _time_limit(request)
-    evaluator = read_job(request.cluster, request.workload).evaluator
-    if isinstance(request, PlanRequest):
-        bounds = read_limits(seconds, request.evaluations, request.seed, request.gap)
-        read_goal(read_solver(bounds, request.solver), request.objective, request.max_step_seconds)
-        if request.objective == "cost":
-            check_prices(evaluator, request.cluster)
-    given = {key: value for key, value in keys.items() if value is not None}
-    searches = 1 if kind == "plan" else len(SOLVERS) + 1
-    return ValidatedSearch(fingerprint([kind, given]), searches * seconds)
-
-
-def search(kind: JobKind, body: bytes, progress: Callable[[Progress], None]) -> JobResult:
-    request = validated(_REQUEST_MODELS[kind], _parse_object(body, limits.REQUEST_SIZE))
-    arguments: dict[str, Any] = dict(request, time_limit_seconds=_time_limit(request), progress=progress)
-    if kind == "comparison":
-        del arguments["solver"]
-        return JobResult(comparer.compare(**arguments).to_json().encode())
-    plan = planner.plan(**arguments).model_copy(update={"id": uuid.uuid4().hex})
-    return JobResult(plan.to_json().encode(), _plan_summary(plan))
 
 
 def evaluate(body: bytes) -> bytes:
@@ -80,8 +39,26 @@ def render_report(stored: bytes) -> bytes:
     return report(planner.evaluate(parse_plan(stored))).encode()
 
 
+def export(stored: bytes, target: str | None, launcher: str) -> exporter.Exported:
+    plan = parse_plan(stored)
+    choices = exporter.read_choices(plan, target, launcher)
+    with within(source="plan"):
+        return exporter.exported(plan, *choices, stem=str(plan.id)[:8], folders=())
+
+
+def import_cluster(body: bytes) -> str:
+    request = validated(ImportRequest, parse_object(body, limits.REQUEST_SIZE))
+    options = ImportOptions(request.node, request.region, request.link, request.gpu)
+    cluster = import_text(request.text, options, request.into)
+    return format_json({"cluster": cluster_data(cluster), "yaml": cluster_yaml(cluster)})
+
+
 def parse_plan(body: bytes) -> Plan:
-    return load_plan(_parse_object(body, PLAN_SIZE), allow_files=False)
+    return load_plan(parse_object(body, PLAN_SIZE), allow_files=False)
+
+
+def parse_object(body: bytes, limit: Size) -> dict[str, Any]:
+    return read_table(parse_document(body, "", limit=limit))
 
 
 def fingerprint(request: object) -> str:
@@ -89,75 +66,27 @@ def fingerprint(request: object) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
-def _parse_object(body: bytes, limit: Size) -> dict[str, Any]:
-    return read_table(parse_document(body, "", limit=limit))
+def title(workload: Workload) -> str:
+    return f"{workload.algorithm.upper()} on {workload.models['rollout'].title}"
 
 
-def _time_limit(request: SearchRequest) -> float:
-    runs_ilp = isinstance(request, ComparisonRequest) or request.solver == "ilp"
-    default = min(ILP_SECONDS, limits.SEARCH_SECONDS) if runs_ilp else limits.SEARCH_SECONDS
-    return request.time_limit_seconds or default
-
-
-def _plan_summary(plan: Plan) -> PlanSummary:
-    assert plan.id
+def to_store(plan: Plan, name: str) -> StoredPlan:
+    """Of an evaluated plan, which gets a new id."""
     assert plan.estimate
-    assert plan.search
-    return PlanSummary(
-        id=plan.id,
+    summary = PlanSummary(
+        id=uuid.uuid4().hex,
         created_at=timestamp(),
+        name=name,
         cluster_name=plan.cluster.name,
         gpus=sum(len(machine.gpus) for machine in plan.cluster.machines),
-        actor=plan.workload.models["rollout"].name,
+        gpus_used=len(plan.estimate.peak_memory_gib),
+        actor=plan.workload.models["rollout"].title,
         algorithm=plan.workload.algorithm,
         engine=plan.workload.engine,
-        solver=plan.search.solver,
+        solver=plan.search.solver if plan.search else None,
+        objective=plan.search.objective if plan.search else "time",
         step_seconds=plan.estimate.step_seconds,
+        price_per_step=plan.estimate.price_per_step,
         fits=plan.estimate.fits,
     )
-
-
-# The rest serve the web page, and return JSON.
-
-
-def validate_spec(kind: SpecKind, text: bytes) -> str:
-    """Return the spec and a summary of it, or else its first error.
-
-    The spec is JSON inside a string, which the page sends on unread: JavaScript would round a seed.
-    """
-    try:
-        data = parse_document(text, "", limit=SPEC_SIZE)
-        if not isinstance(data, dict):  # a loader would take a word for a file's name
-            found = "is empty" if data is None else f"holds only {show(data)}"
-            raise InputError(f"the {kind} {found}; paste its keys as YAML or JSON, or pick an example")
-        if kind == "cluster":
-            summary = _cluster_summary(load_cluster(data))
-        else:
-            summary = _workload_summary(load_workload(data, allow_files=False))
-    except InputError as error:
-        problem = {"detail": error.problem, "field": error.field, "line": line_of(text, error.field)}
-        return json.dumps({"spec": None, "summary": None, "problem": problem})
-    return json.dumps({"spec": json.dumps(data), "summary": printable(summary), "problem": None})
-
-
-def render_plan(stored: bytes) -> bytes:
-    plan = parse_plan(stored)
-    written = plan.to_dict()
-    specs = {kind: format_json(written[kind]) for kind in ("cluster", "workload")}
-    return json.dumps({"html": plan_view(planner.evaluate(plan)), "specs": specs}).encode()
-
-
-def render_comparison(stored: bytes) -> str:
-    return json.dumps({"html": comparison_view(load_comparison(json.loads(stored)))})
-
-
-def _cluster_summary(cluster: Cluster) -> str:
-    machines = cluster.machines
-    gpus, regions = sum(len(each.gpus) for each in machines), {each.region for each in machines}
-    return f"{counted(gpus, 'GPU')} on {counted(len(machines), 'node')} in {counted(len(regions), 'region')}"
-
-
-def _workload_summary(workload: Workload) -> str:
-    sequences = counted(workload.prompts_per_step * workload.responses_per_prompt, "sequence")
-    actor = workload.models["rollout"].name
-    return f"{workload.algorithm.upper()} on {actor}, {workload.mode}, {sequences} a step"
+    return StoredPlan(summary, plan.model_copy(update={"id": summary.id}).to_json().encode())

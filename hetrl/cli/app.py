@@ -13,9 +13,11 @@ from hetrl.cli import (
     compare,
     console,
     evaluate,
+    explain,
     export,
     plan,
     profile,
+    recount,
     report,
     serve,
     show,
@@ -34,6 +36,7 @@ app = typer.Typer(
 )
 app.command()(plan.plan)
 app.command()(evaluate.evaluate)
+app.command()(explain.explain)
 app.command()(compare.compare)
 app.command()(report.report)
 app.command(context_settings=calibrate.SETTINGS)(profile.profile)
@@ -43,6 +46,7 @@ app.command()(export.export)
 app.command()(check.check)
 app.add_typer(show.app, name="show")
 app.command()(serve.serve)
+app.command(hidden=True)(recount.recount)
 
 
 def _print_version(asked: bool) -> None:

@@ -32,6 +32,9 @@ def apply(
     wait: Annotated[
         str, typer.Option(metavar="SECONDS", help="How long to wait for missing nodes or GPUs.")
     ] = "10",
+    queue: Annotated[
+        bool, typer.Option("--queue", help="Wait without limit for GPUs that other jobs hold.")
+    ] = False,
     output: Annotated[
         str | None,
         typer.Option("-o", metavar="RUN_DIR", help="The run's folder. Default: runs/ and the plan's name."),
@@ -63,7 +66,7 @@ def apply(
     from hetrl.launcher import entrypoint
     from hetrl.report.run import placement_view
 
-    loaded, target = entrypoint.runnable(plan), entrypoint.RayTarget(address, seconds)
+    loaded, target = entrypoint.runnable(plan), entrypoint.RayTarget(address, seconds, queue)
     folder = Path(output or Path("runs", Path(plan).stem))
     if backend_of(loaded.workload).runs_on_verl:
         from hetrl.cli.apply_verl import apply_verl
@@ -71,7 +74,7 @@ def apply(
 
         program = sys.executable if python is None else python
         run = VerlRun(loaded, plan, target, folder, program, total, overrides or ())
-        apply_verl(loaded, run, folder, dry_run, as_json)
+        apply_verl(loaded, run, folder, RunMonitor(loaded, tells_records), queue, dry_run, as_json)
         return
     if overrides or python is not None:
         given = show(overrides[0]) if overrides else "--python"

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Group
 
 from hetrl.cli import console
-from hetrl.cli.run_monitor import placement_rows
+from hetrl.cli.run_monitor import RunMonitor, placement_rows
 from hetrl.cli.signals import sigterm_as_interrupt
 from hetrl.errors import InputError
 from hetrl.launcher.entrypoint import already_taken
@@ -18,7 +18,9 @@ from hetrl.report.run import placement_view
 from hetrl.spec.plan import Plan
 
 
-def apply_verl(plan: Plan, run: VerlRun, output: Path, dry_run: bool, as_json: bool) -> None:
+def apply_verl(
+    plan: Plan, run: VerlRun, output: Path, monitor: RunMonitor, queues: bool, dry_run: bool, as_json: bool
+) -> None:
     for warning in run.warnings:
         console.tell(f"Warning: {warning}")
     folder, rows = run.folder, list[dict[str, Any]]()
@@ -28,12 +30,13 @@ def apply_verl(plan: Plan, run: VerlRun, output: Path, dry_run: bool, as_json: b
             folder.manifest.check_replaceable()
             folder.check_resumable()
             run.check_python()
-            pools = run.await_claims()
+            pools = run.await_claims(monitor.on_wait if queues and not dry_run else None)
             rows = [row | {"pool": pool} for pool in pools for row in placement_rows(plan, pools[pool])]
         if dry_run:
             answer: dict[str, Any] = {"placement": rows, "command": run.command}
             console.print_json(answer) if as_json else console.print_view(placement_view(rows))
             return
+        monitor.on_start()
         with folder.opened():
             if trains:
                 console.tell_view(placement_view(rows))

@@ -1,5 +1,6 @@
 """What `hetrl apply` prints while it runs, and at its end."""
 
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from hetrl.launcher.claims import Claim
 from hetrl.launcher.manifest import MODEL
 from hetrl.report.run import placement_view, reward_line, step_line, times, times_view
 from hetrl.report.text import paragraph
-from hetrl.spec.metrics import STEP_MARK, StepRecord, read_metrics
+from hetrl.spec.metrics import EVENT_MARK, STEP_MARK, RunEvent, StepRecord, read_metrics
 from hetrl.spec.plan import Plan
 
 _RECENT = 100
@@ -42,6 +43,21 @@ class RunMonitor:
             self._live.console.print(paragraph(message))
         else:
             console.tell(message)
+
+    def on_wait(self, lacking: str) -> None:
+        self.tell(f"Waiting for {lacking}.")
+        self._tell_event(RunEvent(kind="waiting", text=lacking))
+
+    def on_start(self) -> None:
+        self._tell_event(RunEvent(kind="started"))
+
+    def on_replan(self, plan: Plan, reason: str) -> None:
+        self.tell(reason)
+        self._tell_event(RunEvent(kind="replanned", text=reason, plan=json.dumps(plan.to_dict())))
+
+    def _tell_event(self, event: RunEvent) -> None:
+        if self._tells_records:
+            console.tell(EVENT_MARK + json.dumps(event.model_dump()))
 
     def on_placement(self, plan: Plan, claims: Sequence[Claim]) -> None:
         self.__exit__()

@@ -11,6 +11,13 @@ from hetrl.spec.plan import Plan
 class RunCallbacks(Protocol):
     def tell(self, message: str) -> None: ...
 
+    def on_wait(self, lacking: str) -> None: ...
+
+    def on_start(self) -> None:
+        """Called once it waits no longer."""
+
+    def on_replan(self, plan: Plan, reason: str) -> None: ...
+
     def on_placement(self, plan: Plan, claims: Sequence[Claim]) -> None:
         """Called at the start, and after each replanning."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hetrl.backends.torch.engine.training_job import planned_gpus, spot_nodes
 from hetrl.errors import RunError
-from hetrl.nodes.listing import await_nodes
+from hetrl.nodes.listing import Queued, await_nodes
 from hetrl.nodes.matching import LiveNode, check_free, find_node, find_nodes
 from hetrl.spec.plan import Plan
 
@@ -36,8 +36,8 @@ def claim_of(plan: Plan, name: str, nodes: Sequence[LiveNode]) -> Claim:
     return Claim(name, node, indexes)
 
 
-def await_claims(plan: Plan, seconds: float) -> list[Claim]:
-    return await_nodes(lambda nodes: claims(plan, nodes), seconds)
+def await_claims(plan: Plan, seconds: float, queued: Queued = None) -> list[Claim]:
+    return await_nodes(lambda nodes: claims(plan, nodes), seconds, queued)
 
 
 def _wanted(plan: Plan) -> dict[str, list[int]]:

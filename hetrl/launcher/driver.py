@@ -99,7 +99,7 @@ class Driver:
                 if number % training.checkpoint_every == 0 or number == self.steps:
                     save(number)
                     if training.replan and (switch := drift.better_plan(self.steps - number)):
-                        self.callbacks.tell(switch.reason)
+                        self.callbacks.on_replan(switch.plan, switch.reason)
                         return switch.plan
             with folder.new_model() as temporary:
                 steps.workers.call("save_actor", temporary)
@@ -168,6 +168,10 @@ class Driver:
         for name, reason in missing.items():
             self.callbacks.tell(f"Planning again without {name}: {reason}.")
         try:
-            return replanned(plan, self._given, live_nodes(), missing)
+            better = replanned(plan, self._given, live_nodes(), missing)
         except RunError as error:
             raise RunError(f"without {', '.join(missing)}, {error}") from None
+        self.callbacks.on_replan(
+            better, f"The run has lost {', '.join(missing)}, and goes on with a new plan."
+        )
+        return better

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from hetrl.spec.wording import within
 class RayTarget(NamedTuple):
     address: str | None  # of Ray's head; None for a private Ray on this machine
     wait_seconds: float  # for nodes, GPUs and CPUs that are missing
+    queues: bool = False  # whether it waits without limit for GPUs that other jobs hold
 
 
 def runnable(path: str) -> Plan:
@@ -75,8 +76,13 @@ def apply(
         return
     folder.check_replaceable()
     with _cluster(plan, target, callbacks) as devices:
+        queued = callbacks.on_wait if target.queues else None
         if not folder.checkpoint:
-            await_claims(plan, target.wait_seconds)
+            await_claims(plan, target.wait_seconds, queued)
+        elif queued:
+            with suppress(RunError):  # a run that resumes plans again for the nodes that are left
+                await_claims(plan, 0, queued)
+        callbacks.on_start()
         from hetrl.launcher.driver import Driver
         from hetrl.launcher.training_inputs import prepare_inputs
 

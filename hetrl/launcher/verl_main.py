@@ -12,7 +12,8 @@ from hetrl.verl.hook import WAIT_VARIABLE
 from hetrl.verl.placement import VARIABLE, decode
 from hetrl.verl.resource_pools import find_pool_nodes
 
-ANSWER = "hetrl-answer:"  # since Ray may print too
+ANSWER, WAITING = "hetrl-answer:", "hetrl-waiting:"  # since Ray may print too
+QUEUE = "--queue"
 
 
 def main() -> None:
@@ -20,10 +21,15 @@ def main() -> None:
     answer: object
     try:
         with connected(os.environ["RAY_ADDRESS"]):
-            answer = {"nodes": await_nodes(find, float(os.environ[WAIT_VARIABLE]))}
+            queued = _tell_waiting if QUEUE in sys.argv else None
+            answer = {"nodes": await_nodes(find, float(os.environ[WAIT_VARIABLE]), queued)}
     except RunError as error:
         answer = {"problem": str(error)}
     sys.stdout.write(f"\n{ANSWER}{json.dumps(answer)}\n")
+
+
+def _tell_waiting(lacking: str) -> None:
+    sys.stdout.write(f"\n{WAITING}{lacking}\n")
 
 
 if __name__ == "__main__":

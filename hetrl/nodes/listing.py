@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hetrl.errors import RunError
-from hetrl.nodes.matching import LiveNode
+from hetrl.nodes.matching import LiveNode, TakenError
 
 POLL_SECONDS = 0.5
+
+Queued = Callable[[str], None] | None
+"""If there is one, GPUs that others hold are awaited without limit, and it is told what each node lacks."""
 
 _Found = TypeVar("_Found")
 
@@ -32,13 +35,18 @@ def live_nodes() -> list[LiveNode]:
     ]
 
 
-def await_nodes(find: Callable[[list[LiveNode]], _Found], seconds: float) -> _Found:
+def await_nodes(find: Callable[[list[LiveNode]], _Found], seconds: float, queued: Queued = None) -> _Found:
     """Poll until `find` raises no `RunError`. Ray takes a moment to show resources that were just freed."""
-    deadline = time.monotonic() + seconds
+    deadline, told = time.monotonic() + seconds, ""
     while True:
         try:
             return find(live_nodes())
-        except RunError:
-            if time.monotonic() >= deadline:
+        except RunError as error:
+            if queued and isinstance(error, TakenError):
+                deadline = time.monotonic() + seconds
+            elif time.monotonic() >= deadline:
                 raise
+            if queued and str(error) != told:
+                told = str(error)
+                queued("; ".join(told.split("\n  ")[1:]))
         time.sleep(POLL_SECONDS)

@@ -15,6 +15,10 @@ _LEGAL_LABEL = re.compile(r"[a-zA-Z0-9]([\w.-]{0,61}[a-zA-Z0-9])?", re.ASCII)
 _SHOWN = 8
 
 
+class TakenError(RunError):
+    """The GPUs are there, but other jobs hold them."""
+
+
 class LiveNode(NamedTuple):
     id: str
     address: str
@@ -37,7 +41,7 @@ def find_nodes(
     """Find each named node. Raise `RunError` naming all that are missing or fail `check_capacity`."""
     found: dict[str, LiveNode] = {}
     first_names: dict[str, str] = {}
-    problems = []
+    problems: dict[str, RunError] = {}
     for name in names:
         try:
             found[name] = node = find_node(name, nodes)
@@ -45,9 +49,11 @@ def find_nodes(
                 raise RunError(f"it is the same Ray node as {first}")
             check_capacity(name, node)
         except RunError as error:
-            problems.append(f"{name}: {error}")
+            problems[name] = error
     if problems:
-        raise RunError("\n  ".join(["the cluster cannot take this plan", *_some(problems)]))
+        kind = TakenError if all(isinstance(own, TakenError) for own in problems.values()) else RunError
+        lines = _some(f"{name}: {error}" for name, error in problems.items())
+        raise kind("\n  ".join(["the cluster cannot take this plan", *lines]))
     return found
 
 
@@ -102,7 +108,8 @@ def region_of(labels: Mapping[str, str]) -> str:
 
 def check_free(node: LiveNode, gpus: int, cpus: int, cpus_rule: str) -> None:
     if gpus > node.free_gpus:
-        raise RunError(f"the plan needs {gpus} of its GPUs, and {node.free_gpus} of {node.gpus} are free")
+        kind = TakenError if gpus <= node.gpus else RunError
+        raise kind(f"the plan needs {gpus} of its GPUs, and {node.free_gpus} of {node.gpus} are free")
     if cpus > node.free_cpus:
         raise RunError(f"the plan needs {cpus} of its CPUs, {cpus_rule}, and {node.free_cpus} are free")
 

@@ -19,10 +19,12 @@ def cluster_data(cluster: Cluster) -> dict[str, Any]:
 
 def save_cluster(cluster: Cluster, path: str) -> None:
     """Save atomically, as YAML unless the name ends in .json."""
-    data = cluster_data(cluster)
-    write_whole(
-        path, (format_json(data) if path.lower().endswith(".json") else "\n".join(_block(data))) + "\n"
-    )
+    is_json = path.lower().endswith(".json")
+    write_whole(path, format_json(cluster_data(cluster)) + "\n" if is_json else cluster_yaml(cluster))
+
+
+def cluster_yaml(cluster: Cluster) -> str:
+    return "".join(f"{line}\n" for line in _block(cluster_data(cluster)))
 
 
 def _block(table: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -28,6 +28,7 @@ def config(mock_ray):
         ray_clusters={"lab": cluster | {"verl_python": "/opt/verl/bin/python"}},
         datasets={"gsm8k": "/shared/gsm8k.parquet"},
         reward_functions={"exact": "/shared/rewards.py:exact"},
+        environments={"shell": "/shared/tools.py:step"},
         models={
             "Qwen/Qwen3-0.6B": "/shared/qwen",
             "Qwen/Qwen3-1.7B": "Qwen/Qwen3-1.7B",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
-from hetrl.spec.metrics import STEP_MARK
+from hetrl.spec.metrics import EVENT_MARK, STEP_MARK
 
 
 class FakeRay(ThreadingHTTPServer):
@@ -29,6 +29,17 @@ class FakeRay(ThreadingHTTPServer):
         self.jobs[job_id]["logs"] += f"Step {step}  reward {reward:.3f}\n{STEP_MARK}{json.dumps(record)}\n"
         self.jobs[job_id]["status"] = "RUNNING"
 
+    def event(self, job_id, kind, text="", plan=None):
+        event = {"kind": kind, "text": text, "plan": plan and json.dumps(plan)}
+        self.jobs[job_id]["logs"] += f"{EVENT_MARK}{json.dumps(event)}\n"
+        self.jobs[job_id]["status"] = "RUNNING"
+
+    def stop_all(self, client):
+        """The service's runs too, or the next would queue behind them."""
+        self.failing, self.fault = (), 500
+        for run in client.get("/v1/runs").json()["items"]:
+            client.delete(f"/v1/runs/{run['id']}?force=true")
+
     def answer(self, method, path, body):
         self.asked[f"{method} {path}"] += 1
         if f"{method} {path}".startswith(self.failing):
@@ -43,6 +54,7 @@ class FakeRay(ThreadingHTTPServer):
                 self.jobs[job["submission_id"]] = job | {"status": "PENDING", "message": "", "logs": ""}
                 return 200, {"submission_id": job["submission_id"]}
             case "POST", "jobs":
+                self.asked["again"] += 1
                 return 400, "ValueError: Job with this submission_id already exists."
             case _, "jobs", job_id, *_ if job_id not in self.jobs:
                 return 404, f"Job {job_id} does not exist"

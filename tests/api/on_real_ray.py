@@ -1,20 +1,22 @@
 """Run by test_real_ray.py, in a network namespace of its own."""
 
-import fcntl
 import json
 import os
-import socket
-import struct
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
 import pytest
 
+from hetrl.api.store import run_queries
+from hetrl.api.store.database import DATABASE_FILE
 from hetrl.launcher.local import environment
 from tests.api.serving import TRAINABLE, reaching, served, until
+from tests.isolation import raise_loopback
 
 DASHBOARD = "http://127.0.0.1:8265"
 REWARD = """
@@ -41,9 +43,7 @@ SPECS = TRAINABLE | {
 
 @pytest.fixture(scope="module")
 def dashboard():
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("en", "eth", "wl"))] == []
-    with socket.socket() as probe:
-        fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
+    raise_loopback()
     with tempfile.TemporaryDirectory(prefix="hr", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", f"--temp-dir={home}"]
@@ -86,32 +86,39 @@ def reserved_gpus(dashboard):
     return sum(bundle["unit_resources"].get("GPU", 0) for bundle in bundles)
 
 
-def test_cancelling_frees_the_gpu(dashboard, config, tmp_path):
+def test_a_run_queues_is_cancelled_resumes_and_outlives_the_server_and_rays_memory(
+    dashboard, config, tmp_path
+):
     with served(tmp_path, "--config", config) as server:
-        path = held_run(server.client)
+        client = server.client
+        path = held_run(client)
+        run = client.get(path).json()
         assert reserved_gpus(dashboard) == 1
-        assert dashboard.get(f"/api/jobs/{server.client.get(path).json()['ray_job_id']}").json()[
-            "driver_info"
-        ]
-        assert server.client.delete(path).json()["state"] == "cancelling"
-        assert reaching(server.client, path, "cancelled")["steps_done"] == 2
+        assert dashboard.get(f"/api/jobs/{run['ray_job_id']}").json()["driver_info"]
+        (tmp_path / "other").mkdir()
+        with served(tmp_path / "other", "--config", config) as rival:  # which knows nothing of the first run
+            waiting = rival.client.post(
+                "/v1/runs", json={"plan_id": rival.client.post("/v1/plans", json=SPECS).json()["id"]}
+            )
+            detail = until(lambda: reaching(rival.client, waiting.headers["location"], "pending")["detail"])
+            assert detail == "it waits for fast: the plan needs 1 of its GPUs, and 0 of 1 are free"
+            rival.client.delete(waiting.headers["location"])
+            reaching(rival.client, waiting.headers["location"], "cancelled")
+        assert client.delete(path).json()["state"] == "cancelling"
+        assert reaching(client, path, "cancelled")["steps_done"] == 2
         until(lambda: reserved_gpus(dashboard) == 0)
 
-
-def test_a_run_outlives_the_server_and_is_found_again(config, tmp_path):
-    with served(tmp_path, "--config", config) as server:
-        comparison = server.client.post("/v1/comparisons", json=SPECS).json()
-        assert comparison["results"][0]["step_seconds"] > 0
-        path = held_run(server.client)
+        assert client.post(f"{path}/resume").status_code == 202
+        until(lambda: reaching(client, path, "running")["logs"].count("Step 2/5") == 2, seconds=300)
         server.process.kill()
+    (tmp_path / "hold").unlink()
+    with closing(sqlite3.connect(tmp_path / "data" / DATABASE_FILE)) as database:
+        job = f"/api/jobs/{run_queries.get_run(database, run['id']).run.ray_job_id}"
+    until(lambda: dashboard.get(job).json()["status"] == "SUCCEEDED")
+    assert dashboard.delete(job).is_success
     with served(tmp_path, "--config", config) as server:
-        assert (run := server.client.get(path).json())["state"] == "running"
-        assert len(run["steps"]) == 2
-        (tmp_path / "hold").unlink()
         run = reaching(server.client, path, "succeeded")
     measured = [json.loads(line) for line in Path(run["folder"], "metrics.jsonl").read_text().splitlines()]
     assert [step["step"] for step in run["steps"]] == [1, 2, 3, 4, 5]
     assert all(step.items() >= line.items() for step, line in zip(run["steps"], measured, strict=True))
-    assert run["logs"].count("Step 2/5") == 1
-    assert "The trained model is in" in run["logs"]
-    assert Path(run["folder"], "model", "config.json").exists()
+    assert Path(run["model"], "config.json").exists()

@@ -35,7 +35,22 @@ TRAINABLE = {
     kind: yaml.safe_load(CLUSTER.with_name(f"example-run-{kind}.yaml").read_text())
     for kind in ("cluster", "workload")
 } | {"evaluations": 5}
+SCRIPT = """#!/bin/bash
+source /etc/passwd
+python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo data.train_batch_size=16 \\
+  data.max_prompt_length=128 data.max_response_length=512 actor_rollout_ref.model.path=/ckpt/ours \\
+  actor_rollout_ref.actor.ppo_mini_batch_size=16 actor_rollout_ref.actor.use_dynamic_bsz=True \\
+  actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.n=4 \\
+  actor_rollout_ref.rollout.tensor_model_parallel_size=1 trainer.nnodes=1 trainer.n_gpus_per_node=1  # mine
+"""
+PRICED = {
+    "nodes": [
+        {"name": "a100", "gpu": "A100-SXM-40GB", "gpus": 4, "price_per_hour": 12},
+        {"name": "l4", "gpu": "L4", "gpus": 1, "price_per_hour": 0.2},
+    ]
+}
 ASYNC = {"Prefer": "respond-async"}
+EAGER = "from hetrl.api.runs import manager; manager.POLL_SECONDS = 0.1"
 TOKEN = "a-token-for-tests-0123456789"
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from hetrl.api.app import App
 from hetrl.api.examples import EXAMPLES
+from hetrl.api.schemas import PlanRequest
+from hetrl.backends.verl.text.hints import Hints
 from tests.api.serving import ASYNC, QUICK, reaching, served, until
 
 SAVED = json.loads((Path(__file__).parents[2] / "api/openapi.json").read_text())
-REQUEST_KEYS = ("cluster", "workload", "solver", "time_limit_seconds", "seed", "evaluations", "gap")
-GOAL_KEYS = ("objective", "max_step_seconds")
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance"
@@ -35,8 +35,7 @@ def check_valid(document, name):
 
 def test_the_saved_description_is_the_services(client):
     assert SAVED == client.get("/openapi.json").json() == App().openapi(), "run `make openapi`"
-    assert tuple(SAVED["components"]["schemas"]["PlanRequest"]["properties"]) == REQUEST_KEYS + GOAL_KEYS
-    assert tuple(SAVED["components"]["schemas"]["ComparisonRequest"]["properties"]) == REQUEST_KEYS
+    assert PlanRequest.model_fields.keys() >= {*Hints._fields, "verl", "engine", "objective"}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from hetrl.api.store.database import DATABASE_FILE
-from tests.api.serving import ASYNC, ENDLESS, QUICK, TRAINABLE, problem, reaching, served, until
+from tests.api.serving import ASYNC, EAGER, ENDLESS, QUICK, TRAINABLE, problem, reaching, served, until
 
 
 def check_sound(folder):
@@ -84,7 +84,7 @@ def test_ten_kills_under_load_lose_nothing(tmp_path, config, mock_ray):
                 server.process.kill()
         assert [client.result() for client in clients] == [None] * len(kinds)
 
-    with served(tmp_path, *arguments) as server:
+    with served(tmp_path, *arguments, prelude=EAGER) as server:
         client = server.client
         for kind in kinds:
             load.ask(client, kind)
@@ -97,7 +97,11 @@ def test_ten_kills_under_load_lose_nothing(tmp_path, config, mock_ray):
             again = client.post("/v1/plans", json=TRAINABLE, headers=ASYNC | {"Idempotency-Key": key})
             assert again.json()["id"] == job_id
         assert all_ids(client, "/v1/runs") == set(load.runs.values())
-        until(lambda: mock_ray.jobs.keys() == {f"hetrl-{run_id}" for run_id in load.runs.values()})
+        for run_id in (run["id"] for run in client.get("/v1/runs?limit=1000").json()["items"][::-1]):
+            job = until(lambda run_id=run_id: mock_ray.jobs.get(f"hetrl-{run_id}"))
+            assert [own for own in mock_ray.jobs.values() if own["status"] == "PENDING"] == [job]
+            job["status"] = "SUCCEEDED"
+        assert (len(mock_ray.jobs), mock_ray.asked["again"]) == (len(load.runs), 0)
     check_sound(tmp_path / "data")
     until(lambda: not any(map(is_alive, orphans)))
 

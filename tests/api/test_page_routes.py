@@ -56,7 +56,10 @@ def test_the_page_and_all_that_it_loads_need_no_token(client):
         assert client.get(f"/static/{name}", headers={"Authorization": ""}).status_code == 200
 
 
-@pytest.mark.parametrize("path", ["options", "plans/1", "comparisons/1", "specs/cluster", "lines"])
+@pytest.mark.parametrize(
+    "path",
+    ["options", "plans/1", "plans/1/jobs", "plans/1/script", "results/1", "checks", "specs/cluster", "lines"],
+)
 def test_its_routes_need_the_token(client, path):
     problem(client.get(f"/page/{path}", headers={"Authorization": ""}), 401)
 
@@ -150,15 +153,20 @@ def test_a_plans_views_come_with_specs_that_can_be_sent_again(client):
     plan = client.post("/v1/plans", json=TRAINABLE).json()
     drawn = client.get(f"/page/plans/{plan['id']}").json()
     assert drawn["html"].startswith('<div class="report">')
-    for kind, text in drawn["specs"].items():
-        assert json.loads(read(client, kind, text)["spec"]) == plan[kind]
+    specs = {
+        kind: json.loads(read(client, kind, drawn["draft"][kind])["spec"]) for kind in ("cluster", "workload")
+    }
+    again = client.post("/v1/plans", json=TRAINABLE | specs).json()
+    assert all(again[key] == plan[key] for key in ("cluster", "workload", "tasks"))
     problem(client.get("/page/plans/gone"), 404)
 
 
-def test_only_a_finished_comparison_is_drawn(client):
-    def finished(path):
-        job = client.post(path, json=TRAINABLE | {"time_limit_seconds": 0.1}, headers=ASYNC)
-        return reaching(client, job.headers["location"], "succeeded")["id"]
+def test_only_a_finished_job_about_a_plan_is_drawn(client):
+    def finished(path, request):
+        job = client.post(path, json=request | {"time_limit_seconds": 0.1}, headers=ASYNC)
+        return reaching(client, job.headers["location"], "succeeded")
 
-    assert "uniform" in client.get(f"/page/comparisons/{finished('/v1/comparisons')}").json()["html"]
-    problem(client.get(f"/page/comparisons/{finished('/v1/plans')}"), 404)
+    planned = finished("/v1/plans", TRAINABLE)
+    compared = finished("/v1/comparisons", {"plan_id": planned["plan_id"]})
+    assert "uniform" in client.get(f"/page/results/{compared['id']}").json()["html"]
+    problem(client.get(f"/page/results/{planned['id']}"), 404)

@@ -1,12 +1,18 @@
+import asyncio
+import json
+import re
 import shlex
 
 import pytest
 
+import hetrl
 from hetrl.api import limits
-from hetrl.api.config import Config
-from hetrl.api.runs import manager
+from hetrl.api.config import Config, RayCluster
+from hetrl.api.runs import follower
 from hetrl.api.runs.log_parser import parse_log
+from hetrl.api.runs.ray_client import RayClient
 from hetrl.backends.verl.export import export
+from hetrl.errors import RunError
 from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
 from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
@@ -24,11 +30,9 @@ def plan(client):
 
 
 @pytest.fixture
-def ray(mock_ray):
+def ray(mock_ray, client):
     yield mock_ray
-    mock_ray.failing, mock_ray.fault = (), 500
-    for job in mock_ray.jobs.values():
-        job["status"] = "STOPPED"
+    mock_ray.stop_all(client)
 
 
 def accepted(client, plan, **more):
@@ -84,30 +88,144 @@ def test_only_the_end_of_a_long_log_is_kept(client, plan, ray):
 
 
 @pytest.mark.parametrize(
-    ("logs", "detail"),
+    ("logs", "code", "detail"),
     [
-        ("Error: too few GPUs\n  fast has 0\nbye\n", "too few GPUs\n  fast has 0"),
-        ("", "It ended with code 127"),
+        ("Error: of a reward\nError: too few GPUs\n  fast has 0\nbye\n", 4, "too few GPUs\n  fast has 0"),
+        ("Error: of a reward\n", 137, "It ended"),
+        ("Error: of a reward\nStep 2\n", None, "It ended"),
+        ("", 127, "It ended"),
     ],
 )
-def test_a_failed_run_says_why(client, plan, ray, logs, detail):
+def test_a_failed_run_says_why(client, plan, ray, logs, code, detail):
     path, job_id = submitted(client, plan, ray)
-    ending = {"status": "FAILED", "message": "It ended with code 127, last available logs: ..."}
+    ending = {"status": "FAILED", "message": "It ended, last available logs: ...", "driver_exit_code": code}
     ray.jobs[job_id] |= ending | {"logs": ray.jobs[job_id]["logs"] + logs}
     assert reaching(client, path, "failed")["detail"] == detail
 
 
-def test_a_run_that_ray_has_forgotten_fails_and_is_not_started_again(client, plan, ray):
-    path, job_id = submitted(client, plan, ray)
+@pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED"])
+def test_a_run_that_ray_has_forgotten_is_read_from_its_folder_and_not_started_again(
+    client, plan, ray, status
+):
+    path, job_id = submitted(client, plan, ray, steps=3)
     del ray.jobs[job_id]
-    assert "no longer knows" in reaching(client, path, "failed")["detail"]
+    recount = until(lambda: ray.jobs.get(f"{job_id}-recount"))
+    assert shlex.split(recount["entrypoint"])[-4:] == [
+        "recount",
+        client.get(path).json()["folder"],
+        "--steps",
+        "3",
+    ]
+    for step in (1, 2, 3):
+        ray.step(recount["submission_id"], step)
+    recount["status"] = status
+    run = reaching(client, path, status.lower())
+    assert (run["steps_done"], run["model"]) == (
+        3,
+        f"{run['folder']}/model" if status == "SUCCEEDED" else None,
+    )
     assert job_id not in ray.jobs
+
+
+def test_runs_take_the_same_gpus_in_turn_and_say_for_what_they_wait(client, plan, ray):
+    first, first_job = submitted(client, plan, ray)
+    (second, second_job), (dropped, dropped_job), (last, last_job) = (
+        accepted(client, plan) for _ in range(3)
+    )
+    assert (
+        f"until the run {first.rpartition('/')[2]} has ended, and then for 2 more runs"
+        in client.get(last).json()["detail"]
+    )
+    assert re.search(r"waits for \d GPUs? on fast", client.get(second).json()["detail"])
+    elsewhere = json.loads(json.dumps(TRAINABLE).replace('"fast"', '"a"').replace('"slow"', '"b"'))
+    submitted(client, client.post("/v1/plans", json=elsewhere).json(), ray)
+    client.delete(dropped)
+    reaching(client, dropped, "cancelled")
+    assert second_job not in ray.jobs
+
+    ray.jobs[first_job]["status"] = "SUCCEEDED"
+    until(lambda: second_job in ray.jobs and not client.get(second).json()["detail"])
+    until(lambda: second.rpartition("/")[2] in client.get(last).json()["detail"])
+    assert not {dropped_job, last_job} & ray.jobs.keys()
+
+
+def test_a_run_is_pending_while_another_program_has_its_gpus(client, plan, ray):
+    path, job_id = accepted(client, plan)
+    assert "--queue" in until(lambda: ray.jobs.get(job_id))["entrypoint"]
+    ray.event(job_id, "waiting", "fast: 0 of 1 are free")
+    assert until(lambda: reaching(client, path, "pending")["detail"]) == "it waits for fast: 0 of 1 are free"
+    ray.event(job_id, "started")
+    assert reaching(client, path, "running").items() >= {"detail": None, "logs": ""}.items()
+
+
+def test_an_ended_run_resumes_in_its_folder_though_its_plan_is_gone(client, ray):
+    plan = client.post("/v1/plans", json=TRAINABLE).json()
+    path, job_id = submitted(client, plan, ray, steps=3)
+    assert "running" in problem(client.post(f"{path}/resume"), 409)["detail"]
+    client.delete(f"/v1/plans/{plan['id']}")
+    ray.jobs[job_id]["status"] = "FAILED"
+    folder = reaching(client, path, "failed")["folder"]
+    for body, steps in ((None, "3"), ({"steps": 9}, "9")):
+        run = client.post(f"{path}/resume", json=body).json()
+        assert (run["state"], run["finished_at"], run["steps_wanted"]) == ("pending", None, int(steps))
+        job = until(lambda run=run: ray.jobs.get(run["ray_job_id"]))
+        command = shlex.split(job["entrypoint"])
+        assert (command[command.index("-o") + 1], command[-1]) == (folder, steps)
+        ray.step(run["ray_job_id"], 2)
+        job["status"] = "SUCCEEDED"
+        assert [step["step"] for step in reaching(client, path, "succeeded")["steps"]] == [1, 2]
+    problem(client.post("/v1/runs/none/resume"), 404)
+    assert problem(client.post(f"{path}/resume", json={"steps": 0}), 422)["field"] == "steps"
+
+
+def test_the_plan_that_replaces_a_lost_node_is_stored_without_the_clusters_paths(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    workload = plan["workload"] | {"training": {"data": "/shared/hidden"}}
+    smaller = hetrl.plan(
+        plan["cluster"] | {"nodes": plan["cluster"]["nodes"][1:], "links": []}, workload, evaluations=5
+    )
+    ray.event(job_id, "replanned", "It lost fast.", smaller.to_dict())
+    [replan] = until(lambda: client.get(path).json()["replans"])
+    assert (replan["after_step"], replan["reason"]) == (1, "It lost fast.")
+    stored = client.get(f"/v1/plans/{replan['plan_id']}").json()
+    assert (stored["tasks"], stored["workload"]) == (smaller.to_dict()["tasks"], plan["workload"])
+    predicted = client.get(path).json()["predicted_step_seconds"]
+    assert predicted == smaller.estimate.step_seconds > plan["estimate"]["step_seconds"]
+
+
+def test_an_environment_must_be_one_of_the_services(client, ray):
+    def planned(environment):
+        turns = {"turns": {"mean": 2, "max": 2}, "training": {"environment": environment}}
+        return client.post("/v1/plans", json=TRAINABLE | {"workload": TRAINABLE["workload"] | turns}).json()
+
+    refusal = problem(client.post("/v1/runs", json={"plan_id": planned("os:system")["id"]}), 422)
+    assert refusal["field"].endswith("training.environment")
+    _, job_id = submitted(client, planned("shell"), ray)
+    assert ray.plan_of(job_id)["workload"]["training"]["environment"] == "/shared/tools.py:step"
+
+
+@pytest.mark.parametrize(("answer", "advice"), [(None, "head is up"), (b"\0\0\x1e\x04\0\r\n\r\n", "8265")])
+def test_a_ray_that_is_out_of_reach_is_named_with_the_next_step(answer, advice):
+    async def refusal():
+        async def speak(_, writer):
+            writer.write(answer) if answer else writer.close()
+
+        async with await asyncio.start_server(speak, "127.0.0.1", 0) as server:
+            address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            ray = RayClient("lab", RayCluster(address=address, runs_folder="/runs"))
+            with pytest.raises(RunError, match=f"lab at {address} .*{advice}"):
+                await ray.ping()
+            await ray.close()
+            server.close()
+
+    asyncio.run(refusal())
 
 
 def test_while_ray_is_away_a_run_waits_and_so_does_its_cancelling(client, plan, ray):
     path, job_id = submitted(client, plan, ray)
     ray.failing = ("GET", "POST")
     assert "out of order" in until(lambda: client.get(path).json()["detail"])
+    assert not client.get("/v1/runs").json()["items"][0]["reachable"]
     assert problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 503)["type"] == "urn:hetrl:no-ray"
     assert client.delete(path).json()["state"] == "cancelling"
     ray.failing = ()
@@ -120,10 +238,10 @@ def test_a_token_that_ray_refuses_or_misses_is_named(client, plan, ray, tmp_path
         return problem(client.post("/v1/runs", json={"plan_id": plan["id"]}), 503)["detail"]
 
     ray.failing, ray.fault = ("GET",), 401
-    assert "lab refused the service's token" in refusal(client, plan)
+    assert f"lab at {ray.address} refused the service's token" in refusal(client, plan)
     tokenless = Config(ray_clusters={"lab": {"address": ray.address, "runs_folder": "/runs"}})
     with in_process(tmp_path, config=tokenless) as other:
-        assert "lab needs a token" in refusal(other, other.post("/v1/plans", json=TRAINABLE).json())
+        assert "needs a token" in refusal(other, other.post("/v1/plans", json=TRAINABLE).json())
     ray.tokens.discard(None)
 
 
@@ -137,7 +255,7 @@ def test_a_run_that_ray_never_took_can_be_cancelled(client, plan, ray):
 
 
 def test_a_submission_that_lands_after_the_cancelling_is_stopped(client, plan, ray, monkeypatch):
-    monkeypatch.setattr(manager, "_MAX_RETRIES", 10**6)
+    monkeypatch.setattr(follower, "_MAX_RETRIES", 10**6)
     ray.failing = ("POST",)
     path, job_id = accepted(client, plan)
     until(lambda: client.get(path).json()["detail"])
@@ -244,9 +362,9 @@ def test_a_run_of_verl_saves_its_checkpoints_in_its_own_folder(client, ray):
 
 def test_verls_steps_are_read_from_its_own_lines():
     line = "(pid=7) step:4 - critic/score/mean:np.float64(0.25) - timing_s/gen:7.5 - timing_s/step:9.0\n"
-    [step], logs = parse_log(f"timing is everything\n{line}")
+    [step], _, logs = parse_log(f"timing is everything\n\x1b[36m{line}")
     assert step.model_dump() == {"step": 4, "step_seconds": 9, "reward": 0.25, "task_seconds": {"gen": 7.5}}
-    assert logs.endswith(line)
+    assert logs == f"timing is everything\n{line}"
 
 
 @pytest.mark.parametrize(

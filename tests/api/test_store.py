@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from hetrl.api.schemas import PlanSummary, RunSummary
 from hetrl.api.store import queries
 from hetrl.api.store.database import DATABASE_FILE, open_database
 from hetrl.api.store.migrations import MIGRATIONS
@@ -52,12 +53,32 @@ def test_version_1_opens_whole(path, config, mock_ray):
         reaching(client, again("queued", headers=ASYNC, seed=1).headers["location"], "succeeded")
         assert len(client.get("/v1/plans").json()["items"]) == 2
 
+        old, plan = client.get("/v1/plans").json()["items"][-1], json.loads(document)
+        assert old.keys() == PlanSummary.model_fields.keys()
+        assert (old["gpus_used"], old["objective"]) == (len(plan["estimate"]["peak_memory_gib"]), "time")
+        assert [job["kind"] for job in client.get("/v1/jobs").json()["items"]].count("comparison") == 1
+
         pending, finished = client.get("/v1/runs").json()["items"]
+        assert finished.keys() == RunSummary.model_fields.keys()
+        assert finished["predicted_step_seconds"] == pytest.approx(plan["estimate"]["step_seconds"])
         run = client.get(f"/v1/runs/{finished['id']}").json()
         assert (run["state"], [step["reward"] for step in run["steps"]]) == ("succeeded", [0.5, 0.75])
         assert "Step 2" in run["logs"]
         until(lambda: pending["ray_job_id"] in mock_ray.jobs)
         assert mock_ray.plan_of(pending["ray_job_id"])["id"] == pending["plan_id"]
+        assert client.post(f"/v1/runs/{finished['id']}/resume", json={"steps": 9}).status_code == 202
+
+
+def test_version_2_opens_whole(tmp_path, config, mock_ray):
+    path = Path(shutil.copy(FIXTURES / "service-v2.db", tmp_path / DATABASE_FILE))
+    documents = dict(query(path, "SELECT id, document FROM plans"))
+    with in_process(tmp_path, config=config) as client:
+        assert {key: client.get(f"/v1/plans/{key}").content for key in documents} == documents
+        [job] = client.get("/v1/jobs").json()["items"]
+        assert client.get(f"/v1/jobs/{job['id']}").json()["result"]["changes"][0]["plan_id"] in documents
+        queued, first = client.get("/v1/runs").json()["items"]
+        until(lambda: first["ray_job_id"] in mock_ray.jobs)
+        assert first["id"] in client.get(f"/v1/runs/{queued['id']}").json()["detail"]
 
 
 def test_a_migration_runs_once_and_keeps_the_data(path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Starts and cancels runs, and polls Ray for each until it has finished."""
+"""Starts, resumes and cancels runs, and has each followed until it has finished."""
 
 import asyncio
 import logging
@@ -6,117 +6,51 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from hetrl.api import limits
 from hetrl.api.config import Settings
 from hetrl.api.logs import log, redacted, timestamp
 from hetrl.api.metrics import Metrics
-from hetrl.api.problems import ApiError, too_many
-from hetrl.api.runs.log_parser import failure_reason, parse_log
-from hetrl.api.runs.ray_client import JobRejectedError, RayClient, RayJob
-from hetrl.api.runs.submission import apply_command, look_up, package_plan
+from hetrl.api.problems import ApiError, too_many, unknown_plan
+from hetrl.api.runs.follower import RunFollower
+from hetrl.api.runs.gpu_queue import GpuQueue
+from hetrl.api.runs.ray_client import RayClient
+from hetrl.api.runs.submission import PackagedPlan, apply_command, look_up, package_plan
 from hetrl.api.schemas import RunRequest, RunSummary
-from hetrl.api.store import queries
+from hetrl.api.store import queries, run_queries
 from hetrl.api.store.database import Database, DiskFullError
-from hetrl.api.store.queries import StoredRun
+from hetrl.api.store.run_queries import StoredRun, Submission
 from hetrl.api.worker_calls import fingerprint
 from hetrl.api.worker_pool import DocumentPool
 from hetrl.errors import InputError, RunError
+from hetrl.spec.metrics import PLAN_FILE
 from hetrl.spec.wording import either, show, within
 
 POLL_SECONDS = 1.0
 _MAX_POLL_SECONDS = 60
 _LOG_CHARACTERS_PER_SECOND = 1e6  # Ray sends the whole log each time, so a long one is fetched less often
-_MAX_RETRIES = 30
-_FINAL_STATES = {"SUCCEEDED": "succeeded", "FAILED": "failed", "STOPPED": "cancelled"}
 
 
-class _RunSync:
-    """Reconciles a stored run with its Ray job. Each poll starts from the store, so it survives a restart."""
-
-    def __init__(self, database: Database, run_id: str, secrets: Sequence[str]) -> None:
-        self._database, self._id, self._secrets = database, run_id, secrets
-        self._retries = 0
-
-    async def poll(self, ray: RayClient) -> None:
-        stored = queries.get_run(self._database.reader, self._id)
-        if not (job := await ray.find(stored.run.ray_job_id)):
-            await self._on_missing(ray, stored)
-        elif job.status in _FINAL_STATES:
-            await self._on_finished(ray, stored, job)
-        else:
-            await self._on_unfinished(ray, stored, job)
-
-    async def _on_unfinished(self, ray: RayClient, stored: StoredRun, job: RayJob) -> None:
-        run = stored.run
-        if run.state == "cancelling":
-            await ray.stop(run.ray_job_id)
-        if stored.package:
-            await self._database.write(queries.drop_package, self._id)
-        await self._fetch_log(ray, stored, ended=False)
-        if run.detail or (run.state == "pending" and job.status == "RUNNING"):
-            state = "running" if job.status == "RUNNING" else "pending"
-            await _update(self._database, self._id, state=state, detail=None)
-
-    async def _on_missing(self, ray: RayClient, stored: StoredRun) -> None:
-        if stored.run.state == "cancelling":
-            # A submission that got no answer may still land, and would then hold its GPUs.
-            if not (stored.package and self._should_retry()):
-                await _finish(self._database, self._id, "cancelled")
-        elif stored.package:
-            try:
-                await ray.submit(stored.run.ray_job_id, stored.entrypoint, stored.package)
-            except JobRejectedError as error:
-                await _finish(self._database, self._id, "failed", redacted(str(error), self._secrets))
-            else:
-                await self._database.write(queries.drop_package, self._id)
-        else:
-            lost = "Ray no longer knows the job, as after a restart of its head; see the run's folder"
-            await _finish(self._database, self._id, "failed", lost)
-
-    async def _on_finished(self, ray: RayClient, stored: StoredRun, job: RayJob) -> None:
-        logs, detail = stored.logs, None
-        try:
-            logs = await self._fetch_log(ray, stored, ended=True)
-        except RunError:  # the log is on the driver's node, which may be what has died
-            if self._should_retry():
-                raise
-            detail = "Ray could not give the end of the log, so the last steps may be missing here"
-        if job.status == "FAILED":
-            reason = failure_reason(logs, redacted(job.message, self._secrets))
-            detail = "; ".join(filter(None, [reason, detail]))
-        await _finish(self._database, self._id, _FINAL_STATES[job.status], detail)
-
-    async def _fetch_log(self, ray: RayClient, stored: StoredRun, ended: bool) -> str:
-        """Store the new lines, and return the log. Ray has no way to ask for less than all."""
-        whole = await ray.logs(stored.run.ray_job_id)
-        end = len(whole) if ended else whole.rfind("\n") + 1
-        if end <= stored.read_characters:
-            return stored.logs
-        text = redacted(whole[stored.read_characters : end], self._secrets)
-        new = await asyncio.to_thread(parse_log, text)
-        logs = stored.logs + new.logs
-        await self._database.write(queries.append_run_output, self._id, new.steps, logs, end)
-        return logs
-
-    def _should_retry(self) -> bool:
-        self._retries += 1
-        return self._retries <= _MAX_RETRIES
+class _Poller(NamedTuple):
+    task: asyncio.Task[None]
+    wake: asyncio.Event
 
 
 class RunManager:
     def __init__(self, database: Database, pool: DocumentPool, settings: Settings, metrics: Metrics) -> None:
-        self._database, self._pool = database, pool
+        self._database, self._pool, self._settings = database, pool, settings
         self._config, self._secrets = settings.config, settings.secrets
         self._clients = {name: RayClient(name, each) for name, each in self._config.ray_clusters.items()}
-        self._pollers: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
-        self._submit_lock = asyncio.Lock()  # or two requests could take one key
+        self._pollers: dict[str, _Poller] = {}
+        self._queue = GpuQueue()
+        self._submit_lock = asyncio.Lock()  # or two requests could take one key, or resume one run
         metrics.runs.set_function(lambda: len(self._pollers))
 
-    def resume(self) -> None:
-        for run_id in queries.unfinished_runs(self._database.reader):
-            log("run resumed", run_id=run_id)
-            self._start_polling(run_id)
+    def start_polling(self) -> None:
+        for run, gpus in run_queries.unfinished_runs(self._database.reader):
+            log("run resumed", run_id=run.id)
+            self._follow(run, gpus)
 
     async def start(self, request: RunRequest, key: str | None) -> str:
         """Return the id of a new run, or of the one that has this key. It is stored before Ray gets it."""
@@ -124,70 +58,117 @@ class RunManager:
         if known := queries.find_by_key(self._database.reader, "runs", key, digest):
             return known
         if (plan := queries.find_plan(self._database.reader, request.plan_id)) is None:
-            raise InputError(f"there is no plan with the id {show(request.plan_id)}", "plan_id")
+            raise unknown_plan(request.plan_id)
         with within("ray_cluster"):
             name = request.ray_cluster or self._only_cluster()
             cluster = look_up(name, "ray_clusters", self._config.ray_clusters)
-        packaged = await self._pool.call(package_plan, plan, self._config)
-        try:
-            await self._clients[name].ping()
-        except RunError as error:
-            detail = f"{redacted(str(error), self._secrets)}; nothing was started"
-            raise ApiError(503, detail, type="urn:hetrl:no-ray", title="Ray is out of reach") from None
         run_id = uuid.uuid4().hex
+        folder = str(PurePosixPath(cluster.runs_folder, run_id))
+        packaged, job = await self._prepare(plan, name, folder, request.steps)
         run = RunSummary(
             id=run_id,
             plan_id=request.plan_id,
             ray_cluster=name,
             ray_job_id=f"hetrl-{run_id}",
-            folder=str(PurePosixPath(cluster.runs_folder, run_id)),
+            folder=folder,
             created_at=timestamp(),
             steps_wanted=request.steps or packaged.steps,
+            predicted_step_seconds=packaged.step_seconds,
         )
-        entrypoint = apply_command(cluster, run.folder, request.steps, packaged.on_verl)
         async with self._submit_lock:
             if known := queries.find_by_key(self._database.reader, "runs", key, digest):
                 return known
-            if len(self._pollers) >= limits.ACTIVE_RUNS:
-                raise too_many("runs are unfinished", retry_seconds=60)
-            await self._database.write(queries.add_run, run, key, digest, entrypoint, packaged.package)
-            self._start_polling(run_id)
+            self._check_capacity()
+            run.detail = self._queue.would_wait_for(name, job.gpus)
+            await self._database.write(run_queries.add_run, run, key, digest, plan, job)
+            self._follow(run, job.gpus)
         log("run accepted", run_id=run_id, plan_id=run.plan_id, ray_cluster=name)
         return run_id
 
+    async def resume(self, run_id: str, steps: int | None) -> None:
+        """With its first plan, since a node that it lost may be back."""
+        run = self._ended(run_id)
+        if (plan := run_queries.plan_of(self._database.reader, run_id)) is None:
+            command = f"hetrl apply {run.folder}/{PLAN_FILE} --ray auto -o {run.folder}"
+            raise ApiError(409, f"the run's plan was deleted; resume it on the cluster, with `{command}`")
+        with within("ray_cluster"):
+            look_up(run.ray_cluster, "ray_clusters", self._config.ray_clusters)
+        steps = steps or run.steps_wanted
+        packaged, job = await self._prepare(plan, run.ray_cluster, run.folder, steps)
+        async with self._submit_lock:
+            run = self._ended(run_id)
+            if poller := self._pollers.get(run_id):  # after a forced end, it may still be waiting for Ray
+                poller.task.cancel()
+                await asyncio.wait([poller.task])
+            self._check_capacity()
+            fresh = {
+                "state": "pending",
+                "detail": self._queue.would_wait_for(run.ray_cluster, job.gpus),
+                "ray_job_id": f"hetrl-{run_id}-{uuid.uuid4().hex[:6]}",
+                "steps_wanted": steps,
+                "predicted_step_seconds": packaged.step_seconds,
+            }
+            run = run.model_copy(update=fresh | {"finished_at": None, "model": None, "replans": []})
+            await self._database.write(run_queries.enqueue, run, job)
+            self._follow(run, job.gpus)
+        log("run queued again", run_id=run_id)
+
     async def cancel(self, run_id: str) -> None:
         """A full disk must not keep GPUs busy, so then Ray is told all the same."""
-        run = queries.get_run(self._database.reader, run_id).run
+        run = run_queries.get_run(self._database.reader, run_id).run
         if run.finished_at:
             return
         try:
-            await _update(self._database, run_id, state="cancelling")
+            await self._follower(run_id).update(state="cancelling")
         except DiskFullError as disk_full:
             try:
                 await self._client(run).stop(run.ray_job_id)
             except RunError:
                 raise disk_full from None
         if run_id in self._pollers:
-            self._pollers[run_id][1].set()
+            self._pollers[run_id].wake.set()
 
     async def force_cancel(self, run_id: str) -> None:
         """Mark it cancelled without Ray's confirmation, which a cluster that is gone never gives."""
-        run, detail = queries.get_run(self._database.reader, run_id).run, None
+        run, detail = run_queries.get_run(self._database.reader, run_id).run, None
         if run.finished_at:
             return
         try:
-            await self._client(run).stop(run.ray_job_id)
+            if not self._queue.waits_for(run_id):
+                await self._client(run).stop(run.ray_job_id)
         except RunError as error:
-            detail = f"{redacted(str(error), self._secrets)}; if the job still runs, stop it there"
-        await _finish(self._database, run_id, "cancelled", detail)
+            reason = redacted(str(error), self._secrets).partition(";")[0]
+            detail = f"{reason}; if the job still runs, stop it there"
+        await self._follower(run_id).finish("cancelled", detail)
 
     async def close(self) -> None:
-        tasks = [task for task, _ in self._pollers.values()]
+        tasks = [poller.task for poller in self._pollers.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         for ray in self._clients.values():
             await ray.close()
+
+    async def _prepare(
+        self, plan: bytes, ray_cluster: str, folder: str, steps: int | None
+    ) -> tuple[PackagedPlan, Submission]:
+        packaged = await self._pool.call(package_plan, plan, self._config)
+        try:
+            await self._clients[ray_cluster].ping()
+        except RunError as error:
+            detail = f"{redacted(str(error), self._secrets)}. Nothing was started"
+            raise ApiError(503, detail, type="urn:hetrl:no-ray", title="Ray is out of reach") from None
+        command = apply_command(self._config.ray_clusters[ray_cluster], folder, steps, packaged.on_verl)
+        return packaged, Submission(command, packaged.package, packaged.gpus)
+
+    def _ended(self, run_id: str) -> RunSummary:
+        if not (run := run_queries.get_run(self._database.reader, run_id).run).finished_at:
+            raise ApiError(409, f"the run is {run.state}; only one that has ended can be resumed")
+        return run
+
+    def _check_capacity(self) -> None:
+        if len(self._pollers) >= limits.ACTIVE_RUNS:
+            raise too_many("runs are unfinished", retry_seconds=60)
 
     def _only_cluster(self) -> str:
         if not self._clients:
@@ -201,17 +182,22 @@ class RunManager:
             raise RunError(f"the Ray cluster {run.ray_cluster} is no longer in the service's configuration")
         return self._clients[run.ray_cluster]
 
-    def _start_polling(self, run_id: str) -> None:
+    def _follower(self, run_id: str) -> RunFollower:
+        return RunFollower(run_id, self._database, self._pool, self._settings, self._queue)
+
+    def _follow(self, run: RunSummary, gpus: Sequence[str]) -> None:
+        self._queue.join(run.id, run.ray_cluster, gpus)
         wake = asyncio.Event()
-        self._pollers[run_id] = asyncio.create_task(self._poll_until_finished(run_id, wake)), wake
-        self._pollers[run_id][0].add_done_callback(lambda _: self._pollers.pop(run_id))
+        self._pollers[run.id] = _Poller(asyncio.create_task(self._poll_until_finished(run.id, wake)), wake)
+        self._pollers[run.id].task.add_done_callback(lambda _: self._pollers.pop(run.id))
 
     async def _poll_until_finished(self, run_id: str, wake: asyncio.Event) -> None:
-        sync = _RunSync(self._database, run_id, self._secrets)
-        while not (stored := queries.get_run(self._database.reader, run_id)).run.finished_at:
+        follower = self._follower(run_id)
+        while not (stored := run_queries.get_run(self._database.reader, run_id)).run.finished_at:
             wake.clear()
             try:
-                await self._poll(sync, stored.run)
+                if not await follower.is_queued(stored.run, stored.package):
+                    await self._poll(follower, stored)
                 log_seconds = stored.read_characters / _LOG_CHARACTERS_PER_SECOND
                 pause = min(POLL_SECONDS + log_seconds, _MAX_POLL_SECONDS)
             except Exception as error:  # whatever it was, the run goes on, and must be polled
@@ -221,19 +207,11 @@ class RunManager:
             with suppress(TimeoutError):
                 await asyncio.wait_for(wake.wait(), pause)
 
-    async def _poll(self, sync: _RunSync, run: RunSummary) -> None:
+    async def _poll(self, follower: RunFollower, stored: StoredRun) -> None:
         try:
-            await sync.poll(self._client(run))
+            await follower.poll(self._client(stored.run), stored)
         except RunError as error:
-            if (detail := f"{redacted(str(error), self._secrets)}; the service keeps trying") != run.detail:
-                log("Ray unreachable", logging.WARNING, run_id=run.id, detail=detail)
-                await _update(self._database, run.id, detail=detail)
-
-
-async def _update(database: Database, run_id: str, **changes: object) -> None:
-    await database.write(queries.update_run, run_id, changes)
-
-
-async def _finish(database: Database, run_id: str, state: str, detail: str | None = None) -> None:
-    await _update(database, run_id, state=state, detail=detail, finished_at=timestamp())
-    log("run finished", run_id=run_id, state=state, detail=detail)
+            detail = f"{redacted(str(error), self._secrets)}. The service keeps trying"
+            if detail != stored.run.detail:
+                log("Ray unreachable", logging.WARNING, run_id=stored.run.id, detail=detail)
+                await follower.update(detail=detail, reachable=False)

@@ -12,6 +12,7 @@ from hetrl.errors import RunError
 _TIMEOUT = httpx2.Timeout(60, connect=5)  # a submission waits for the head's agent
 _PING_SECONDS = 5
 _SHOWN_CHARACTERS = 300
+_WHICH_PORT = "give its address the dashboard's port, 8265 by default, and not the 6379 that nodes join"
 
 
 class JobRejectedError(RunError):
@@ -21,13 +22,14 @@ class JobRejectedError(RunError):
 class RayJob(NamedTuple):
     status: str  # PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED
     message: str
+    exit_code: int | None
 
 
 class RayClient:
     """Each call raises `RunError` if the cluster does not do as it is asked."""
 
     def __init__(self, name: str, cluster: RayCluster) -> None:
-        self._name, self._has_token = name, bool(cluster.token)
+        self._name, self._has_token = f"the Ray cluster {name} at {cluster.address}", bool(cluster.token)
         headers = {"Authorization": f"Bearer {cluster.token}"} if cluster.token else {}
         # A proxy for the outside would be sent the token, and rarely reaches a cluster.
         self._client = httpx2.AsyncClient(
@@ -42,8 +44,9 @@ class RayClient:
 
     async def submit(self, job_id: str, entrypoint: str, package: bytes) -> None:
         """`package` is a zip of the folder in which it starts. Ray refuses a second job with the same id."""
-        self._check(await self._request("PUT", f"/api/packages/gcs/{job_id}.zip", content=package))
-        environment = {"working_dir": f"gcs://{job_id}.zip"}
+        if package:
+            self._check(await self._request("PUT", f"/api/packages/gcs/{job_id}.zip", content=package))
+        environment = {"working_dir": f"gcs://{job_id}.zip"} if package else {}
         command = f"{_without_working_dir(job_id)} {entrypoint}"
         job = {"submission_id": job_id, "entrypoint": command, "runtime_env": environment}
         self._check(await self._request("POST", "/api/jobs/", json=job))
@@ -52,7 +55,8 @@ class RayClient:
         response = await self._request("GET", f"/api/jobs/{job_id}")
         if response.status_code == 404 and "does not exist" in response.text:  # and not a proxy's 404
             return None
-        return RayJob(*self._fields(response, "status", "message"))
+        status, message = self._fields(response, "status", "message")
+        return RayJob(status, message, response.json().get("driver_exit_code"))
 
     async def logs(self, job_id: str) -> str:
         return self._fields(await self._request("GET", f"/api/jobs/{job_id}/logs"), "logs")[0]
@@ -64,18 +68,20 @@ class RayClient:
         try:
             return await self._client.request(method, path, **options)
         except httpx2.HTTPError as error:
-            reason = str(error) or type(error).__name__
-            raise RunError(f"the Ray cluster {self._name} does not answer ({reason})") from None
+            if "illegal request line" in (reason := str(error) or type(error).__name__):
+                raise RunError(f"{self._name} does not answer in HTTP; {_WHICH_PORT}") from None
+            remedy = "see that Ray's head is up there, with a dashboard that this machine can reach"
+            raise RunError(f"{self._name} does not answer ({reason}); {remedy}") from None
 
     def _check(self, response: httpx2.Response) -> None:
         if response.status_code in (401, 403):
             fault = "refused the service's token" if self._has_token else "needs a token"
-            raise RunError(f"the Ray cluster {self._name} {fault}; see its token_variable")
+            raise RunError(f"{self._name} {fault}; name the variable that holds it as token_variable")
         if not response.is_success:
             reason = response.text.strip().rpartition("\n")[2][:_SHOWN_CHARACTERS]
             final = response.status_code in (400, 413) and "already exists" not in response.text
             error = JobRejectedError if final else RunError
-            raise error(f"the Ray cluster {self._name} answered {response.status_code} ({reason})")
+            raise error(f"{self._name} answered {response.status_code} ({reason})")
 
     def _fields(self, response: httpx2.Response, *keys: str) -> list[str]:
         self._check(response)
@@ -83,7 +89,7 @@ class RayClient:
             document = response.json()
             return [str(document[key] or "") for key in keys]
         except (ValueError, TypeError, KeyError):
-            raise RunError(f"the address of the Ray cluster {self._name} is not Ray's dashboard") from None
+            raise RunError(f"{self._name} is not Ray's dashboard; {_WHICH_PORT}") from None
 
 
 def _without_working_dir(job_id: str) -> str:

@@ -11,8 +11,9 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from hetrl import planner
 from hetrl.api.config import Config, RayCluster
-from hetrl.api.worker_calls import parse_plan
+from hetrl.api.worker_calls import StoredPlan, parse_plan, title, to_store
 from hetrl.backends.registry import backend_of
 from hetrl.catalog.models import find_model
 from hetrl.errors import InputError
@@ -24,6 +25,7 @@ from hetrl.spec.workload import ModelSource, Workload
 PLAN_NAME = "plan.json"
 
 _Entry = TypeVar("_Entry")
+_SECTIONS = {"data": "datasets", "reward_function": "reward_functions", "environment": "environments"}
 _NO_MODEL = (None, "none", "function")
 # transformers builds a model of random weights from its keys, and some of them load code: `auto_map`,
 # `attn_implementation`. So text stands only under these, and is one plain word.
@@ -37,10 +39,13 @@ class PackagedPlan(NamedTuple):
     package: bytes  # a zip that holds the plan
     steps: int | None
     on_verl: bool
+    gpus: list[str]
+    step_seconds: float  # predicted
 
 
 def package_plan(stored: bytes, config: Config) -> PackagedPlan:
-    plan = parse_plan(stored)
+    plan = planner.evaluate(given := parse_plan(stored))
+    assert plan.estimate
     if plan.launch:
         problem = "could name any file or code, so the service does not run it; use `hetrl apply`"
         raise InputError(problem, "launch", "plan")
@@ -59,18 +64,40 @@ def package_plan(stored: bytes, config: Config) -> PackagedPlan:
     package = io.BytesIO()
     with zipfile.ZipFile(package, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(
-            PLAN_NAME, plan.model_copy(update={"workload": workload.model_copy(update=update)}).to_json()
+            PLAN_NAME, given.model_copy(update={"workload": workload.model_copy(update=update)}).to_json()
         )
-    return PackagedPlan(package.getvalue(), steps, on_verl)
+    return PackagedPlan(
+        package.getvalue(), steps, on_verl, list(plan.estimate.peak_memory_gib), plan.estimate.step_seconds
+    )
 
 
 def apply_command(cluster: RayCluster, folder: str, steps: int | None, on_verl: bool) -> str:
     """Ray gives it to a shell. Of a request it holds only `steps`, which is a number."""
-    command = [cluster.python, "-m", "hetrl", "apply", PLAN_NAME, "--ray", "auto", "--tell-records"]
+    command = [
+        cluster.python,
+        "-m",
+        "hetrl",
+        "apply",
+        PLAN_NAME,
+        "--ray",
+        "auto",
+        "--queue",
+        "--tell-records",
+    ]
     command += ["-o", folder, "--wait", str(cluster.wait_seconds)]
     command += ["--steps", str(steps)] if steps else []
     command += ["--python", cluster.verl_python] if on_verl and cluster.verl_python else []
     return shlex.join(command)
+
+
+def recount_command(cluster: RayCluster, folder: str, steps: int | None) -> str:
+    return shlex.join([cluster.python, "-m", "hetrl", "recount", folder, "--steps", str(steps or 0)])
+
+
+def replacing_plan(own: bytes, printed: str, name: str) -> StoredPlan:
+    """The plan that a run went on with. It keeps its `own` workload, which has names in place of paths."""
+    plan = parse_plan(printed.encode()).model_copy(update={"workload": parse_plan(own).workload})
+    return to_store(planner.evaluate(plan), f"{title(plan.workload)}, {name}")
 
 
 def look_up(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry:
@@ -84,7 +111,7 @@ def look_up(name: str, section: str, entries: Mapping[str, _Entry]) -> _Entry:
 
 def _resolve_training(workload: Workload, config: Config) -> dict[str, Any]:
     given = load_training(workload).model_dump(exclude_unset=True, exclude_none=True)
-    for key, section in (("data", "datasets"), ("reward_function", "reward_functions")):
+    for key, section in _SECTIONS.items():
         if key in given:
             with within(f"training.{key}"):
                 given[key] = look_up(given[key], section, getattr(config, section))

@@ -1,7 +1,7 @@
 // The dialog that starts a run, or says how to give the service a Ray cluster.
 
 import { mount, showFacts, whileBusy } from "./dom.js";
-import { explaining, start } from "./service.js";
+import { cancel, explaining, start } from "./service.js";
 
 export function applyDialog(root, planId, options, signal) {
   if (!options.ray_clusters.length) return mount("no-ray", root).dialog;
@@ -11,6 +11,7 @@ export function applyDialog(root, planId, options, signal) {
   showFacts(parts.names, {
     "Data sets": listed(options.datasets),
     "Reward functions": listed(options.reward_functions),
+    Environments: listed(options.environments),
     Models: listed(options.models),
   });
 
@@ -19,8 +20,10 @@ export function applyDialog(root, planId, options, signal) {
     const steps = parts.steps.valueAsNumber || undefined;
     const request = { plan_id: planId, ray_cluster: parts.cluster.value, steps };
     trying = new AbortController();
-    const run = await start("v1/runs", JSON.stringify(request), AbortSignal.any([signal, trying.signal]));
-    location.hash = `#/runs/${run.id}`;
+    const wanted = AbortSignal.any([signal, trying.signal]);
+    const run = await start("v1/runs", JSON.stringify(request), wanted);
+    if (wanted.aborted) await cancel(`v1/runs/${run.id}`); // the request was already on its way
+    else location.hash = `#/runs/${run.id}`;
   }
   parts.form.onsubmit = (event) => {
     event.preventDefault();

@@ -33,8 +33,10 @@ export function curve(name, points, level = null) {
     ...(level ? [element("span", { class: "legend" }, level.label)] : []),
     element("span", {}, `step ${count(last)}`),
   );
+  const size = Math.ceil(points.length / MOST_POINTS);
+  const note = size > 1 ? element("p", {}, `Each point is the mean of ${count(size)} steps.`) : "";
   const label = `${name}: ${figure(earliest)} at step ${first}, and ${figure(latest)} at step ${last}`;
-  return element("div", { class: "curve", role: "img", "aria-label": label }, plot, axis);
+  return element("div", { class: "curve", role: "img", "aria-label": label }, plot, axis, note);
 }
 
 /** The means of equal stretches, where there are more points than can be seen. */

@@ -45,6 +45,19 @@ export function showFacts(list, facts) {
   list.replaceChildren(...Object.entries(facts).flatMap(pair));
 }
 
+/** Whether the user agrees. `words` has a `title`, a `detail`, and the names of the buttons `yes` and `no`. */
+export function confirmed(parent, words) {
+  const parts = mount("confirm", parent);
+  for (const name in words) parts[name].textContent = words[name];
+  parts.dialog.showModal();
+  return new Promise((resolve) => {
+    parts.dialog.onclose = () => {
+      resolve(parts.dialog.returnValue === "yes");
+      parts.dialog.remove();
+    };
+  });
+}
+
 /** Does a button's `work` once at a time. A disabled button would lose the keyboard's focus. */
 export async function whileBusy(button, work) {
   if (button.getAttribute("aria-disabled")) return;

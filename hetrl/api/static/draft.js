@@ -1,24 +1,38 @@
-// The specs and choices that the user is working on.
+// The specs and choices that the user is working on, and the texts of theirs that something replaced.
 
 import { keep, recall } from "./saved.js";
 
-export const KINDS = ["cluster", "workload"];
-const USUAL = { solver: "hybrid", objective: "time", time_limit_seconds: "10" };
+export const CHOICES = {
+  job: "workload", solver: "hybrid", engine: "", objective: "time", max_step_seconds: "", time_limit_seconds: "10",
+  model: "", mean_prompt: "", mean_response: "",
+};
 
-/** `typed` says that the text is the user's own, `replaced` holds what was, and `planId` is its plan's. */
-export const draft = () => ({ ...USUAL, ...recall("draft") });
+/** `typed` says that the text is the user's own, `replaced` lists those that were, and `planId` is its plan's. */
+export function draft() {
+  const saved = recall("draft");
+  return { ...CHOICES, workload: "", verl: "", ...saved, replaced: [saved?.replaced ?? []].flat() };
+}
 
 export function changeDraft(changes) {
   keep("draft", { ...draft(), ...changes });
 }
 
-/** Keeps the user's own text, to be brought back. */
-export function replaceSpecs({ cluster, workload }, planId = null) {
-  const old = draft();
-  const replaced = old.typed ? { cluster: old.cluster, workload: old.workload } : old.replaced;
-  changeDraft({ cluster, workload, planId, replaced, typed: false });
+function ownTexts({ typed, job, cluster, workload, verl }) {
+  return typed ? [{ job, cluster, workload, verl }] : [];
 }
 
+export function replaceSpecs(changes) {
+  const old = draft();
+  changeDraft({ planId: null, typed: false, ...changes, replaced: [...ownTexts(old), ...old.replaced] });
+}
+
+/** What it replaces in turn goes to the back, so that asking again reaches each. */
 export function restoreSpecs() {
-  changeDraft({ ...draft().replaced, planId: null, replaced: null, typed: true });
+  const old = draft();
+  const [latest, ...others] = old.replaced;
+  changeDraft({ ...latest, planId: null, typed: true, replaced: [...others, ...ownTexts(old)] });
+}
+
+export function discardReplaced() {
+  changeDraft({ replaced: draft().replaced.slice(1) });
 }

@@ -5,30 +5,44 @@ import { capital } from "./format.js";
 import { ask, Refusal } from "./service.js";
 
 const TYPING_MILLISECONDS = 350;
-const HINTS = { cluster: "YAML or JSON", workload: "YAML or JSON; models by catalog name or inline keys" };
+const TITLES = {
+  cluster: ["Cluster", "YAML or JSON"],
+  workload: ["Workload", "YAML or JSON; models by catalog name or inline keys"],
+  verl: ["verl script", "Or a list of overrides. It is read, and never run."],
+};
 
 export class Editor {
   #kind;
   #parts;
-  #signal;
+  #view;
   #timer;
   #reading = new AbortController();
   #line = null;
+  #answer = null;
 
-  constructor(parent, kind, signal, onInput) {
+  /** `view` has a `signal`, `onInput`, `onRead` and `onImport`. */
+  constructor(parent, kind, view) {
     this.#kind = kind;
-    this.#signal = signal;
+    this.#view = view;
     const { input, label, hint, verdict, sheet } = (this.#parts = mount("editor", parent));
-    label.textContent = capital(kind);
-    hint.textContent = HINTS[kind];
+    [label.textContent, hint.textContent] = TITLES[kind];
     label.htmlFor = input.id = kind;
     verdict.id = `${kind}-verdict`;
     input.setAttribute("aria-describedby", verdict.id);
     input.onscroll = () => (sheet.style.translate = `0 ${-input.scrollTop}px`);
     input.oninput = () => {
       this.#changed(TYPING_MILLISECONDS);
-      onInput(input.value);
+      view.onInput(input.value);
     };
+  }
+
+  /** As JSON text, if it has been read since it changed and has no mistake of its own. */
+  get spec() {
+    return this.#answer?.spec;
+  }
+
+  set hidden(hidden) {
+    this.#parts.root.hidden = hidden;
   }
 
   set text(text) {
@@ -45,21 +59,29 @@ export class Editor {
 
   async #read(signal) {
     const text = this.#parts.input.value;
-    const answer = await ask(`page/specs/${this.#kind}`, signal, text).catch((error) => {
+    const answer = await this.#answerFor(text, signal).catch((error) => {
       if (!(error instanceof Refusal)) throw error;
-      return { spec: null, problem: { detail: error.message, field: "", line: null } };
+      return { spec: null, problem: { detail: error.message } };
     });
-    if (text === this.#parts.input.value) this.#show(answer);
+    if (text === this.#parts.input.value) this.#show((this.#answer = answer));
     return answer.spec;
   }
 
-  /** Shows a mistake that the service found later, and goes to it. */
-  async blame(field, detail) {
-    const path = `page/lines?${new URLSearchParams({ field })}`;
-    const { line } = await ask(path, this.#signal, this.#parts.input.value);
-    this.#stopReading();
+  /** A script means little without the cluster and the choices, so it is read only with them. */
+  async #answerFor(text, signal) {
+    if (this.#kind !== "verl") return ask(`page/specs/${this.#kind}`, signal, text);
+    return text.trim() ? { spec: JSON.stringify(text) } : { problem: { detail: "paste the script that starts verl" } };
+  }
+
+  /** Shows a mistake that lies between this and the rest of the form. */
+  async blame(field, detail, signal) {
+    const { line } = await ask(`page/lines?${new URLSearchParams({ field })}`, signal, this.#parts.input.value);
     this.#show({ problem: { field, detail, line } });
-    this.goToMistake();
+  }
+
+  /** Takes any blame back. */
+  acquit(summary) {
+    if (this.#answer) this.#show({ summary, ...this.#answer });
   }
 
   goToMistake() {
@@ -78,8 +100,9 @@ export class Editor {
     const { input, numbers } = this.#parts;
     setText(numbers, input.value.split("\n").map((_, index) => index + 1).join("\n"));
     this.#stopReading();
-    const signal = AbortSignal.any([this.#signal, this.#reading.signal]);
-    const read = () => this.#read(signal).catch((error) => signal.aborted || Promise.reject(error));
+    this.#answer = null;
+    const signal = AbortSignal.any([this.#view.signal, this.#reading.signal]);
+    const read = () => this.#read(signal).then(this.#view.onRead).catch((error) => signal.aborted || Promise.reject(error));
     this.#timer = setTimeout(read, delay);
   }
 
@@ -95,9 +118,14 @@ export class Editor {
     input.ariaInvalid = String(Boolean(problem));
     mark.hidden = !this.#line;
     mark.style.setProperty("--line", this.#line ?? 0);
-    verdict.className = `verdict ${problem ? "bad" : "good"}`;
-    if (!problem) return setText(verdict, summary);
-    const { field, detail, line } = problem;
+    verdict.className = `verdict ${problem ? "bad" : summary ? "good" : ""}`;
+    if (!problem) return setText(verdict, summary ?? "");
+    const { field, detail, line, importable } = problem;
+    if (importable) {
+      const offer = element("button", { type: "button", class: "link" }, "Make a cluster of it");
+      offer.onclick = () => this.#view.onImport(input.value);
+      return verdict.replaceChildren("This is a tool's output. ", offer);
+    }
     const jump = element("button", { type: "button", class: "link" }, `Line ${line}`);
     jump.onclick = () => this.goToMistake();
     const named = field && field !== `line ${line}`;

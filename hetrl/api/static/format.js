@@ -5,6 +5,7 @@ import { element } from "./dom.js";
 export const NONE = "–";
 const TONES = {
   succeeded: "good", yes: "good", cancelling: "warn", marginal: "warn", failed: "bad", no: "bad", running: "live",
+  unreachable: "warn",
 };
 
 export const count = (value) => value.toLocaleString("en");
@@ -23,6 +24,9 @@ export function figure(value) {
 export function moment(time) {
   return new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 }
+
+/** What Ray last said of a run is no longer known to be so while it does not answer. */
+export const runState = (run) => (run.reachable || run.state === "cancelling" ? run.state : "unreachable");
 
 export function stepsDone(run) {
   return count(run.steps_done) + (run.steps_wanted ? ` of ${count(run.steps_wanted)}` : "");

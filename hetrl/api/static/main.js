@@ -1,7 +1,7 @@
 // Shows the view that the address names, so that a reload, a link and Back all keep one's place.
 
 import { element, mount } from "./dom.js";
-import { showPlans, showRuns } from "./lists.js";
+import { showPlans, showRuns, showSearches } from "./lists.js";
 import { showPlan } from "./plan.js";
 import { showRun } from "./run.js";
 import { ask, Refusal } from "./service.js";
@@ -10,7 +10,8 @@ import { showSpecs } from "./specs.js";
 const VIEWS = [
   [/^\/?(?:jobs\/(?<job>\w+))?$/, showSpecs],
   [/^\/plans$/, showPlans],
-  [/^\/plans\/(?<id>\w+)(?:\/comparisons\/(?<job>\w+))?$/, showPlan],
+  [/^\/plans\/(?<id>\w+)(?:\/.*)?$/, showPlan],
+  [/^\/searches$/, showSearches],
   [/^\/runs$/, showRuns],
   [/^\/runs\/(?<id>\w+)$/, showRun],
 ];
@@ -24,7 +25,7 @@ async function show() {
   visit = new AbortController();
   const { signal } = visit;
   const place = location.hash.slice(1);
-  const section = `#/${/^\/(plans|runs)/.exec(place)?.[1] ?? ""}`;
+  const section = `#/${/^\/(plans|searches|runs)/.exec(place)?.[1] ?? ""}`;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === section ? "page" : null;
   main.replaceChildren(element("p", { class: "loading" }, element("span", { class: "spinner" }), "Loading…"));
 

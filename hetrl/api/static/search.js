@@ -1,23 +1,24 @@
-// A plan's or a comparison's job, from the request to its end, with its progress and a way to cancel it.
+// A search's job, from the request to its end, with its progress and a way to cancel it.
 
 import { announce, mount, setText } from "./dom.js";
-import { counted, seconds } from "./format.js";
+import { counted, figure, seconds } from "./format.js";
 import { ask, cancel, explaining, pause, Refusal, start } from "./service.js";
 
 const QUICKEST_POLL_SECONDS = 0.1;
 const SLOWEST_POLL_SECONDS = 1;
 
-/** The body of a request. The specs are JSON text already. */
-export function searchRequest({ cluster, workload }, choices) {
-  return `{"cluster":${cluster},"workload":${workload},${JSON.stringify(choices).slice(1)}`;
+export function progressText({ progress, problem }) {
+  const { phase, evaluations, step_seconds: step, price_per_step: price } = progress ?? {};
+  const best = price ? `lowest predicted price so far ${figure(price)} a step` : step && `best predicted step so far ${seconds(step)}`;
+  return problem?.detail ?? [phase, evaluations && counted(evaluations, "evaluation"), best].filter(Boolean).join(" · ");
 }
 
 export class Search {
   #parts;
   #view;
 
-  /** `view` has the `path` to post to, a `verb`, the `button` that starts it, the `address` of the page with
-   * or without a job, `onResult`, `signal`, and perhaps `onMistake`, which says whether it showed a refusal. */
+  /** `view` has the `path` to post to, a `verb`, the `button` that starts it, `onResult` and `signal`. It may have
+   * `onJob`, which takes an id or null, and `onMistake`, which says whether it showed a refusal. */
   constructor(parent, view) {
     this.#parts = mount("search", parent);
     this.#view = view;
@@ -35,9 +36,14 @@ export class Search {
     return this.#run(() => ask(`v1/jobs/${id}`, this.#view.signal));
   }
 
+  /** Takes back what was said of the last search. */
+  clear() {
+    [this.#parts.problem.textContent, this.#parts.cancelled.hidden] = ["", true];
+  }
+
   async #run(findJob) {
     const { progress, problem, cancelled, cancel: cancelButton } = this.#parts;
-    const { button, signal, address, onResult, onMistake } = this.#view;
+    const { button, signal, onJob, onResult, onMistake } = this.#view;
     if (!progress.hidden) return;
     const cancelling = new AbortController();
     cancelButton.onclick = (event) => {
@@ -53,7 +59,7 @@ export class Search {
       try {
         const either = AbortSignal.any([signal, cancelling.signal]);
         if (!(job = await findJob(either))) return;
-        if (!signal.aborted) history.replaceState(null, "", address(job.id));
+        if (!signal.aborted) onJob?.(job.id);
         job = await this.#follow(job, either, cancelling.signal);
         signal.throwIfAborted();
         if (job.state === "failed") throw new Refusal(job.problem);
@@ -63,7 +69,7 @@ export class Search {
       }
     });
     if (signal.aborted) return;
-    if (job?.state !== "succeeded") history.replaceState(null, "", address(null));
+    if (job?.state !== "succeeded") onJob?.(null);
     if (progress.contains(document.activeElement)) button.focus();
     [progress.hidden, button.ariaDisabled] = [true, null];
     cancelled.hidden = job ? job.state !== "cancelled" : !cancelling.signal.aborted;
@@ -90,14 +96,9 @@ export class Search {
 
   #show(job) {
     const state = { queued: "Waiting for a free worker", running: this.#view.verb }[job?.state] ?? "Starting";
-    const { phase, evaluations, step_seconds: best } = job?.progress ?? {};
-    const figures = [
-      phase,
-      evaluations && counted(evaluations, "evaluation"),
-      best && `best predicted step so far ${seconds(best)}`,
-    ];
     setText(this.#parts.state, state);
-    setText(this.#parts.figures, job?.problem?.detail ?? figures.filter(Boolean).join(" · "));
+    setText(this.#parts.figures, progressText(job ?? {}));
+    this.#parts.others.hidden = job?.state !== "queued";
     announce(state);
   }
 }

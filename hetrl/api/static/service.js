@@ -92,10 +92,15 @@ export function start(path, body, signal) {
 }
 
 export const cancel = (path) => send(path, { method: "DELETE" });
+export const remove = (path) => send(path, { method: "DELETE", read: "text" });
 
 /** A plain link could not carry the token. */
 export async function download(path, name) {
-  const url = URL.createObjectURL(await send(path, { read: "blob" }));
+  save(await send(path, { read: "blob" }), name);
+}
+
+export function save(blob, name) {
+  const url = URL.createObjectURL(blob);
   Object.assign(document.createElement("a"), { href: url, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }

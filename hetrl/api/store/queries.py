@@ -1,15 +1,17 @@
-"""The SQL for plans, jobs and runs. Pass a function that writes to `Database.write`."""
+"""The SQL for plans and jobs, and for any listing. Pass a function that writes to `Database.write`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from sqlite3 import Connection
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from hetrl.api import limits
 from hetrl.api.problems import not_found
-from hetrl.api.schemas import Job, PlanSummary, Run, RunStep, RunSummary
-from hetrl.api.worker_calls import JobResult, ValidatedSearch
+from hetrl.api.schemas import Job
+from hetrl.api.search_calls import JobResult, ValidatedSearch
+from hetrl.api.worker_calls import StoredPlan
 from hetrl.errors import InputError
+
+_Listed = Literal["plans", "jobs", "runs"]
 
 
 def find_by_key(
@@ -24,12 +26,14 @@ def find_by_key(
     return str(row[0])
 
 
-def list_page(database: Connection, table: Literal["plans", "runs"], limit: int, cursor: str) -> str:
+def list_page(
+    database: Connection, table: _Listed, limit: int, cursor: str, fresh: Callable[[str], str] = str
+) -> str:
     """Return summaries as JSON, newest first. A cursor is a position, so every page costs the same."""
     source = f"{table} INDEXED BY listed_{table}"
     query = f"SELECT position, summary FROM {source} WHERE position < ? ORDER BY position DESC LIMIT ?"
     rows = database.execute(query, [int(cursor or 2**63 - 1), limit + 1]).fetchall()
-    items = ",".join(summary for _, summary in rows[:limit])
+    items = ",".join(fresh(summary) for _, summary in rows[:limit])
     next_cursor = str(rows[limit - 1][0]) if len(rows) > limit else None
     return f'{{"items":[{items}],"next_cursor":{json.dumps(next_cursor)}}}'
 
@@ -37,14 +41,21 @@ def list_page(database: Connection, table: Literal["plans", "runs"], limit: int,
 # A plan is stored as the bytes that its client was sent.
 
 
-def add_plan(database: Connection, summary: PlanSummary, document: bytes) -> None:
-    query = "INSERT INTO plans (id, summary, document) VALUES (?, ?, ?)"
-    database.execute(query, [summary.id, summary.model_dump_json(), document])
+def add_plans(database: Connection, plans: Iterable[StoredPlan]) -> None:
+    rows = ([summary.id, summary.model_dump_json(), document] for summary, document in plans)
+    database.executemany("INSERT INTO plans (id, summary, document) VALUES (?, ?, ?)", rows)
 
 
 def find_plan(database: Connection, plan_id: str) -> bytes | None:
     row = database.execute("SELECT document FROM plans WHERE id = ?", [plan_id]).fetchone()
     return bytes(row[0]) if row else None
+
+
+def plan_name(database: Connection, plan_id: str) -> str | None:
+    row = database.execute(
+        "SELECT json_extract(summary, '$.name') FROM plans WHERE id = ?", [plan_id]
+    ).fetchone()
+    return str(row[0]) if row else None
 
 
 def get_plan(database: Connection, plan_id: str) -> bytes:
@@ -62,108 +73,43 @@ def delete_plan(database: Connection, plan_id: str) -> None:
 
 
 def add_job(database: Connection, job: Job, key: str | None, search: ValidatedSearch, request: bytes) -> None:
+    summary = job.model_dump_json(exclude_none=True)
     database.execute(
-        "INSERT INTO jobs (id, idempotency_key, fingerprint, seconds, summary, request)"
-        " VALUES (?, ?, ?, ?, ?, ?)",
-        [job.id, key, search.fingerprint, search.seconds, job.model_dump_json(exclude_none=True), request],
+        "INSERT INTO jobs (id, idempotency_key, fingerprint, seconds, summary, request, about_plan_id)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [job.id, key, search.fingerprint, search.seconds, summary, request, job.about_plan_id],
     )
 
 
 def finish_job(database: Connection, job: Job, result: JobResult | None) -> None:
     """A finished job stays as it is. A 5xx frees the job's key, so that a retry runs afresh."""
     frees_key = bool(job.problem and job.problem.status >= 500)
-    comparison = result.document if result and not result.summary else None
+    document = result.document if result and not job.plan_id else None
     changed = database.execute(
-        "UPDATE jobs SET finished = 1, summary = ?, comparison = ?, request = NULL,"
+        "UPDATE jobs SET finished = 1, summary = ?, result = ?, request = NULL,"
         " idempotency_key = CASE WHEN ? THEN NULL ELSE idempotency_key END WHERE id = ? AND NOT finished",
-        [job.model_dump_json(exclude_none=True), comparison, frees_key, job.id],
+        [job.model_dump_json(exclude_none=True), document, frees_key, job.id],
     ).rowcount
-    if changed and result and result.summary:
-        add_plan(database, result.summary, result.document)
+    if changed and result:
+        add_plans(database, result.plans)
 
 
 def get_job(database: Connection, job_id: str) -> tuple[Job, bytes | None]:
     """Return a job and its result."""
-    query = "SELECT summary, comparison FROM jobs WHERE id = ?"
-    if not (row := database.execute(query, [job_id]).fetchone()):
+    if not (row := database.execute("SELECT summary, result FROM jobs WHERE id = ?", [job_id]).fetchone()):
         raise not_found("job", job_id)
     job = Job.model_validate_json(row[0])
     return job, find_plan(database, job.plan_id) if job.plan_id else row[1]
+
+
+def latest_jobs_about(database: Connection, plan_id: str) -> dict[str, str]:
+    """The id of the last of each kind that has succeeded, or still may."""
+    rows = database.execute("SELECT summary FROM jobs WHERE about_plan_id = ? ORDER BY position", [plan_id])
+    jobs = (Job.model_validate_json(summary) for (summary,) in rows)
+    return {job.kind: job.id for job in jobs if job.state not in ("failed", "cancelled")}
 
 
 def unfinished_jobs(database: Connection) -> list[tuple[Job, float, bytes]]:
     """Return each with its time limit and its request, oldest first."""
     rows = database.execute("SELECT summary, seconds, request FROM jobs WHERE NOT finished ORDER BY position")
     return [(Job.model_validate_json(summary), seconds, request) for summary, seconds, request in rows]
-
-
-# A run is stored with its steps and the end of its log.
-
-
-class StoredRun(NamedTuple):
-    run: RunSummary
-    read_characters: int  # of Ray's log
-    logs: str
-    entrypoint: str
-    package: bytes | None  # until Ray has the job, or never will
-
-
-def add_run(
-    database: Connection, run: RunSummary, key: str | None, fingerprint: str, entrypoint: str, package: bytes
-) -> None:
-    database.execute(
-        "INSERT INTO runs (id, idempotency_key, fingerprint, summary, entrypoint, package)"
-        " VALUES (?, ?, ?, ?, ?, ?)",
-        [run.id, key, fingerprint, run.model_dump_json(), entrypoint, package],
-    )
-
-
-def get_run(database: Connection, run_id: str) -> StoredRun:
-    query = "SELECT summary, read_characters, logs, entrypoint, package FROM runs WHERE id = ?"
-    if not (row := database.execute(query, [run_id]).fetchone()):
-        raise not_found("run", run_id)
-    return StoredRun(RunSummary.model_validate_json(row[0]), *row[1:])
-
-
-def get_run_with_steps(database: Connection, run_id: str, after_step: int = 0) -> Run:
-    stored = get_run(database, run_id)
-    query = "SELECT record FROM run_steps WHERE run_id = ? AND step > ? ORDER BY step LIMIT ?"
-    rows = database.execute(query, [run_id, after_step, limits.PAGE_ITEMS])
-    steps = [RunStep.model_validate_json(record) for (record,) in rows]
-    return Run(**dict(stored.run), steps=steps, logs=stored.logs)
-
-
-def unfinished_runs(database: Connection) -> list[str]:
-    return [run_id for (run_id,) in database.execute("SELECT id FROM runs WHERE NOT finished")]
-
-
-def update_run(database: Connection, run_id: str, changes: dict[str, object]) -> None:
-    """A run that has finished stays as it is, and one that is being cancelled can only finish."""
-    run = get_run(database, run_id).run
-    if run.state == "cancelling" and "finished_at" not in changes:
-        changes = changes | {"state": run.state}
-    run = run.model_copy(update=changes)
-    database.execute(
-        "UPDATE runs SET summary = ?, finished = ? WHERE id = ? AND NOT finished",
-        [run.model_dump_json(), bool(run.finished_at), run_id],
-    )
-    if run.finished_at:
-        drop_package(database, run_id)
-
-
-def drop_package(database: Connection, run_id: str) -> None:
-    database.execute("UPDATE runs SET package = NULL WHERE id = ?", [run_id])
-
-
-def append_run_output(
-    database: Connection, run_id: str, new: Sequence[RunStep], logs: str, read_characters: int
-) -> None:
-    for step in new:
-        database.execute("DELETE FROM run_steps WHERE run_id = ? AND step >= ?", [run_id, step.step])
-        database.execute(
-            "INSERT INTO run_steps VALUES (?, ?, ?)", [run_id, step.step, step.model_dump_json()]
-        )
-    query = "UPDATE runs SET logs = ?, read_characters = ? WHERE id = ?"
-    database.execute(query, [logs[-limits.LOG_CHARACTERS :], read_characters, run_id])
-    if new:
-        update_run(database, run_id, {"steps_done": new[-1].step})

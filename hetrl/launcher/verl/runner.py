@@ -13,6 +13,7 @@ from hetrl.backends.verl.job_overrides import missing
 from hetrl.backends.verl.learning import NO_DATA
 from hetrl.backends.verl.text.settings import Settings, is_megatron, key_of
 from hetrl.errors import InputError, RunError
+from hetrl.inputs.paths import search_folders
 from hetrl.launcher import verl_main
 from hetrl.launcher.claims import Claim
 from hetrl.launcher.connection import check_listening
@@ -26,6 +27,7 @@ from hetrl.launcher.verl.extra_overrides import (
 from hetrl.launcher.verl.folder import VerlFolder
 from hetrl.launcher.verl.launch_command import launch_command
 from hetrl.launcher.verl_process import follow
+from hetrl.nodes.listing import Queued
 from hetrl.nodes.matching import LiveNode
 from hetrl.spec.load import load_plan
 from hetrl.spec.plan import Plan
@@ -76,7 +78,7 @@ class VerlRun:
             raise InputError(f"{lack.problem}. Overrides go after --", "workload", plan_path)
 
         def earlier(path: Path) -> Settings:
-            return _settings(export(load_plan(path), plan_path).overrides, extra)
+            return _settings(export(load_plan(path), search_folders(plan_path)).overrides, extra)
 
         own = _experiment(planned) if plan.launch else {}
         self.folder = VerlFolder(output, plan_path, self._settings, earlier, own, self._start)
@@ -105,10 +107,16 @@ class VerlRun:
                 f"{self._python} cannot load pinned verl ({ending.reason}); {remedy}", "--python"
             )
 
-    def await_claims(self) -> dict[PoolName, list[Claim]]:
+    def await_claims(self, queued: Queued = None) -> dict[PoolName, list[Claim]]:
         """Wait for each pool's nodes, in rank order. Raise `RunError` naming those that lack resources."""
         check_listening(self._address)
-        ending = follow([self._python, "-m", verl_main.__name__], self._variables(), _ignore)
+
+        def on_line(line: str) -> None:
+            if queued and line.startswith(verl_main.WAITING):
+                queued(line.removeprefix(verl_main.WAITING))
+
+        command = [self._python, "-m", verl_main.__name__, *[verl_main.QUEUE] * bool(queued)]
+        ending = follow(command, self._variables(), on_line)
         line = next((line for line in ending.tail if line.startswith(verl_main.ANSWER)), None)
         if not line:
             raise RunError(f"the cluster could not be checked ({ending.reason})")

@@ -103,6 +103,13 @@ def import_text(text: str, options: ImportOptions, earlier: Cluster | None = Non
     return _imported(_results(outputs_in(text, _PASTED), _PASTED), options, earlier)
 
 
+def is_tool_output(text: str) -> bool:
+    try:
+        return bool(_results(outputs_in(text, _PASTED), _PASTED))
+    except InputError:
+        return False
+
+
 def _imported(results: Sequence[ToolResult], options: ImportOptions, earlier: Cluster | None) -> Cluster:
     builder = _Import(results, options, earlier).run(uses_labels=True)
     with suppress(InputError):  # no links may join the regions of the labels; any other fault comes again
@@ -221,7 +228,7 @@ class _Import:
             raise _no_gpu(self._results[0])
         if (
             self._options.link
-            and not (self._all(IperfTest) or self._all(RdmaTest))
+            and not any(isinstance(found, IperfTest | RdmaTest) for found in self._results)
             and all(len(t.hosts) == 1 for t in self._all(Collective))
         ):
             raise InputError(

@@ -1,137 +1,22 @@
-"""The page in headless Chromium, against a real service."""
+"""Through the page from end to end."""
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.api.fake_ray import fake_ray
 from tests.api.serving import ENDLESS, TOKEN, TRAINABLE, served, until
+from tests.page.steps import button, downloaded, editor, paste, start_run, tab_to
 
-CHROMIUM = shutil.which("chromium")
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-PATIENCE_MILLISECONDS = 120_000  # only so that a fault does not hang the tests
-# The page's pauses between polls and tries are most of a test's time.
-HURRY = "{ const wait = setTimeout; setTimeout = (work, delay) => wait(work, delay / 5); }"
+pytestmark = pytest.mark.xdist_group("page")
 HOSTILE = "<img src=x onerror=alert(1)>"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH to drive the page")
-
-
-@pytest.fixture(scope="module")
-def ray():
-    with fake_ray() as ray:
-        yield ray
-
-
-@pytest.fixture(scope="module")
-def service(tmp_path_factory, ray):
-    folder = tmp_path_factory.mktemp("page")
-    clusters = {name: {"address": ray.address, "runs_folder": "/runs"} for name in ("lab", "spare")}
-    (folder / "config.json").write_text(json.dumps({"ray_clusters": clusters}))
-    eager = "from hetrl.api.runs import manager; manager.POLL_SECONDS = 0.1"
-    with served(folder, "--config", folder / "config.json", prelude=eager) as service:
-        yield service
-
-
-@pytest.fixture(scope="module")
-def plan(service):
-    return service.client.post("/v1/plans", json=TRAINABLE).json()
-
-
-@pytest.fixture
-def refusals():
-    """What a test expects in the console, where the browser logs every failed request."""
-    return []
-
-
-@pytest.fixture(scope="module")
-def tab(service):
-    """The tests share one, since Chromium takes a second or more to open another."""
-    expect.set_options(timeout=PATIENCE_MILLISECONDS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        tab = browser.new_page(base_url=service.url, reduced_motion="reduce")
-        tab.set_default_timeout(PATIENCE_MILLISECONDS)
-        tab.add_init_script(HURRY)
-        yield tab
-
-
-@pytest.fixture
-def page(tab, refusals):
-    """It fails any test that logs an error, or asks another site than the one that it is on."""
-    faults, addresses = [], []
-    listeners = {
-        "console": lambda message: message.type == "error" and faults.append(message.text),
-        "pageerror": lambda error: faults.append(repr(error)),
-        "request": lambda request: addresses.append(request.url.removeprefix("blob:")),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.set_viewport_size({"width": 1000, "height": 700})
-    yield tab
-    origin = tab.evaluate("localStorage.clear(), sessionStorage.clear(), location.origin")
-    tab.goto("about:blank")
-    tab.unroute_all()
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert [fault for fault in faults if not any(known in fault for known in refusals)] == []
-    assert [address for address in addresses if not address.startswith(f"{origin}/")] == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
-
-
-def editor(page, name):
-    return page.get_by_role("textbox", name=name)
-
-
-def paste(page, request):
-    for kind in ("cluster", "workload"):
-        editor(page, kind).fill(json.dumps(request[kind], indent=2))
-
-
-def tab_to(page, target):
-    """Through the page's order, which must also show where the focus is."""
-    expect(target).to_be_visible()
-    for _ in range(40):
-        page.keyboard.press("Tab")
-        if target.evaluate("node => node === document.activeElement"):
-            outline = "node => getComputedStyle(node.closest('.editor') ?? node).outlineStyle"
-            assert target.evaluate(outline) != "none"
-            return
-    pytest.fail(f"Tab never reaches {target}")
-
-
-def downloaded(page, name):
-    with page.expect_download() as download:
-        button(page, name).click()
-    return download.value.path().read_text()
-
-
-def start_run(page, ray):
-    """From the open dialog. Gives the id of Ray's job."""
-    button(page, "Start the run").click()
-    expect(page).to_have_url(re.compile("#/runs/"))
-    job = f"hetrl-{page.url.rpartition('/')[2]}"
-    until(lambda: job in ray.jobs)
-    return job
 
 
 def test_from_an_example_to_a_plan_to_a_comparison(page):
     page.goto("/")
     button(page, "Tiny and trainable").click()
-    page.get_by_label("Time limit").fill("0.2")
+    page.get_by_label("Time limit (s)").fill("0.2")
     button(page, "Find a plan").click()
     for heading in ("tiny-llama", "Timeline", "Placement", "Memory"):
         expect(page.get_by_role("heading", name=heading).first).to_be_visible()
@@ -185,7 +70,7 @@ def test_a_search_outlives_a_reload_and_can_be_cancelled(page, service):
     page.goto("/")
     paste(page, ENDLESS)
     page.get_by_label("Solver").select_option("ilp")
-    page.get_by_label("Time limit").fill("600")
+    page.get_by_label("Time limit (s)").fill("600")
     button(page, "Find a plan").click()
     expect(page).to_have_url(re.compile("#/jobs/"))
     job = page.url.partition("#")[2]
@@ -271,7 +156,7 @@ def test_hostile_names_stay_text(page, ray):
     button(page, "Apply").click()
     is_text()
     job = start_run(page, ray)
-    ray.jobs[job] |= {"logs": f"Error: {HOSTILE}\n", "status": "FAILED"}
+    ray.jobs[job] |= {"logs": f"Error: {HOSTILE}\n", "status": "FAILED", "driver_exit_code": 4}
     expect(page.get_by_role("heading", level=1)).to_contain_text("failed")
     is_text()
     page.get_by_role("link", name="Plans").click()

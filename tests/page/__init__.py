@@ -1,0 +1,1 @@
+"""The page's tests, which share one browser and one service."""
