@@ -40,12 +40,16 @@ def problems(tmp_path, rollout=APART, **nodes):
         (facts(torch="2.1.0"), "c: it has torch 2.1.0; install 2."),
         (facts(hetrl="0.0.1"), "c: it has hetrl 0.0.1; install 0."),
         (facts(transformers=None), "c: it has no transformers; install 5."),
-        (facts(sees_folder=False), "c: it cannot see /shared/run; put -o on storage that all nodes share"),
     ],
 )
 def test_each_fault_names_its_node_and_a_remedy(tmp_path, node, words):
     (found,) = problems(tmp_path, c=node)
     assert found.startswith(words)
+
+
+def test_only_a_node_that_does_more_than_generate_must_see_the_folder(tmp_path):
+    found = problems(tmp_path, a=facts(sees_folder=False), c=facts(sees_folder=False))
+    assert found == ["a: it cannot see /shared/run; put -o on storage that all nodes share"]
 
 
 def test_only_gpus_that_generate_need_vllm_and_equal_stages(tmp_path):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,18 +38,15 @@ def reward(bit):
 """
 
 
-def join(folder, head):
-    make_home(Path(folder))
-    start_node(folder, "127.0.0.1", head, labels={LABEL: "spot"}, num_gpus=1, num_cpus=1)
-
-
 @contextmanager
 def spot_node(head, life):
     """It is killed at the end, with all that runs on it."""
     worker = Worker("spot-node", environment() | {"LIFE": life}, output=subprocess.DEVNULL)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         try:
-            worker.submit(join, folder, head).result()
+            worker.submit(make_home, Path(folder)).result()
+            node = partial(start_node, labels={LABEL: "spot"}, num_gpus=1, num_cpus=1)
+            worker.submit(node, folder, "127.0.0.1", head).result()
             yield
         finally:
             worker.close()

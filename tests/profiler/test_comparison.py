@@ -168,6 +168,7 @@ def test_signs_of_another_job_are_warned_of(compare):
 def test_links_faster_than_the_spec_are_warned_of(compare):
     hardware = cluster(("a", 2, {"region": "x"}), ("b", 1, {"region": "y"}), links=[link("x", "y", 0.1)])
     typed = plan({"rollout": "b:0"}, hardware)
+    typed["tasks"]["rollout"]["weight_sync"] = "full"
     found = compare(typed, times_of(typed, update_weights=1.0, rest=5))
     assert found.cluster.corrections.weight_move is None
     assert "faster than the cluster says" in found.warnings[0]

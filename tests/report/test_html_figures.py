@@ -27,6 +27,7 @@ def typed(nodes, job, rollout, others):
     """Each GPU of `rollout` is a replica of that task, and each of `others` one of every other task."""
     gpus = {name: (rollout if name == "rollout" else others).split() for name in load_workload(job).models}
     tasks = {name: task(*(replica(256 // len(own), gpu) for gpu in own)) for name, own in gpus.items()}
+    tasks["rollout"]["weight_sync"] = "full"
     return {"cluster": nodes, "workload": job, "tasks": tasks}
 
 
@@ -92,7 +93,7 @@ def test_the_batch_goes_one_way_and_the_weights_come_back_once():
     nodes = in_regions(link("x", "y", 1), link("y", "z", 2))
     plan, topology, step = costed(typed(nodes, workload(), "y:0 y:1 z:0 z:1", "x:0"))
     weights, batch = 2 * plan.workload.models["rollout"].parameters, 8 * 256 * 512
-    drawn = {"".join(load.names): load.parts for load in links(topology, step).between_regions}
+    drawn = {"".join(load.names): load.parts for load in links(topology, step, plan.estimate).between_regions}
     assert drawn == {
         "xy": {"weights": pytest.approx(weights / payload_rate(1), rel=1e-3)},
         "yz": {"weights": pytest.approx(weights / payload_rate(2), rel=1e-3)},
@@ -105,6 +106,6 @@ def test_the_batch_goes_one_way_and_the_weights_come_back_once():
 def test_a_link_that_each_node_has_to_itself_slows_the_nic_behind_it():
     nodes = in_regions(link("x", "y", 1, per_node=True), regions="xy")
     plan, topology, step = costed(typed(nodes, workload(), "y:0", "x:0"))
-    view, weights = links(topology, step), 2 * plan.workload.models["rollout"].parameters
+    view, weights = links(topology, step, plan.estimate), 2 * plan.workload.models["rollout"].parameters
     assert (view.between_regions, view.unused, view.nics[0].names) == ([], 0, ["y"])
     assert view.nics[0].parts == {"weights": pytest.approx(weights / payload_rate(1), rel=1e-3)}

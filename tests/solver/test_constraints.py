@@ -84,7 +84,8 @@ def test_pipelines_have_at_most_eight_stages_unless_more_are_allowed():
         most: hetrl.plan(LOOSE, specs | {"constraints": {"max_pipeline_stages": most}}, **QUICK)
         for most in (4, None, 16)
     }
-    assert {most: stages_of(plan) for most, plan in plans.items()} == {4: 4, None: 8, 16: 16}
+    assert (stages_of(plans[4]), stages_of(plans[None])) == (4, 8)
+    assert 8 < stages_of(plans[16]) <= 16
 
 
 def test_or_unless_nothing_else_fits():

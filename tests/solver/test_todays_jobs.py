@@ -9,6 +9,7 @@ from pytest import approx
 
 import hetrl
 from hetrl import InputError, NoFitError
+from hetrl.spec.load import load_plan
 from tests.cases import TINY, cluster, link, random_case, workload
 
 SEEDS = range(12)
@@ -67,8 +68,11 @@ def test_more_work_or_less_staleness_never_shortens_a_plans_step(seed, key, valu
 @pytest.mark.parametrize("seed", SEEDS)
 def test_lora_never_needs_more_memory(seed):
     full, adapted = changed(seed), changed(seed, lora={"rank": 64})
-    for sizes in ("peak_memory_gib", "host_memory_gib"):
-        assert all(size <= getattr(full, sizes)[name] for name, size in getattr(adapted, sizes).items())
+    assert all(size <= full.peak_memory_gib[gpu] for gpu, size in adapted.peak_memory_gib.items())
+    # The torch engine's rollout keeps the frozen weights on its hosts, to add each new adapter to.
+    job = load_plan(json.loads(planned(seed))).workload
+    kept = 1.3 * 2 * job.models["rollout"].parameters / 2**30 * (job.engine == "torch")
+    assert all(size <= full.host_memory_gib[node] + kept for node, size in adapted.host_memory_gib.items())
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -43,6 +43,7 @@ def test_every_key_of_training_reaches_verl():
     assert Training.model_fields.keys() - keys.TRAINING.keys() == {
         "environment",
         "optimizer",
+        "replan",
         "reward_function",
         "reward_timeout_seconds",
         "stall_timeout_seconds",
