@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, get_args
 
-from hetrl.backends.registry import evaluator_for, other_engine
+from hetrl.backends.registry import backend_of, evaluator_for, other_engine
 from hetrl.completion import complete, is_complete
 from hetrl.cost.constraints import check_constraints, names_in
 from hetrl.cost.evaluator import Evaluator
@@ -111,6 +111,8 @@ def read_job(
         load_training(job)
         chosen, note = (override, "") if override else other_engine(job) or (job.engine, "")
         evaluator = checked_evaluator(nodes, job.model_copy(update={"engine": chosen}))
+        for error in backend_of(evaluator.workload).refusals(evaluator.workload):
+            raise error
         check_constraints(evaluator, gone=names_in(earlier.workload) if earlier else ())
     asked = override or (job.engine if "engine" in job.model_fields_set else ANY_ENGINE)
     return Job(evaluator, (note,) if note else (), asked)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hetrl.backends.verl.arranging import EvaluatedLaunch
     from hetrl.backends.verl.reading import ParsedLaunch
 
+_ONE_TYPE_SHARE = 0.15
 _WRITING_SECONDS = 1e-4  # for each GPU, which the search leaves of a time limit
 
 
@@ -45,17 +46,19 @@ class JobSearch(ABC):
     def plan_of(self, result: SearchResult, options: Options, budget: Budget) -> Plan:
         """Of a search whose best plan fits, on the whole cluster or on a part of it."""
 
+    def _main_share(self, options: Options) -> float:
+        """Of a time limit. The rest is for the baseline that the headline needs."""
+        return 1 - _ONE_TYPE_SHARE * (_has_baselines(options) and not is_one_type(self.evaluator))
+
     def _one_type(self, result: SearchResult, options: Options, budget: Budget) -> BestType | None:
-        """None where it is no baseline: the cluster has no other GPUs, or the search has none."""
-        has_baselines = options.baselines and options.solver in FREE_SOLVERS and not options.earlier
-        has_plan = result.best and result.best.step.violation <= 1
-        if not (has_baselines and has_plan) or budget.is_spent:
+        if (
+            not (_has_baselines(options) and result.best and result.best.step.violation <= 1)
+            or budget.is_spent
+        ):
             return None
-        return (
-            BestType("", result)
-            if is_one_type(self.evaluator)
-            else best_type(self.backend, self.evaluator, options, budget)
-        )
+        if is_one_type(self.evaluator):
+            return BestType("", result)
+        return best_type(self.backend, self.evaluator, options, budget)
 
     def _recorded(
         self,
@@ -109,7 +112,8 @@ class WorkloadSearch(JobSearch):
         budget.reserve(_WRITING_SECONDS * len(evaluator.topology.names))
         other = self.backend.compared_with if goal.objective == "time" and options.baselines else None
         with budget.time_slice(0.8 if other else 1.0):
-            result = self.backend.search(evaluator, options, budget)
+            with budget.time_slice(self._main_share(options)):
+                result = self.backend.search(evaluator, options, budget)
             result.stopped = result.how_it_stopped(budget)
             one_type = self._one_type(result, options, budget)
         if kept := self._kept(options, result):
@@ -168,7 +172,8 @@ class LaunchSearch(JobSearch):
         self.engine = self.evaluator.workload.engine
 
     def best(self, options: Options, budget: Budget) -> Plan:
-        result, best = self._planner.best_launch(options, budget)
+        with budget.time_slice(self._main_share(options)):
+            result, best = self._planner.best_launch(options, budget)
         if not options.goal.allows(best.step):
             raise too_slow(result, best.step, options)
         result.stopped = result.how_it_stopped(budget)
@@ -190,6 +195,10 @@ class LaunchSearch(JobSearch):
         return self._planner.with_launch(
             self._recorded(chosen, step, result, options, budget, one_type), best
         )
+
+
+def _has_baselines(options: Options) -> bool:
+    return options.baselines and options.solver in FREE_SOLVERS and not options.earlier
 
 
 def goal_of(plan: Plan) -> Goal:

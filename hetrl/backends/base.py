@@ -44,6 +44,10 @@ class Backend(ABC):
     def evaluator(self, cluster: Cluster, workload: Workload) -> Evaluator:
         return Evaluator(cluster, workload, self.software(cluster))
 
+    def refusals(self, workload: Workload) -> Iterable[InputError]:
+        """Why it cannot be planned for at all."""
+        return ()
+
     def spaces(self, evaluator: Evaluator, budget: Budget) -> Iterable[Space]:
         """The plans that it can run, from the preferred ones to the last resorts."""
         return PerTaskSpace.widening(evaluator, budget)

@@ -14,7 +14,7 @@ from hetrl.spec.explanation import Explanation, WhatIf
 HEADINGS = "Step", "Speed", "Price", "Of now"
 PRESENT = "now"
 CAVEAT = (
-    "Steps and prices are predictions, each of a fresh search, which varies by about 2%. "
+    "Steps and prices are predictions, each of a fresh search. "
     "What a faster link would cost is not in its price."
 )
 

@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     phase: str
     evaluations: int
     step_seconds: float | None
-    price_per_step: float | None = None  # the lowest so far, once the search is for that
+    price_per_step: float | None = None  # the lowest so far, if the search is for that
 
 
 Report = Callable[[Progress], None] | None
@@ -35,6 +35,7 @@ class Budget:
         self.evaluations = 0
         self._best: Score | None = None
         self._price: float | None = None
+        self.price_goal: Goal | None = None  # whose prices are reported, though a search for time comes first
         self.cut_short: str | None = None  # by the time limit, or by an interrupt
         self._began = time.monotonic()
         self._deadline = math.inf if seconds is None else self._began + seconds
@@ -105,7 +106,7 @@ class Budget:
 
     def found(self, step: EvaluatedPlan, goal: Goal) -> None:
         self._best = min(step.score, self._best or step.score)
-        if goal.objective == "cost" and goal.allows(step):
+        if (goal := self.price_goal or goal).objective == "cost" and goal.allows(step):
             self._price = min(goal.value(step), math.inf if self._price is None else self._price)
 
     @property

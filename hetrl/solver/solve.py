@@ -86,7 +86,7 @@ class HybridSolver:
 
     def _cheapest(self, problem: Problem, budget: Budget) -> SearchResult:
         """The quickest plan comes first, since it may be the only one within a limit on the step."""
-        goal = problem.options.goal
+        budget.price_goal = goal = problem.options.goal
         with budget.time_slice(0.5):
             quickest = self._quickest(problem.with_options(goal=Goal("time", goal.max_step_seconds)), budget)
         if not quickest.best or quickest.best.step.violation > 1:

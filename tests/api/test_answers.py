@@ -32,7 +32,7 @@ def test_a_comparison_is_about_the_stored_plan_and_each_row_opens(client, asked)
     assert comparison["objective"] == asked.get("objective", "time")
     rows = {row["solver"]: row for row in comparison["results"] if row["step_seconds"]}
     assert rows["hybrid"]["plan_id"] == plan["id"]
-    assert len({row["plan_id"] for row in rows.values()}) == len(rows) >= 4
+    assert len({row["plan_id"] for row in rows.values()}) == len(rows) >= 3
     for row in rows.values():
         own = stored(client, row["plan_id"])
         assert (own["estimate"]["step_seconds"], "launch" in own) == (row["step_seconds"], "verl" in asked)

@@ -14,7 +14,7 @@ LAB = {"address": "http://127.0.0.1:8265", "runs_folder": "/runs"}
 
 def test_version_1_opens_whole(monkeypatch):
     monkeypatch.setenv("LAB_TOKEN", TOKEN)
-    assert load_config(FIXTURE).model_dump() == yaml.safe_load(FIXTURE.read_text())
+    assert load_config(FIXTURE).model_dump(exclude_unset=True) == yaml.safe_load(FIXTURE.read_text())
 
 
 @pytest.mark.parametrize(

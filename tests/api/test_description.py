@@ -17,13 +17,14 @@ CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance"
 )
-# Schemathesis does not follow `Location`, so without this it would never find a job.
-KNOWN_JOB = """
-dictionaries.jobs.values = ["{id}"]
+# Schemathesis does not follow `Location`, so without these it would never find a job, nor resume or export.
+KNOWN_ID = """
+[dictionaries.{name}]
+values = ["{id}"]
 
 [[operations]]
-include-path = "/v1/jobs/{{id}}"
-parameters.id = {{ dictionary = "jobs", probability = 0.5 }}
+include-path = "{path}"
+parameters.id = {{ dictionary = "{name}", probability = 0.5 }}
 """
 
 
@@ -61,7 +62,10 @@ def test_schemathesis_finds_no_fault(tmp_path, config, mock_ray):
         check_valid(reaching(client, f"/v1/runs/{run['id']}", "running"), "Run")
         check_valid(job, "Job")
 
-        (tmp_path / "schemathesis.toml").write_text(KNOWN_JOB.format(id=job["id"]))
+        kept = client.post("/v1/plans", json=QUICK).json()["id"]
+        known = {"/v1/jobs/{id}": job["id"], "/v1/plans/{id}/export": kept, "/v1/runs/{id}/resume": run["id"]}
+        entries = (KNOWN_ID.format(name=f"d{own}", id=own, path=path) for path, own in known.items())
+        (tmp_path / "schemathesis.toml").write_text("".join(entries))
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         command += ["--checks", CHECKS, "--max-examples", "5", "--seed", "0", "--generation-database", "none"]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

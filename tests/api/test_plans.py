@@ -39,10 +39,10 @@ def test_a_comparison_has_every_solver(client, plan):
     assert problem(client.post("/v1/comparisons", json=QUICK | {"solver": "best"}), 422)["field"] == "solver"
 
 
-def test_a_plan_takes_a_goal_and_a_comparison_does_not(client):
+def test_a_plan_and_a_comparison_take_a_goal(client):
     limited = QUICK | {"max_step_seconds": 1e-6}
     assert problem(client.post("/v1/plans", json=limited), 422)["type"] == "urn:hetrl:no-fit"
-    assert problem(client.post("/v1/comparisons", json=limited), 422)["field"] == "max_step_seconds"
+    assert problem(client.post("/v1/comparisons", json=limited), 422)["type"] == "urn:hetrl:no-fit"
 
 
 def test_an_evaluation_gives_a_fresh_estimate(client, plan):

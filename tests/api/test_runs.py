@@ -204,11 +204,13 @@ def test_an_environment_must_be_one_of_the_services(client, ray):
     assert ray.plan_of(job_id)["workload"]["training"]["environment"] == "/shared/tools.py:step"
 
 
-@pytest.mark.parametrize(("answer", "advice"), [(None, "head is up"), (b"\0\0\x1e\x04\0\r\n\r\n", "8265")])
+@pytest.mark.parametrize(("answer", "advice"), [(b"", "head is up"), (b"\0\0\x1e\x04\0\r\n\r\n", "8265")])
 def test_a_ray_that_is_out_of_reach_is_named_with_the_next_step(answer, advice):
     async def refusal():
-        async def speak(_, writer):
-            writer.write(answer) if answer else writer.close()
+        async def speak(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(answer)
+            writer.close()
 
         async with await asyncio.start_server(speak, "127.0.0.1", 0) as server:
             address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hetrl.api import limits, worker_calls
+from hetrl.api import limits, search_calls, worker_calls
 from hetrl.api.app import App
 from hetrl.api.runs.submission import package_plan
 from hetrl.errors import InputError
@@ -134,7 +134,7 @@ def test_a_model_is_sought_neither_on_disk_nor_on_the_hub(monkeypatch, plan):
     monkeypatch.setattr(model_source, "find_config", lambda name, _: sought.append(name))
     monkeypatch.setattr(model_source, "download_config", sought.append)
     for read, body in (
-        (lambda body: worker_calls.validate_search("plan", body), QUICK),
+        (lambda body: search_calls.validate_search("plan", body), QUICK),
         (worker_calls.evaluate, plan),
     ):
         with pytest.raises(InputError, match="not in the catalog"):
@@ -154,7 +154,7 @@ def test_planning_and_drawing_do_not_look_at_the_paths_in_a_workload(monkeypatch
         monkeypatch.setattr(module, name, spy)
     training = {"data": path, "reward_function": f"{path}.py:reward"}
     request = with_workload(QUICK, actor=INLINE | {"_name_or_path": path}, training=training, engine=engine)
-    found = worker_calls.search("plan", json.dumps(request).encode(), lambda _: None)
+    found = search_calls.search("plan", json.dumps(request).encode(), None, None)
     assert worker_calls.evaluate(found.document)
     assert worker_calls.render_report(found.document)
     assert not (tmp_path / "seen").exists()

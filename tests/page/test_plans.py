@@ -26,7 +26,7 @@ def test_a_comparison_is_about_this_plan_stays_with_it_and_opens_each_row(page, 
     comparison = page.get_by_role("region", name="Comparison")
     expect(comparison.get_by_role("rowheader", name="hybrid")).to_contain_text("this plan")
     expect(comparison).to_contain_text("cheapest")
-    expect(comparison.get_by_role("columnheader", name="Price")).to_be_visible()
+    expect(comparison.get_by_role("columnheader", name="Price", exact=True)).to_be_visible()
     page.get_by_role("link", name="Plans", exact=True).click()
     page.get_by_role("link", name=plan["id"][:8]).click()
     comparison.get_by_role("link", name="uniform").click()

@@ -179,10 +179,10 @@ def test_a_busy_or_absent_service_is_waited_for_with_one_key(page, refusals):
     page.get_by_label("Solver").select_option("uniform")
     button(page, "Find a plan").click()
     next_try().abort()
-    expect(page.get_by_text("The service is not answering")).to_be_visible()
+    expect(page.get_by_text("The service is not answering").first).to_be_visible()
     busy = {"status": 429, "detail": "too many searches are waiting; try again in 1 s"}
     next_try().fulfill(status=429, json=busy, headers={"Retry-After": "1"})
-    expect(page.get_by_text("The service is busy: too many searches are waiting.")).to_be_visible()
+    expect(page.get_by_text("The service is busy: too many searches are waiting.").first).to_be_visible()
     next_try().continue_()
     expect(button(page, "Apply")).to_be_visible()
     expect(page.locator("body > .delay")).to_be_empty()

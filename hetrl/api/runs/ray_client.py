@@ -68,7 +68,7 @@ class RayClient:
         try:
             return await self._client.request(method, path, **options)
         except httpx2.HTTPError as error:
-            if "illegal request line" in (reason := str(error) or type(error).__name__):
+            if (reason := str(error) or type(error).__name__).startswith("illegal "):
                 raise RunError(f"{self._name} does not answer in HTTP; {_WHICH_PORT}") from None
             remedy = "see that Ray's head is up there, with a dashboard that this machine can reach"
             raise RunError(f"{self._name} does not answer ({reason}); {remedy}") from None

@@ -17,6 +17,7 @@ from hetrl.spec.cluster import Cluster
 from hetrl.spec.engines import Engine
 from hetrl.spec.model import Model
 from hetrl.spec.plan import Plan
+from hetrl.spec.workload import Workload
 
 _MEGATRON_GAIN = 0.1  # it is harder to install and to debug than FSDP, and no better predicted
 _MOST_UNDIVIDED_EXPERTS = 1e11  # parameters
@@ -35,6 +36,11 @@ class VerlBackend(Backend):
 
     def software(self, cluster: Cluster) -> Software:
         return WITH_MEGATRON if self._megatron else WITH_FSDP
+
+    def refusals(self, workload: Workload) -> Iterable[InputError]:
+        from hetrl.backends.verl.learning import foreign_workload
+
+        return foreign_workload(workload)
 
     def spaces(self, evaluator: Evaluator, budget: Budget) -> Iterable[Space]:
         from hetrl.backends.verl.search.space import VerlSpace, stage_limits
