@@ -72,6 +72,7 @@ def explained(plan: Plan, options: Options, progress: Report) -> Explained:
             left_out += [f"{own.sentence[:-1]}: interrupted." for own in changes[number - 1 :]]
             break
     by_price = options.goal.objective == "cost"
+    # It is stable, so a change that gains nothing comes after the search with none.
     found.sort(key=lambda own: (by_price * (own[0].price_per_step or 0), own[0].step_seconds))
     explanation = Explanation(
         changes=tuple(what_if for what_if, _ in found),
@@ -104,5 +105,5 @@ def _what_if(plan: Plan, change: Change, changed: Plan) -> WhatIf:
         change=" ".join([change.sentence, *(remark for remark, applies in remarks.items() if applies)]),
         step_seconds=changed.estimate.step_seconds,
         price_per_step=changed.estimate.price_per_step,
-        changes_learning=bool(change.workload),
+        changes_learning=change.changes_learning,
     )

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from itertools import count
 from typing import Any, NamedTuple
 
+from hetrl.cost.constraints import names_in
 from hetrl.cost.device import WITH_FP8
 from hetrl.cost.topology import nic_gbps
+from hetrl.solver.problem import FREE_SOLVERS
 from hetrl.spec.cluster import Link, Machine, Node
 from hetrl.spec.plan import Estimate, Plan
 from hetrl.spec.wording import counted
@@ -15,7 +17,8 @@ _FASTER = 10  # times, as the steps between the links that are sold are
 _FASTER_NICS, _FAST_NIC_GBPS = 4, 3200
 _STALENESS = 4
 _MOST_KINDS = 4  # of node, since each costs two searches
-MOST_CHANGES = 2 + 2 * _MOST_KINDS + 4  # to the network, the nodes and the workload
+MOST_CHANGES = 1 + 2 + 2 * _MOST_KINDS + 4  # none, and those to the network, the nodes and the workload
+_FINISHED = ("proven", "converged", "effort")
 
 
 class Change(NamedTuple):
@@ -25,9 +28,26 @@ class Change(NamedTuple):
     cluster: Mapping[str, Any] = {}
     workload: Mapping[str, Any] = {}
 
+    @property
+    def changes_learning(self) -> bool:
+        return bool(self.workload.keys() - {"constraints"})
+
 
 def changes_for(plan: Plan, estimate: Estimate) -> list[Change]:
-    return [*_links(plan, estimate), *_nics(plan, estimate), *_nodes(plan, estimate), *_workload(plan)]
+    return [
+        *_nothing(plan),
+        *_links(plan, estimate),
+        *_nics(plan, estimate),
+        *_nodes(plan, estimate),
+        *_workload(plan),
+    ]
+
+
+def _nothing(plan: Plan) -> Iterator[Change]:
+    """Where a search may beat the plan as things are. Each other change would get the credit for that."""
+    search = plan.search
+    if not (search and search.solver in FREE_SOLVERS and search.stopped in _FINISHED and search.baselines):
+        yield Change("Search again, with nothing changed. The other rows include this gain.")
 
 
 def _links(plan: Plan, estimate: Estimate) -> Iterator[Change]:
@@ -106,17 +126,35 @@ def _nodes(plan: Plan, estimate: Estimate) -> Iterator[Change]:
     for kind in sorted(kinds, key=size, reverse=True)[:_MOST_KINDS]:
         best, worst = max(kinds[kind], key=worth), min(kinds[kind][::-1], key=worth)
         if best.count and f"{best.name}-{best.count}" not in machines:
-            more = [_keys(best) | {"count": best.count + 1}]
+            more, names = [_keys(best) | {"count": best.count + 1}], {}
         else:
             name = next(name for number in count(2) if (name := f"{best.name}-{number}") not in machines)
             more = [_keys(best), _keys(best) | {"name": name, "count": None}]
-        yield Change(f"Add a {described(best)}, like {best.name}.", replaced(best, *more))
+            names = _constraints(plan, best.name, [best.name, name])
+        yield Change(f"Add a {described(best)}, like {best.name}.", replaced(best, *more), names)
         if len(machines) > 1:
             # One with no GPUs stays, so that its region still carries traffic.
             fewer = {"count": len(worst.names) - 1} if worst.names[1:] else {"gpu": None, "gpus": 0}
+            sentence = f"Remove {worst.names[-1]}, a {described(worst)}."
             yield Change(
-                f"Remove {worst.names[-1]}, a {described(worst)}.", replaced(worst, _keys(worst) | fewer)
+                sentence, replaced(worst, _keys(worst) | fewer), _constraints(plan, worst.names[-1], [])
             )
+
+
+def _constraints(plan: Plan, name: str, names: list[str]) -> dict[str, Any]:
+    """With `names` in place of a node's, if any has it."""
+    if not (rules := plan.workload.constraints) or name not in names_in(plan.workload):
+        return {}
+    tasks = {
+        task: {
+            key: renamed
+            for key, listed in own.model_dump(exclude_none=True).items()
+            if (renamed := [new for old in listed for new in (names if old == name else [old])])
+            or key == "only"
+        }
+        for task, own in rules.tasks.items()
+    }
+    return {"constraints": rules.model_dump(mode="json") | {"tasks": tasks}}
 
 
 def _kind(machine: Machine) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 ISOLATED = ["setpriv", "--pdeathsig=KILL", "unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-ISOLATED += ["--map-root-user"] if os.geteuid() else []
+ISOLATED += ["--uts", *["--map-root-user"] * bool(os.geteuid())]
 
 
 def passed_in_isolation(path, folder):

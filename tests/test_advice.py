@@ -164,3 +164,22 @@ def test_only_a_key_that_is_near_is_suggested():
 def test_a_plan_prints_as_one_line(mixed):
     step = f"predicted step {mixed.estimate.step_seconds:.4g} s"
     assert repr(mixed) == str(mixed) == f"<Plan: GRPO of Qwen/Qwen3-1.7B on 10 GPUs, torch, {step}>"
+
+
+def test_the_gain_of_a_better_search_is_not_put_down_to_a_change(mixed):
+    found = hetrl.explain(hetrl.plan(two_sites(100), JOB, solver="uniform"), evaluations=5)
+    [again] = (own for own in found.changes if "nothing changed" in own.change)
+    assert again.step_seconds < 0.9 * found.step_seconds
+    assert not any("nothing changed" in own.sentence for own in changes_for(mixed, mixed.estimate))
+
+
+def test_a_node_that_is_added_or_removed_keeps_to_the_constraints_on_its_like():
+    barred = {
+        "constraints": {"tasks": {name: {"never": ["h100", "a100-1"]} for name in ("rollout", "actor_train")}}
+    }
+    plan = hetrl.plan(two_sites(100), JOB | barred)
+    found = hetrl.explain(plan)
+    assert found.left_out == ()
+    for words in ("like h100", "Remove h100", "Remove a100-1"):
+        [own] = (own for own in found.changes if words in own.change)
+        assert (own.step_seconds, own.changes_learning) == (approx(found.step_seconds, rel=0.01), False)

@@ -22,7 +22,7 @@ from hetrl.spec.explanation import Explanation
 from hetrl.spec.limits import SPEC_SIZE
 from hetrl.spec.load import load_cluster, load_comparison, load_workload, validated
 from hetrl.spec.output import format_json
-from hetrl.spec.plan import ANY_ENGINE, Plan, SavedLaunch
+from hetrl.spec.plan import ANY_ENGINE, Plan
 from hetrl.spec.wording import counted, show
 from hetrl.spec.workload import Workload
 
@@ -86,7 +86,7 @@ def _draft(plan: Plan) -> dict[str, Any]:
             "job": "verl",
             "verl": plan.launch.text,
             "engine": engine,
-            **_hints(plan, plan.launch),
+            **_hints(plan.workload, plan.launch.text),
         }
     workload = plan.to_dict()["workload"] | {"engine": engine}
     if engine == ANY_ENGINE:
@@ -94,18 +94,36 @@ def _draft(plan: Plan) -> dict[str, Any]:
     return draft | {"job": "workload", "workload": format_json(workload)}
 
 
-def _hints(plan: Plan, launch: SavedLaunch) -> dict[str, Any]:
+def _hints(workload: Workload, text: str) -> dict[str, Any]:
     """What the launch does not say by itself."""
     from hetrl.backends.verl.reading import read_pasted
     from hetrl.backends.verl.text.hints import Hints
 
-    workload, model = plan.workload, plan.workload.actor
-    lengths = {"mean_prompt": workload.prompt, "mean_response": workload.response}
-    hints: dict[str, Any] = {name: own.mean for name, own in lengths.items() if own.mean < own.max}
-    with suppress(InputError):
-        if read_pasted(launch.text, Hints()).launch.workload.actor == model:
-            return hints
-    return hints | {"model": model if isinstance(model, str) else json.dumps(model)}
+    def without(name: str) -> Workload | None:
+        with suppress(InputError):
+            return read_pasted(text, Hints(**hints | {name: None})).launch.workload
+        return None
+
+    hints = {name: value for name, value in _as_hints(workload).items() if value is not None}
+    for name in list(hints):
+        if (other := without(name)) and _as_hints(other)[name] == hints[name]:
+            del hints[name]
+    return {name: json.dumps(value) if isinstance(value, dict) else value for name, value in hints.items()}
+
+
+def _as_hints(workload: Workload) -> dict[str, Any]:
+    turns, waits = workload.turns, workload.tool_seconds
+    alike = ("tool_tokens", "oversampling", "reward_tokens", "reward_seconds", "image_tokens")
+    return {
+        "model": workload.actor,
+        "reward_model": workload.reward if "reward" in workload.models else None,
+        "mean_prompt": workload.prompt.mean,
+        "mean_response": workload.response.mean,
+        "mean_turns": turns and turns.mean,
+        "tool_seconds": waits and waits.mean,
+        "max_tool_seconds": waits and waits.max,
+        **{name: getattr(workload, name) for name in alike},
+    }
 
 
 def _cluster_summary(cluster: Cluster) -> str:

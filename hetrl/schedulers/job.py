@@ -32,14 +32,19 @@ class NodeKind(NamedTuple):
 
 
 def node_kinds(plan: Plan) -> list[NodeKind]:
-    """Of the nodes that it uses. The first has a trainer, and so is no spot node."""
+    """Of the nodes that it uses. The first has a trainer, and so is no spot node.
+
+    Their NICs and host memory need only be roughly alike, since those may have been measured.
+    """
     gpus = (gpu for task in plan.tasks.values() for replica in task.replicas for gpu in replica.gpus)
     used, found = {gpu.partition(":")[0] for gpu in gpus}, defaultdict(list)
     for machine in (own for own in plan.cluster.machines if own.name in used):
-        found[machine.gpus, machine.region, machine.spot].append(machine.name)
+        roughly = tuple(f"{figure or 0:.1g}" for figure in (machine.nic_gbps, machine.host_memory_gib))
+        found[(machine.gpus, machine.region, machine.spot), roughly].append(machine.name)
     trainer = plan.tasks["actor_train"].replicas[0].gpus[0].partition(":")[0]
     return sorted(
-        (NodeKind(names, *kind) for kind, names in found.items()), key=lambda own: trainer not in own.names
+        (NodeKind(names, *kind) for (kind, _), names in found.items()),
+        key=lambda own: trainer not in own.names,
     )
 
 
@@ -56,7 +61,5 @@ def job_name(stem: str) -> str:
 
 
 def plan_line(plan: Plan) -> str:
-    """One line of ASCII, without the records that `apply` has no use for."""
-    return json.dumps(
-        plan.model_copy(update={"estimate": None, "search": None}).to_dict(), separators=(",", ":")
-    )
+    """One line of ASCII, without the estimate, which `apply` makes afresh."""
+    return json.dumps(plan.model_copy(update={"estimate": None}).to_dict(), separators=(",", ":"))

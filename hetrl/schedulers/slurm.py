@@ -24,8 +24,8 @@ set -euo pipefail
 python=${PYTHON:-python3}
 run=${RUN_DIR:-$PWD/runs/@name}
 
-plan=$(mktemp)
-trap 'rm -f "$plan"' EXIT
+plan=$(mktemp -d)/plan.json  # alone there, since relative paths are first looked for beside it
+trap 'rm -r "${plan%/*}"' EXIT
 cat > "$plan" <<'END_OF_PLAN'
 @plan
 END_OF_PLAN
@@ -41,7 +41,8 @@ first=$SLURMD_NODENAME
 head=$(address_of "$first"):${RAY_PORT:-6379}
 [[ $head != 127.* ]] || export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0  # so that Ray keeps to loopback
 
-# Takes a component's option for srun, its nodes, and the label of each. Slurm ends Ray with the job.
+# Takes a component's option for srun, its nodes, their GPUs, and the label of each unless that is its name.
+# Slurm ends Ray with the job.
 start_ray() {
     local component=$1 nodes=$2 gpus=$3 role
     shift 3
@@ -50,8 +51,8 @@ start_ray() {
         [[ $node != "$first" ]] || role=(--head --port="${head##*:}" --include-dashboard=false)
         srun $component --nodes=1 --ntasks=1 --nodelist="$node" --cpu-bind=none --export=ALL \
             "$python" -m ray.scripts.scripts start --block "${role[@@]}" \
-            --node-ip-address="$(address_of "$node")" --num-gpus="$gpus" --labels="@label=$1" &
-        shift
+            --node-ip-address="$(address_of "$node")" --num-gpus="$gpus" --labels="@label=${1:-$node}" &
+        shift || true
         until (exec 3<> "/dev/tcp/${head%:*}/${head##*:}") 2> /dev/null; do
             kill -0 $!
             sleep 1
@@ -74,7 +75,9 @@ def slurm_script(plan: Plan, stem: str, on_verl: bool) -> str:
         name=job_name(stem),
         plan=plan_line(plan),
         label=LABEL,
-        starts="\n".join(_start(kind, place if kinds[1:] else None) for place, kind in enumerate(kinds)),
+        starts="\n".join(
+            _start(plan, kind, place if kinds[1:] else None) for place, kind in enumerate(kinds)
+        ),
         wait=WAIT_SECONDS,
     ).removesuffix("\n")
 
@@ -82,11 +85,7 @@ def slurm_script(plan: Plan, stem: str, on_verl: bool) -> str:
 def _component(plan: Plan, kind: NodeKind) -> Iterator[str]:
     """With --no-kill the job outlives a node, and `apply` plans again."""
     is_known = is_listed_by("Slurm", plan, kind)
-    guess = (
-        ""
-        if is_known
-        else ". See that --gres has your Slurm's name for them, and add a --constraint if need be."
-    )
+    guess = "" if is_known else ". Check --gres against your Slurm's names."
     yield f"# Nodes of {kind.description}{guess}"
     yield f"#SBATCH --nodes={len(kind.names)} --ntasks-per-node=1 --exclusive --mem=0 --no-kill"
     if is_known:
@@ -98,8 +97,9 @@ def _component(plan: Plan, kind: NodeKind) -> Iterator[str]:
         yield f"#SBATCH --gres={','.join(f'gpu:{name}{count}' for name, count in types.items())}"
 
 
-def _start(kind: NodeKind, component: int | None) -> str:
+def _start(plan: Plan, kind: NodeKind, component: int | None) -> str:
     option, suffix = (
         ("''", "") if component is None else (f"--het-group={component}", f"_HET_GROUP_{component}")
     )
-    return f'start_ray {option} "$SLURM_JOB_NODELIST{suffix}" {len(kind.gpus)} {" ".join(kind.labels)}'
+    labels = [] if is_listed_by("Slurm", plan, kind) and kind.labels == kind.names else kind.labels
+    return " ".join([f'start_ray {option} "$SLURM_JOB_NODELIST{suffix}" {len(kind.gpus)}', *labels])

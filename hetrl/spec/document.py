@@ -14,7 +14,7 @@ from hetrl.spec.wording import show, within
 from hetrl.spec.yaml_reader import read_yaml
 
 _FENCE = re.compile(r"(\s*)```\w*")
-_TIGHT_KEY = re.compile(r"[\s-]*([A-Za-z_]\w*):(?![\s/])[^:]+$")
+_TIGHT_KEY = re.compile(r"(?:\s*|[\s-]*(?!\w+:\d+\s*$))([A-Za-z_]\w*):(?![\s/])[^:]+$")  # `- a100:0` is a GPU
 _OPENS_LIKE_JSON = re.compile(r"\s*[{\[]")
 _QUOTES_KEYS = re.compile(r'[\s\[]*{\s*"')
 _KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*+")\s*(:)?|[{}]')

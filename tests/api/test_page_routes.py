@@ -7,11 +7,12 @@ from hetrl.api.config import Config
 from hetrl.api.page import static_files
 from hetrl.api.spec_lines import line_of
 from hetrl.arguments import read_job
+from hetrl.backends.verl.text.hints import Hints
 from hetrl.catalog.example import CLUSTER, EXAMPLES, WORKLOAD
 from hetrl.solver.problem import SOLVERS
 from hetrl.spec.limits import SPEC_SIZE
 from hetrl.spec.load import validated
-from tests.api.serving import ASYNC, TOKEN, TRAINABLE, in_process, problem, reaching
+from tests.api.serving import ASYNC, PRICED, SCRIPT, TOKEN, TRAINABLE, in_process, problem, reaching
 
 CONFIG = {
     "ray_clusters": {"lab": {"address": "http://127.0.0.1:1/hidden", "runs_folder": "/hidden/runs"}},
@@ -170,3 +171,13 @@ def test_only_a_finished_job_about_a_plan_is_drawn(client):
     compared = finished("/v1/comparisons", {"plan_id": planned["plan_id"]})
     assert "uniform" in client.get(f"/page/results/{compared['id']}").json()["html"]
     problem(client.get(f"/page/results/{planned['id']}"), 404)
+
+
+def test_a_launch_comes_back_with_just_the_hints_that_it_was_planned_with(client):
+    hints = {"model": "Qwen/Qwen3-0.6B", "mean_response": 200, "reward_seconds": 2}
+    plan = client.post(
+        "/v1/plans", json={"cluster": PRICED, "verl": SCRIPT, "evaluations": 5, **hints}
+    ).json()
+    draft = client.get(f"/page/plans/{plan['id']}").json()["draft"]
+    assert {name: draft[name] for name in Hints._fields if name in draft} == hints
+    assert set(re.findall(r'<input name="(\w+)"', client.get("/").text)) > set(Hints._fields)

@@ -2,6 +2,7 @@ import asyncio
 import json
 import re
 import shlex
+from threading import Event
 
 import pytest
 
@@ -154,6 +155,11 @@ def test_a_run_is_pending_while_another_program_has_its_gpus(client, plan, ray):
     assert "--queue" in until(lambda: ray.jobs.get(job_id))["entrypoint"]
     ray.event(job_id, "waiting", "fast: 0 of 1 are free")
     assert until(lambda: reaching(client, path, "pending")["detail"]) == "it waits for fast: 0 of 1 are free"
+    ray.failing = ("GET",)
+    until(lambda: not client.get(path).json()["reachable"])
+    ray.failing = ()
+    until(lambda: client.get(path).json()["reachable"])
+    assert client.get(path).json()["detail"] == "it waits for fast: 0 of 1 are free"
     ray.event(job_id, "started")
     assert reaching(client, path, "running").items() >= {"detail": None, "logs": ""}.items()
 
@@ -374,3 +380,29 @@ def test_verls_steps_are_read_from_its_own_lines():
 )
 def test_what_only_looks_like_a_step_is_not_one(record):
     assert parse_log(f"\ud800\n{STEP_MARK}{record}\n").steps == []
+
+
+def test_a_resumed_run_does_not_fail_for_the_last_ones_reason(client, plan, ray):
+    path, job_id = submitted(client, plan, ray)
+    ray.jobs[job_id] |= {"logs": ray.jobs[job_id]["logs"] + "Error: a full disk\n", "status": "FAILED"}
+    assert reaching(client, path, "failed")["detail"] == "a full disk"
+    job_id = client.post(f"{path}/resume").json()["ray_job_id"]
+    until(lambda: ray.jobs.get(job_id)).update(status="FAILED", message="Its node died")
+    assert reaching(client, path, "failed")["detail"] == "Its node died"
+
+
+def test_a_job_that_lands_after_a_forced_end_is_stopped(client, plan, ray, monkeypatch):
+    uploading, ended, answer = Event(), Event(), ray.answer
+
+    def slowly(method, *request):
+        if method == "PUT":
+            uploading.set()
+            ended.wait()
+        return answer(method, *request)
+
+    monkeypatch.setattr(ray, "answer", slowly)
+    path, job_id = accepted(client, plan)
+    uploading.wait()
+    assert client.delete(f"{path}?force=true").json()["state"] == "cancelled"
+    ended.set()
+    until(lambda: ray.jobs.get(job_id, {}).get("status") == "STOPPED")

@@ -157,6 +157,8 @@ def test_planning_and_drawing_do_not_look_at_the_paths_in_a_workload(monkeypatch
     found = search_calls.search("plan", json.dumps(request).encode(), None, None)
     assert worker_calls.evaluate(found.document)
     assert worker_calls.render_report(found.document)
+    for launcher in ("slurm", "kuberay"):
+        assert worker_calls.export(found.document, None, launcher).text
     assert not (tmp_path / "seen").exists()
     assert {name for name in touched if name.startswith(str(tmp_path))} == {str(tmp_path / "seen")}
 

@@ -18,7 +18,7 @@ from tests.isolation import raise_loopback
 
 CONFIGURATION = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost=localhost(127.0.0.1)
 AuthInfo=socket={home}/munge
 StateSaveLocation={home}
 SlurmdSpoolDir={home}/%n
@@ -28,8 +28,8 @@ ProctrackType=proctrack/linuxproc
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=bf_interval=1
 SlurmdParameters=config_overrides
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2 RealMemory=4000
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=2 RealMemory=4000
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=2 RealMemory=4000
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=2 RealMemory=4000
 PartitionName=all Nodes=ALL Default=YES
 """
 # A Ray that is kept to loopback refuses a second node, and two on one machine must not share ports.
@@ -47,12 +47,13 @@ scripts.cli([*sys.argv[3:], "--min-worker-port=20000", "--max-worker-port=20999"
 def slurm():
     """The variables of its users."""
     raise_loopback()
+    socket.sethostname("localhost")
+    # Or glibc would take it that there is no IPv4, and resolve nothing for Slurm.
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     with tempfile.TemporaryDirectory(prefix="hs", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home).chmod(0o755)
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        Path(home, "slurm.conf").write_text(
-            CONFIGURATION.format(home=home, host=socket.gethostname().split(".")[0])
-        )
+        Path(home, "slurm.conf").write_text(CONFIGURATION.format(home=home))
         Path(home, "key").write_bytes(os.urandom(64))
         Path(home, "key").chmod(0o600)
         own = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
@@ -62,7 +63,7 @@ def slurm():
         for daemon in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
             subprocess.Popen(daemon, env=variables)
         idle = ["sinfo", "--noheader", "--states=idle", "--responding", "--format=%D"]
-        until(lambda: subprocess.run(idle, env=variables, capture_output=True).stdout.strip() == b"2")
+        until(lambda: subprocess.run(idle, env=variables, capture_output=True).stdout.strip() == b"2", 40)
         yield variables
 
 

@@ -16,6 +16,7 @@ import hetrl
 from hetrl.exporter import exported, read_choices
 from hetrl.nodes.matching import label_for
 from hetrl.spec.load import load_plan
+from tests.api.serving import PRICED, QUICK
 from tests.cases import link, replica, task, workload
 
 HOSTILE = "$(touch owned) `touch owned` '\" #SBATCH {{x}} @plan; é"
@@ -25,7 +26,7 @@ STUBS = {
     "srun": 'echo "$*" >> started',
     "python3": """if [ "$1" = -c ]; then echo secret; exit; fi
 while [ "$(wc -l < started)" != 3 ]; do sleep 0.05; done
-cp "$4" applied.json; echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN $*" > applied""",
+ls "${4%/*}" > beside; cp "$4" applied.json; echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN $*" > applied""",
 }
 
 
@@ -86,6 +87,7 @@ def test_the_batch_script_labels_its_nodes_and_keeps_hostile_names_as_text(tmp_p
     assert applied[-2:] == ["--steps", "3"]
     carried = load_plan(tmp_path / "applied.json")
     assert (carried.cluster, carried.workload, carried.tasks) == (plan.cluster, plan.workload, plan.tasks)
+    assert (tmp_path / "beside").read_text() == "plan.json\n"
     assert not (tmp_path / "owned").exists()
 
 
@@ -162,3 +164,9 @@ def test_a_choice_that_cannot_be_is_refused(engine, target, launcher, field):
     with pytest.raises(hetrl.InputError) as refused:
         read_choices(typed_plan(engine=engine), target, launcher)
     assert refused.value.field == field
+
+
+def test_a_job_keeps_the_objective_so_that_a_cheap_plan_stays_cheap():
+    plan = hetrl.plan(PRICED, QUICK["workload"], objective="cost", evaluations=5)
+    carried = job_for(plan, "slurm").partition("END_OF_PLAN'\n")[2].partition("\n")[0]
+    assert hetrl.evaluate(json.loads(carried)).search.objective == "cost"

@@ -121,3 +121,8 @@ def test_size_limits():
     for text in (b"[1, 2, 3, 4, 5]", b"a: [1, 2, 3]"):
         with pytest.raises(InputError, match="more than 3 values"):
             parse_document(text, "spec", limit=Size(bytes=100, values=3))
+
+
+def test_a_gpu_in_a_list_is_not_taken_for_a_key_that_lacks_its_space():
+    with pytest.raises(InputError, match="not valid YAML"):
+        parse_document(b"gpus:\n  - a100:0\n layers: 4\n", "plan.yaml", limit=SPEC_SIZE)

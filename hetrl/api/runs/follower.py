@@ -31,6 +31,7 @@ class RunFollower:
         self._id, self._database, self._pool, self._queue = run_id, database, pool, queue
         self._config, self._secrets = settings.config, settings.secrets
         self._retries = 0
+        self._waiting: str | None = None  # as its job last said
 
     async def is_queued(self, run: RunSummary, package: bytes | None) -> bool:
         """Ray has not heard of such a run."""
@@ -54,7 +55,7 @@ class RunFollower:
                 await self._on_submitted()
             await self._fetch_log(ray, stored, ended=False)
             if not run_queries.get_run(self._database.reader, self._id).run.reachable:
-                await self.update(reachable=True, detail=None)
+                await self.update(reachable=True, detail=self._waiting)
 
     async def update(self, **changes: object) -> None:
         await self._database.write(run_queries.update_run, self._id, changes)
@@ -77,6 +78,10 @@ class RunFollower:
                 await self.finish("failed", redacted(str(error), self._secrets))
             else:
                 await self._on_submitted()
+                if run_queries.get_run(
+                    self._database.reader, self._id
+                ).run.finished_at:  # by force, meanwhile
+                    await ray.stop(run.ray_job_id)
         elif run.ray_job_id.endswith(_RECOUNT):
             await self.finish(
                 "failed", "Ray no longer knows the job, as after a restart of its head; resume the run"
@@ -101,7 +106,8 @@ class RunFollower:
                 raise
             detail = "Ray could not give the end of the log, so the last steps may be missing here"
         if job.status == "FAILED":
-            reason = failure_reason(logs, redacted(job.message, self._secrets), job.exit_code)
+            own = logs.rpartition(run_queries.RESUMED)[2]
+            reason = failure_reason(own, redacted(job.message, self._secrets), job.exit_code)
             detail = "; ".join(filter(None, [reason, detail]))
         model = str(PurePosixPath(stored.run.folder, "model")) if job.status == "SUCCEEDED" else None
         await self.finish(_FINAL_STATES[job.status], detail, model=model)
@@ -117,12 +123,15 @@ class RunFollower:
         for event, step in new.events:
             if event.kind == "replanned":
                 replans.append(await self._replan(event, stored.run.steps_done if step is None else step))
-            elif event.kind == "waiting":
-                changes = {"state": "pending", "detail": f"it waits for {event.text}"}
             else:
-                changes = {"state": "running", "detail": None}
-        changes |= {"state": "running", "detail": None} if new.steps else {}
-        changes |= {"reachable": True} if changes else {}
+                self._waiting = f"it waits for {event.text}" if event.kind == "waiting" else None
+        if new.steps or any(event.kind != "replanned" for event, _ in new.events):
+            self._waiting = None if new.steps else self._waiting
+            changes = {
+                "state": "pending" if self._waiting else "running",
+                "detail": self._waiting,
+                "reachable": True,
+            }
         output = RunOutput(stored.logs + new.logs, end, new.steps, replans, changes)
         await self._database.write(run_queries.append_output, self._id, output)
         return output.logs

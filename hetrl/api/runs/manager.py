@@ -109,7 +109,7 @@ class RunManager:
                 "predicted_step_seconds": packaged.step_seconds,
             }
             run = run.model_copy(update=fresh | {"finished_at": None, "model": None, "replans": []})
-            await self._database.write(run_queries.enqueue, run, job)
+            await self._database.write(run_queries.requeue, run, job)
             self._follow(run, job.gpus)
         log("run queued again", run_id=run_id)
 

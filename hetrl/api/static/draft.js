@@ -2,9 +2,13 @@
 
 import { keep, recall } from "./saved.js";
 
+export const HINTS = [
+  "model", "reward_model", "mean_prompt", "mean_response", "mean_turns", "tool_seconds", "max_tool_seconds",
+  "tool_tokens", "oversampling", "reward_seconds", "reward_tokens", "image_tokens",
+];
 export const CHOICES = {
   job: "workload", solver: "hybrid", engine: "", objective: "time", max_step_seconds: "", time_limit_seconds: "10",
-  model: "", mean_prompt: "", mean_response: "",
+  ...Object.fromEntries(HINTS.map((name) => [name, ""])),
 };
 
 /** `typed` says that the text is the user's own, `replaced` lists those that were, and `planId` is its plan's. */
@@ -17,8 +21,8 @@ export function changeDraft(changes) {
   keep("draft", { ...draft(), ...changes });
 }
 
-function ownTexts({ typed, job, cluster, workload, verl }) {
-  return typed ? [{ job, cluster, workload, verl }] : [];
+function ownTexts({ typed, replaced, planId, ...all }) {
+  return typed ? [all] : [];
 }
 
 export function replaceSpecs(changes) {

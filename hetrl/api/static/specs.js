@@ -1,7 +1,7 @@
 // The first view: examples, the cluster and the job, and the search for a plan.
 
 import { announce, element, mount, setText } from "./dom.js";
-import { changeDraft, CHOICES, discardReplaced, draft, replaceSpecs, restoreSpecs } from "./draft.js";
+import { changeDraft, CHOICES, discardReplaced, draft, HINTS, replaceSpecs, restoreSpecs } from "./draft.js";
 import { Editor } from "./editor.js";
 import { importDialog } from "./import.js";
 import { planRequest } from "./request.js";
@@ -95,7 +95,7 @@ export function showSpecs(root, { job, options, signal }) {
 
   form.addEventListener("input", ({ target: { name, value } }) => {
     if (!(name in CHOICES)) return;
-    changed({ [name]: value });
+    changed({ [name]: value, ...(HINTS.includes(name) && { typed: true }) });
     check();
   });
   form.elements.time_limit_seconds.max = options.most_seconds;

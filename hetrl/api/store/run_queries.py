@@ -11,6 +11,8 @@ from hetrl.api.schemas import Replan, Run, RunStep, RunSummary
 from hetrl.api.store.queries import add_plans
 from hetrl.api.worker_calls import StoredPlan
 
+RESUMED = "The run was resumed here."  # a line of its log
+
 _KEPT_REPLANS = 20
 
 
@@ -46,6 +48,11 @@ def enqueue(database: Connection, run: RunSummary, job: Submission) -> None:
         " gpus = ?, turn = (SELECT coalesce(max(turn), 0) + 1 FROM runs WHERE NOT finished) WHERE id = ?",
         [run.model_dump_json(), job.entrypoint, job.package, json.dumps(job.gpus), run.id],
     )
+
+
+def requeue(database: Connection, run: RunSummary, job: Submission) -> None:
+    database.execute("UPDATE runs SET logs = logs || ? WHERE id = ?", [f"\n{RESUMED}\n", run.id])
+    enqueue(database, run, job)
 
 
 def replace_job(database: Connection, run_id: str, job: Submission, changes: Mapping[str, object]) -> None:

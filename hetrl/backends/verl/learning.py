@@ -86,7 +86,11 @@ def _origin(source: ModelSource) -> str:
 
 
 def _model_path(source: ModelSource, role: str, folders: Sequence[Path]) -> str:
-    if not (location := model_location(source)):
+    if not (
+        location := model_location(source)
+        if folders or isinstance(source, str)
+        else source.get("_name_or_path")
+    ):
         problem = "is given by its keys, and verl cannot start from random weights"
         raise InputError(f"{problem}; give its hub id or folder, and plan again", role)
     # A name in the catalog was not a folder when the plan was read. verl refuses a last slash.
