@@ -27,10 +27,16 @@ SlurmdPidFile={home}/%n.pid
 ProctrackType=proctrack/linuxproc
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SchedulerParameters=bf_interval=1
+GresTypes=gpu
+SelectType=select/cons_tres
 SlurmdParameters=config_overrides
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=2 RealMemory=4000
-NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=2 RealMemory=4000
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=2 RealMemory=4000 Gres=gpu:h100:1
+NodeName=n2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=2 RealMemory=4000 Gres=gpu:l4:1
 PartitionName=all Nodes=ALL Default=YES
+"""
+GPUS = """
+NodeName=n1 Name=gpu Type=h100 File=/dev/zero
+NodeName=n2 Name=gpu Type=l4 File=/dev/full
 """
 # A Ray that is kept to loopback refuses a second node, and two on one machine must not share ports.
 PYTHON = """#!{python}
@@ -54,22 +60,26 @@ def slurm():
         Path(home).chmod(0o755)
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         Path(home, "slurm.conf").write_text(CONFIGURATION.format(home=home))
+        Path(home, "gres.conf").write_text(GPUS)
         Path(home, "key").write_bytes(os.urandom(64))
         Path(home, "key").chmod(0o600)
         own = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         variables = own | {"HOME": home, "RAY_TMPDIR": home, "SLURM_CONF": f"{home}/slurm.conf"}
         files = [f"--{name}-file={home}/{name}" for name in ("key", "pid", "log", "seed")]
         subprocess.run(["munged", "--force", f"--socket={home}/munge", *files], check=True)
-        for daemon in (["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]):
-            subprocess.Popen(daemon, env=variables)
+        commands = ["slurmctld", "-D"], ["slurmd", "-D", "-N", "n1"], ["slurmd", "-D", "-N", "n2"]
+        daemons = [subprocess.Popen(command, env=variables) for command in commands]
         idle = ["sinfo", "--noheader", "--states=idle", "--responding", "--format=%D"]
         until(lambda: subprocess.run(idle, env=variables, capture_output=True).stdout.strip() == b"2", 40)
         yield variables
+        for daemon in daemons:
+            daemon.kill()
+            daemon.wait()
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_batch_script_trains_to_the_end(slurm, tmp_path, nodes):
-    cluster = TRAINABLE["cluster"]
+    cluster = {"nodes": [{"name": gpu.lower(), "gpu": gpu, "gpus": 1} for gpu in ("H100-SXM", "L4")]}
     first, last = (f"{cluster['nodes'][place]['name']}:0" for place in (0, nodes - 1))
     job = TRAINABLE["workload"] | {"prompts_per_step": 2, "responses_per_prompt": 4, "reference": "none"}
     job |= {"old_logprobs": "rollout"}
@@ -86,7 +96,7 @@ def test_a_batch_script_trains_to_the_end(slurm, tmp_path, nodes):
 
     variables = slurm | {"PYTHON": str(python) if nodes == 2 else sys.executable}
     ended = subprocess.run(
-        ["sbatch", "--wait", "job.sh", "--steps", "2"], cwd=tmp_path, env=variables, timeout=600
+        ["sbatch", "--wait", "job.sh", "--steps", "2"], cwd=tmp_path, env=variables, timeout=240
     )
     assert ended.returncode == 0, "".join(log.read_text() for log in tmp_path.glob("*.out"))
     run = tmp_path / "runs" / "hetrl-tiny"
