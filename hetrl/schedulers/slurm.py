@@ -31,6 +31,7 @@ cat > "$plan" <<'END_OF_PLAN'
 END_OF_PLAN
 
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0  # or it would hold the nodes after the run
 RAY_AUTH_TOKEN=$("$python" -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN
 
