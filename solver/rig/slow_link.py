@@ -12,7 +12,7 @@ from rig.cluster import LiveCluster
 from rig.commands import hetrl, profile, save_job, step_seconds
 from rig.shapes import WORKLOAD, Node, Shape
 
-SHAPE = Shape({"a": Node("east", 0.9), "b": Node("west", 0.8)}, link_mbps=20)
+SHAPE = Shape({"a": Node("east", 0.9), "b": Node("west", 0.8)}, link_mbps=12)
 _JOB = WORKLOAD | {
     "mode": "async",
     "max_staleness": 4,
