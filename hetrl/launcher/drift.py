@@ -36,6 +36,8 @@ class DriftWatch:
         self._first = [own for own in earlier if own.placement == digest and not own.warm_up][:_WINDOW]
         self._recent: list[StepRecord] = []
         self._examined: float | None = None  # the step's time at the last search
+        # Responses may have lengthened before the first steps were over, or never have been as planned.
+        self._length = plan.workload.response.mean
 
     def add(self, record: StepRecord) -> None:
         if len(self._first) < _WINDOW and not record.warm_up:
@@ -50,9 +52,18 @@ class DriftWatch:
         first, now = (median(own.step_seconds for own in part) for part in (self._first, self._recent))
         before, least = self._examined or first, _CAUTION * self._restart_seconds
         returned = returned_nodes(self._plan, self._given, nodes := live_nodes()) - self._returned
-        if (max(now / before, before / now) < _DRIFT and not returned) or now * steps_left < least:
+        length = median(own.response_tokens_mean for own in self._recent)
+        if returned:
+            news = f"The cluster has {', '.join(sorted(returned))} again"
+        elif _differ(now, before):
+            news = f"Steps have gone from {seconds(first)} to {seconds(now)}"
+        elif _differ(length, self._length):
+            news = f"Responses have {length:,.0f} tokens, not {self._plan.workload.response.mean:,.0f}"
+        else:
             return None
-        self._examined, self._returned = now, self._returned | returned
+        if now * steps_left < least:
+            return None
+        self._examined, self._length, self._returned = now, length, self._returned | returned
         try:
             kept = planner.evaluate(self._as_it_runs())
             found = replanned(kept, self._given, released(self._plan, nodes))
@@ -63,8 +74,6 @@ class DriftWatch:
         gain = 1 - found.estimate.step_seconds / kept.estimate.step_seconds
         if gain < _LEAST_GAIN or gain * now * steps_left < least:
             return None
-        news = f"Steps have gone from {seconds(first)} to {seconds(now)}"
-        news = f"The cluster has {', '.join(sorted(returned))} again" if returned else news
         reason = (
             f"{news}. Another plan is predicted to take "
             f"{seconds((1 - gain) * now)}, which repays a restart of {seconds(self._restart_seconds)}. "
@@ -80,3 +89,7 @@ class DriftWatch:
             for part, cap in (("prompt", given.prompt.max), ("response", given.response.max))
         }
         return Plan(cluster=cluster, workload=given.model_copy(update=lengths), tasks=tasks)
+
+
+def _differ(one: float, other: float) -> bool:
+    return max(one, other) >= _DRIFT * min(one, other)

@@ -74,8 +74,14 @@ def test_responses_that_triple_get_a_plan_that_uses_the_far_node_and_keeps_their
     assert not watch(switch.plan, *[900] * 9).better_plan(steps_left=500)
 
 
+def test_responses_that_were_long_from_the_first_step_get_that_plan_too(plan):
+    switch = watch(plan, *[900] * 6).better_plan(steps_left=500)
+    assert len(switch.plan.estimate.peak_memory_gib) == 2
+    assert "Responses have 900 tokens, not 300" in switch.reason
+
+
 def test_a_run_that_resumes_remembers_what_its_steps_were(plan):
-    assert watch(plan, *[900] * 3, earlier=[300] * 3).better_plan(steps_left=500)
+    assert "Steps have gone" in watch(plan, *[900] * 3, earlier=[300] * 3).better_plan(steps_left=500).reason
 
 
 @pytest.mark.parametrize(
