@@ -12,11 +12,12 @@ from rig.cluster import LiveCluster
 from rig.commands import hetrl, profile, save_job
 from rig.shapes import WORKLOAD, Node, Shape
 
-SHAPE = Shape({"a": Node("east", 0.9), "b": Node("west", 0.9)}, link_mbps=130)
-_STEPS = 60
+# The link is worth using for long responses, and not for short ones.
+SHAPE = Shape({"a": Node("east", 0.9), "b": Node("west", 0.9)}, link_mbps=300)
+_STEPS = 120
 # With 16 tokens to choose from, one of which ends it, a random model's response has about 16.
 _JOB = WORKLOAD | {
-    "mode": "async",
+    "reference": "none",
     "actor": WORKLOAD["actor"] | {"vocab_size": 16},
     "prompt_tokens": 4,
     "response_tokens": {"mean": 16, "max": 64},
