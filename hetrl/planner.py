@@ -131,7 +131,7 @@ def evaluate(plan: Source | Plan) -> Plan:
         and not math.isclose(loaded.estimate.step_seconds, step.seconds, rel_tol=1e-3)
     ):
         # The specs, the tasks or the cost model have changed, and the other plans are not here to cost again.
-        search = search.model_copy(update={"baselines": {}, "one_type": None, "alternatives": {}})
+        search = search.model_copy(update={"is_outdated": True})
     fresh = {
         "workload": evaluator.workload,
         "tasks": tasks,

@@ -45,7 +45,7 @@ def changes_for(plan: Plan, estimate: Estimate) -> list[Change]:
 
 def _nothing(plan: Plan) -> Iterator[Change]:
     """Where a search may beat the plan as things are. Each other change would get the credit for that."""
-    search = plan.search
+    search = plan.comparable_search
     if not (search and search.solver in FREE_SOLVERS and search.stopped in _FINISHED and search.baselines):
         yield Change("Search again, with nothing changed. The other rows include this gain.")
 

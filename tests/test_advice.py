@@ -6,6 +6,7 @@ from rich.console import Console
 
 import hetrl
 from hetrl.report.explanation import explanation_view
+from hetrl.report.html.document import plan_view
 from hetrl.report.terminal import PlanView
 from hetrl.spec.load import load_workload
 from hetrl.what_ifs import changes_for
@@ -71,9 +72,12 @@ def test_mixing_that_is_not_worth_it_is_called_so_and_the_idle_have_a_reason():
     assert (idle.nodes, "s to reach home" in idle.reason) == (("h100",), True)
 
 
-def test_baselines_go_when_they_are_no_longer_of_the_plans_specs(mixed):
-    assert hetrl.evaluate(mixed).search.baselines == mixed.search.baselines
-    assert hetrl.evaluate(mixed.to_dict() | {"cluster": two_sites(0.1)}).search.baselines == {}
+def test_baselines_of_other_specs_are_kept_but_no_gain_is_claimed_over_them(mixed):
+    same, changed = (hetrl.evaluate(mixed.to_dict() | own) for own in ({}, {"cluster": two_sites(0.1)}))
+    assert same.search.baselines == changed.search.baselines == mixed.search.baselines
+    for view in (lambda plan: shown(PlanView(plan)), plan_view):
+        assert "uniform" in view(same)
+        assert "uniform" not in view(hetrl.evaluate(changed))
 
 
 @pytest.mark.parametrize(

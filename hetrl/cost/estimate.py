@@ -19,7 +19,8 @@ from hetrl.cost.traffic import region_link_seconds
 from hetrl.spec.plan import IN_TRANSIT, OTHER, Estimate, LinkUse, TaskEstimate, Transfer
 from hetrl.spec.workload import Task
 
-_NOTABLE, _NO_OVERLAP = 0.05, 0.01  # of the step
+_NOTABLE = 0.05  # of the step
+_NO_OVERLAP = 0.01  # of the most that rollout and the other tasks could overlap
 _CAUSES = {
     "compute": "Arithmetic",
     "memory_bandwidth": "Memory bandwidth",
@@ -134,9 +135,10 @@ def _bottleneck(parts: list[Part], step_seconds: float) -> str:
 
 def _no_overlap(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
     rollout = step.spans["rollout"]
-    others = (span for task, span in step.spans.items() if task != "rollout")
+    others = [span for task, span in step.spans.items() if task != "rollout"]
+    shorter = min(rollout.end - rollout.start, sum(own.end - own.start for own in others))
     beside = sum(max(0.0, min(own.end, rollout.end) - max(own.start, rollout.start)) for own in others)
-    if step.asynchronous and beside < _NO_OVERLAP * step.seconds:
+    if step.asynchronous and beside < _NO_OVERLAP * shorter:
         gain = (
             "nothing"
             if evaluator.workload.staleness <= 1

@@ -31,9 +31,9 @@ class Rival(NamedTuple):
 
 def rivals(plan: Plan) -> Iterator[Rival]:
     """A plan for the lowest price is not set against `uniform`, which is for the shortest step."""
-    if not (plan.search and plan.estimate):
+    search, estimate = plan.comparable_search, plan.estimate
+    if not (search and estimate):
         return
-    search, estimate = plan.search, plan.estimate
     if search.one_type and (step := search.baselines.get(ONE_TYPE)):
         yield _against_one_type(plan, estimate, search, search.one_type, step)
     elif search.baselines.get(ONE_TYPE, 0) is None:

@@ -31,10 +31,9 @@ def summary(plan: Plan, estimate: Estimate) -> Group:
         *(rival.line for rival in rivals(plan)),
         _rates(estimate),
     ]
+    if search := plan.comparable_search:
+        rows += [alternative_line(estimate.step_seconds, *entry) for entry in search.alternatives.items()]
     if plan.search:
-        rows += [
-            alternative_line(estimate.step_seconds, *entry) for entry in plan.search.alternatives.items()
-        ]
         rows += search_lines(plan.search) * (plan.search.solver != CHECK)
     return Group(*rows)
 

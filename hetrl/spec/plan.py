@@ -164,6 +164,7 @@ class Search(Spec):
     baselines: Table[str, _Result | None] = Field(default_factory=dict)
     one_type: OneType | None = None
     alternatives: Table[str, _Result | None] = Field(default_factory=dict)  # the best step found, by engine
+    is_outdated: bool = False  # those three were costed for other specs, or by another cost model
     moved: Items[Text] = ()
 
 
@@ -214,6 +215,11 @@ class Plan(Spec):
         return f"<Plan: {job} on {counted(len(gpus), 'GPU')}, {self.workload.engine}{step}>"
 
     __str__ = __repr__
+
+    @property
+    def comparable_search(self) -> Search | None:
+        """The search, while its other plans can be set beside this one's estimate."""
+        return self.search if self.search and not self.search.is_outdated else None
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values, without the choices that are unset."""

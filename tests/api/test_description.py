@@ -19,12 +19,9 @@ CHECKS = (
 )
 # Schemathesis does not follow `Location`, so without these it would never find a job, nor resume or export.
 KNOWN_ID = """
-[dictionaries.{name}]
-values = ["{id}"]
-
 [[operations]]
 include-path = "{path}"
-parameters.id = {{ dictionary = "{name}", probability = 0.5 }}
+parameters.id = "{id}"
 """
 
 
@@ -62,12 +59,14 @@ def test_schemathesis_finds_no_fault(tmp_path, config, mock_ray):
         check_valid(reaching(client, f"/v1/runs/{run['id']}", "running"), "Run")
         check_valid(job, "Job")
 
-        kept = client.post("/v1/plans", json=QUICK).json()["id"]
+        kept = client.post("/v1/plans", json=QUICK | {"engine": "verl"}).json()["id"]
+        assert client.get(f"/v1/plans/{kept}/export").status_code == 200
         known = {"/v1/jobs/{id}": job["id"], "/v1/plans/{id}/export": kept, "/v1/runs/{id}/resume": run["id"]}
-        entries = (KNOWN_ID.format(name=f"d{own}", id=own, path=path) for path, own in known.items())
+        entries = (KNOWN_ID.format(id=own, path=path) for path, own in known.items())
         (tmp_path / "schemathesis.toml").write_text("".join(entries))
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
         command += ["--checks", CHECKS, "--max-examples", "5", "--seed", "0", "--generation-database", "none"]
+        command += ["--request-timeout", "300"]  # an explanation is a dozen searches
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         print(ended.stdout)
         assert ended.returncode == 0, ended.stdout + ended.stderr

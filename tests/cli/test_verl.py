@@ -49,7 +49,7 @@ def test_a_launch_that_will_not_start_or_fit_is_exit_3(hetrl, planned, override,
         ("export torch.json --to verl", "torch.json: tasks"),
         ("export torch.json --to trl", "--to"),
         ("check cluster.json --verl missing.sh", "missing.sh"),
-        ("check cluster.json --verl missing.sh --mean-prompt none", "--mean-prompt"),
+        ("check cluster.json --verl workload.json --mean-prompt none", "--mean-prompt"),
         ("check cluster.json --verl workload.json --placement cluster.json", "has no HETRL_PLACEMENT"),
     ],
 )

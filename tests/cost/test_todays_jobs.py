@@ -83,7 +83,10 @@ def test_without_a_barrier_weights_travel_beside_the_tasks():
     transit = sending_seconds(2 * PARAMETERS, 0.01)
     assert streaming.step_seconds == approx(transit, rel=1e-3)
     assert waiting.step_seconds > transit + waiting.tasks["rollout"].seconds
-    assert "on their way for the whole step" in streaming.bottleneck
+    assert (
+        streaming.bottleneck
+        == "Waiting for the link between x and y takes 100% of the step, in the sync of new weights."
+    )
 
 
 def test_a_delta_sends_a_hundredth_of_the_weights_and_keeps_a_copy_on_the_host():
@@ -213,7 +216,8 @@ def test_an_async_rollout_that_ends_early_is_not_the_bottleneck():
     tasks["rollout"] = task(replica(256, "a:0", micro_batch=10))
     found = estimate(COMPUTE, tasks, mode="async", reference=TINY, old_logprobs="recompute")
     assert found.tasks["actor_train"].seconds < found.tasks["rollout"].seconds < 0.95 * found.step_seconds
-    assert found.bottleneck.startswith("actor_train takes")
+    assert "60% in actor_train" in found.bottleneck
+    assert "rollout" not in found.bottleneck
 
 
 def test_only_adapters_have_an_optimizer_and_are_sent():

@@ -59,7 +59,7 @@ def test_a_report_runs_nothing_and_fetches_nothing(plan):
 
 
 def test_fragments_can_be_put_in_another_page(plan):
-    for html in plan_view(plan), comparison_view(comparison_of({"solver": "ilp"})):
+    for html in plan_view(plan), comparison_view(comparison_of({"solver": "ilp"}), ""):
         page = Page(html)
         assert html.startswith('<div class="report">')
         assert html.count("<div") == html.count("</div>")
@@ -86,7 +86,7 @@ def test_names_are_text():
 
 
 def test_controls_that_reorder_text_are_shown_but_joiners_are_kept():
-    html = comparison_view(comparison_of({"solver": "a\u202eb", "note": "c\u200cd"}))
+    html = comparison_view(comparison_of({"solver": "a\u202eb", "note": "c\u200cd"}), "")
     assert "a?b" in html
     assert "c\u200cd" in html
 

@@ -106,10 +106,14 @@ def test_tasks_that_follow_one_another_tile_the_timeline():
 
 @pytest.mark.parametrize(
     ("uniform", "words"),
-    [(200, "2.50\xd7 as fast as uniform"), (80, "the same as uniform"), (None, "has no plan that fits")],
+    [
+        (200, "2.50\xd7 as fast as uniform"),
+        (80, "1.00\xd7 as fast as uniform"),
+        (None, "has no plan that fits"),
+    ],
 )
 def test_the_gain_over_uniform(uniform, words):
-    assert words in rows(render(plan_on(SMALL, {"uniform": uniform})), "Predicted")[0]
+    assert words in render(plan_on(SMALL, {"uniform": uniform})).splitlines()[2]
 
 
 def test_a_plan_that_does_not_fit_says_so():

@@ -80,9 +80,7 @@ def test_loose_gpus_do_not_make_long_pipelines(mode, goal):
 @pytest.mark.usefixtures("no_comparison")
 def test_the_terminal_names_what_crosses_a_slow_link(capsys):
     rich.print(PlanView(hetrl.plan(TWO_SITES, LONG_RESPONSES, engine="verl-megatron", solver="uniform")))
-    assert re.search(
-        r"link between home and far carries \d+ GB a step", " ".join(capsys.readouterr().out.split())
-    )
+    assert re.search(r"home and far: [\d,.]+ GB a step, \d+% busy", " ".join(capsys.readouterr().out.split()))
 
 
 def test_a_full_mesh_of_regions_is_planned():

@@ -111,7 +111,8 @@ def test_refuses_bad_nodes(nodes, field, words):
     ("links", "field", "words"),
     [
         ([], "nodes[1].region", "'paris' has no path to 'ohio'"),
-        ([link("ohio", "pariss")], "links[0].between", "did you mean 'paris'?"),
+        ([link("ohio", "pariss")], "nodes[1].region", "is 'paris', but links[0].between has 'pariss'"),
+        ([link("ohio", "paris"), link("ohio", "pariss")], "links[1].between", "did you mean 'paris'?"),
         ([link("ohio", "ohio")], "links[0].between", "to itself"),
         ([link("ohio", "paris"), link("paris", "ohio")], "links[1].between", "links[0] already joins"),
         ([{"between": "ohio", "gbps": 1}], "links[0].between", "expected two regions"),

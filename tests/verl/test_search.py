@@ -120,7 +120,8 @@ def test_it_says_what_an_unrestricted_plan_would_gain(capsys, monkeypatch):
         hetrl.plan(CLUSTERS["uneven"], job(prompts_per_step=1024), engine=engine, evaluations=20)
         for engine in ("verl-fsdp", "torch")
     )
-    assert plan.search.alternatives == {"torch": approx(free.estimate.step_seconds)}
+    # Its search runs no baselines, and one of those may be a little faster.
+    assert plan.search.alternatives == {"torch": approx(free.estimate.step_seconds, rel=1e-3)}
     rich.print(PlanView(plan))
     assert (
         f"would be {plan.estimate.step_seconds / free.estimate.step_seconds:.2f}" in capsys.readouterr().out

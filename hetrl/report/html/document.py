@@ -59,5 +59,5 @@ def _views(plan: Plan, comparison: Comparison | None) -> dict[str, object]:
         "regions": regions(plan),
         "memory": memory(estimate, topology, step),
         "links": links(topology, step, estimate),
-        "solvers": solvers(comparison) if comparison else baselines(plan.search, estimate),
+        "solvers": solvers(comparison) if comparison else baselines(plan.comparable_search, estimate),
     }

@@ -101,5 +101,7 @@ def _gap(search: Search) -> Iterator[Tile]:
 
 def _search(estimate: Estimate, search: Search) -> Iterator[str]:
     yield from (row.plain for row in search_lines(search))
-    for engine, best in search.alternatives.items():
-        yield alternative_line(estimate.step_seconds, engine, best).plain
+    if not search.is_outdated:
+        yield from (
+            alternative_line(estimate.step_seconds, *own).plain for own in search.alternatives.items()
+        )
