@@ -35,6 +35,7 @@ from tests.tiny_runs import STOPS, replica
 
 pytestmark = pytest.mark.xdist_group("ray")
 
+CACHE_BLOCK = 128  # tokens, in vLLM on a CPU
 # The model, the trainers' layout, and that of the other tasks.
 CASES = {
     "one device": ("tied-qwen3", plain(ALONE), ALONE),
@@ -145,10 +146,10 @@ def fused(tensors):
     return found
 
 
-def assert_close(found, expected, tolerance):
+def assert_close(found, expected, tolerance, rounding=lambda name: 0):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
-        assert (found[name] - tensor).norm() <= tolerance * tensor.norm(), name
+        assert (found[name] - tensor).norm() <= tolerance * tensor.norm() + rounding(name), name
         assert tensor.any() or "lora_A" in name, name  # which has no gradient while lora_B is zero
 
 
@@ -156,6 +157,19 @@ def padded_like(batch, rows):
     table = torch.zeros(batch.answered.shape)
     table[batch.answered] = torch.cat([torch.tensor(row) for row in rows])
     return table
+
+
+def after_a_cached_prefix(loop, episode, versions):
+    """Its first token's scores, if the weights changed after a sibling had put its prompt in vLLM's cache."""
+    model, prompt = loop.models["actor"], torch.tensor([episode.prompt.tolist()])
+    cached = (prompt.shape[1] - 1) // CACHE_BLOCK * CACHE_BLOCK
+    for older, newer in itertools.combinations(versions if cached else (), 2):
+        with torch.no_grad():
+            load(model, older)
+            cache = model(prompt[:, :cached], use_cache=True).cache
+            load(model, newer)
+            logits = model(prompt[:, cached:], cache=cache, use_cache=True).logits[0, -1]
+        yield (logits / loop.settings.temperature).log_softmax(-1)[episode.response[0]]
 
 
 def check(running, tolerance=1e-4, steps=None):
@@ -187,7 +201,12 @@ def check(running, tolerance=1e-4, steps=None):
         if job.plan.workload.staleness > 1:  # weights may change after a response's first token
             for row, episode in enumerate(episodes):
                 ages = range(episode.weights_step, number)
-                assert min(abs(drawn[row, 0] - scored[age][row, 0]) for age in ages) <= tolerance
+                scores = itertools.chain(
+                    (scored[age][row, 0] for age in ages),
+                    after_a_cached_prefix(loop, episode, [drawn_by[age] for age in ages]),
+                )
+                assert any(abs(drawn[row, 0] - own) <= tolerance for own in scores)
+            load(loop.models["actor"], drawn_by[number - 1])
         else:  # those of the last step drew them, or in async those of the one before
             age = min(scored)
             assert {e.weights_step for e in episodes} == {age}
@@ -221,7 +240,9 @@ def check(running, tolerance=1e-4, steps=None):
             {key: after[key] - before[key] for key in before}
             for after in (fused(trained[name]), snapshot(loop.models[name]))
         ]
-        assert_close(*changes, tolerance)
+        # A lora_A changes so little at first that the last bit of one weight is over the tolerance.
+        last_bits = {key: 2**-23 * own.abs().max() * ("lora_A" in key) for key, own in before.items()}
+        assert_close(*changes, tolerance, last_bits.get)
     return history
 
 
