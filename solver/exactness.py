@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 import hetrl
 from brute_force import optimum
 from hetrl.cost.evaluator import EvaluatedPlan
-from hetrl.spec.plan import Estimate
+from hetrl.searches import WorkloadSearch
+from hetrl.solver.budget import Budget
+from hetrl.solver.problem import Options
+from hetrl.spec.plan import ONE_TYPE, Estimate
 from runs import BASELINES
 from tiny_cases import tiny_case
 
@@ -33,7 +36,7 @@ def check(seed: int) -> Checked:
     specs = tiny_case(seed, ENGINES[seed % len(ENGINES)])
     best, began = optimum(*specs), time.perf_counter()
     try:
-        plan = hetrl.plan(*specs, solver="ilp", gap=0, warm_start=False, time_limit_seconds=MOST_SECONDS)
+        plan = _in_its_space(specs, Options("ilp", gap=0, warm_start=False, seconds=MOST_SECONDS))
     except hetrl.NoFitError as error:
         faults = [] if error.proven and not best else ["ilp has no plan, and no true proof that none fits"]
         return Checked(time.perf_counter() - began, 0.0, None, faults)
@@ -50,12 +53,21 @@ def check(seed: int) -> Checked:
     )
 
 
+def _in_its_space(specs: tuple[Any, Any], options: Options) -> hetrl.Plan:
+    """Without `one-type`, which searches the space of a part of the cluster, with columns of its own."""
+    options = options._replace(baselines=False)
+    return WorkloadSearch(*specs, None, options).best(options, Budget(options.time_limit))
+
+
 def _other_solvers(specs: tuple[Any, Any], best: EvaluatedPlan) -> Iterator[tuple[str, float]]:
     """The steps of their plans that fit as well."""
     for solver in ("hybrid", *BASELINES):
         with suppress(hetrl.NoFitError):
-            if (found := _estimate(hetrl.plan(*specs, solver=solver))).fits in ("yes", best.fits):
-                yield solver, found.step_seconds
+            plan = hetrl.plan(*specs, solver=solver)
+            found, step = _estimate(plan), _estimate(plan).step_seconds
+            is_one_types = plan.search and plan.search.one_type and plan.search.baselines[ONE_TYPE] == step
+            if found.fits in ("yes", best.fits):  # one-type's plan alone may be under the optimum
+                yield solver, max(step, best.seconds) if is_one_types else step
 
 
 def _faults(plan: hetrl.Plan, best: EvaluatedPlan) -> Iterator[str]:

@@ -350,3 +350,11 @@ def test_damaged_files_give_no_traceback(read):
         with suppress(InputError):
             read_whole += bool(read(text))
     assert 30 < read_whole < 270
+
+
+def test_veomnis_sequence_parallelism_multiplies_the_token_budget(read):
+    launch = (
+        f"{DYNAMIC} model_engine=veomni data.max_response_length=1536 A.actor.ppo_max_token_len_per_gpu=512"
+    )
+    assert any("longest sequence" in own for own in problems(read(launch)))
+    assert not problems(read(f"{launch} A.actor.veomni.ulysses_parallel_size=4"))

@@ -86,6 +86,11 @@ def _logit_copies(settings: Settings) -> int | None:
 
 
 def _ulysses(settings: Settings, names: keys.RoleKeys) -> int:
+    if settings.peek("model_engine") == "veomni":
+        key = "veomni.ulysses_parallel_size"
+        return settings.size(
+            f"{names.section}.{key}", 1 if names.training else settings.size(f"{keys.ACTOR}.{key}")
+        )
     inner = f"{names.fsdp}.{keys.ULYSSES}"
     outer = settings.size(names.ulysses, 1 if names.training else settings.size(keys.ROLES["actor"].ulysses))
     if names.section == "critic" and not settings.dated:
