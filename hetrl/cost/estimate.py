@@ -136,7 +136,7 @@ def _bottleneck(parts: list[Part], step_seconds: float) -> str:
 def _no_overlap(evaluator: Evaluator, step: EvaluatedPlan) -> Iterator[str]:
     rollout = step.spans["rollout"]
     others = [span for task, span in step.spans.items() if task != "rollout"]
-    shorter = min(rollout.end - rollout.start, sum(own.end - own.start for own in others))
+    shorter = min(rollout.seconds, sum(own.seconds for own in others))
     beside = sum(max(0.0, min(own.end, rollout.end) - max(own.start, rollout.start)) for own in others)
     if step.asynchronous and beside < _NO_OVERLAP * shorter:
         gain = (
