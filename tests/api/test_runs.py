@@ -18,6 +18,14 @@ from hetrl.spec.load import load_plan
 from hetrl.spec.metrics import STEP_MARK
 from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
 
+# What Ray 2 writes if a job is deleted before its monitor has seen it end.
+REWRITTEN = {
+    "status": "FAILED",
+    "message": "Job supervisor actor died",
+    "entrypoint": "Entrypoint not found.",
+    "logs": "",
+}
+
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory, config):
@@ -105,11 +113,15 @@ def test_a_failed_run_says_why(client, plan, ray, logs, code, detail):
 
 
 @pytest.mark.parametrize("status", ["SUCCEEDED", "FAILED"])
+@pytest.mark.parametrize("left", [None, REWRITTEN], ids=["gone", "rewritten"])
 def test_a_run_that_ray_has_forgotten_is_read_from_its_folder_and_not_started_again(
-    client, plan, ray, status
+    client, plan, ray, status, left
 ):
     path, job_id = submitted(client, plan, ray, steps=3)
-    del ray.jobs[job_id]
+    if left:
+        ray.jobs[job_id] = left
+    else:
+        del ray.jobs[job_id]
     recount = until(lambda: ray.jobs.get(f"{job_id}-recount"))
     assert shlex.split(recount["entrypoint"])[-4:] == [
         "recount",
@@ -125,7 +137,7 @@ def test_a_run_that_ray_has_forgotten_is_read_from_its_folder_and_not_started_ag
         3,
         f"{run['folder']}/model" if status == "SUCCEEDED" else None,
     )
-    assert job_id not in ray.jobs
+    assert ray.jobs.get(job_id) is left
 
 
 def test_runs_take_the_same_gpus_in_turn_and_say_for_what_they_wait(client, plan, ray):

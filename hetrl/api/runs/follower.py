@@ -46,6 +46,8 @@ class RunFollower:
     async def poll(self, ray: RayClient, stored: StoredRun) -> None:
         if not (job := await ray.find(stored.run.ray_job_id)):
             await self._on_missing(ray, stored)
+        elif job.is_forgotten:  # it did land, so there is nothing left to submit
+            await self._on_missing(ray, stored._replace(package=None))
         elif job.status in _FINAL_STATES:
             await self._on_finished(ray, stored, job)
         else:

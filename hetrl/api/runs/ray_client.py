@@ -12,6 +12,8 @@ from hetrl.errors import RunError
 _TIMEOUT = httpx2.Timeout(60, connect=5)  # a submission waits for the head's agent
 _PING_SECONDS = 5
 _SHOWN_CHARACTERS = 300
+# Ray's monitor can outlive a job's record, and then writes it anew as FAILED, with this for its entrypoint.
+_LOST_ENTRYPOINT = "Entrypoint not found."
 _WHICH_PORT = "give its address the dashboard's port, 8265 by default, and not the 6379 that nodes join"
 
 
@@ -23,6 +25,7 @@ class RayJob(NamedTuple):
     status: str  # PENDING, RUNNING, STOPPED, SUCCEEDED or FAILED
     message: str
     exit_code: int | None
+    is_forgotten: bool  # Ray had the job, but its status says nothing of how it ended
 
 
 class RayClient:
@@ -56,7 +59,8 @@ class RayClient:
         if response.status_code == 404 and "does not exist" in response.text:  # and not a proxy's 404
             return None
         status, message = self._fields(response, "status", "message")
-        return RayJob(status, message, response.json().get("driver_exit_code"))
+        job = response.json()
+        return RayJob(status, message, job.get("driver_exit_code"), job.get("entrypoint") == _LOST_ENTRYPOINT)
 
     async def logs(self, job_id: str) -> str:
         return self._fields(await self._request("GET", f"/api/jobs/{job_id}/logs"), "logs")[0]
