@@ -1,7 +1,6 @@
 """The baselines, each as the part of the search space that it may use."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import accumulate, combinations, product
 from operator import or_
 
@@ -106,6 +105,5 @@ class Grouped(Restriction):
 BASELINES = {restriction.name: restriction for restriction in (Uniform(), Split(), Grouped())}
 
 
-@lru_cache(1024)
 def _types(space: Space, gpus: int) -> frozenset[tuple[str, int]]:
     return frozenset((pool.gpu_class.gpu_type, pool.region) for pool in space.inventory.pools(gpus))

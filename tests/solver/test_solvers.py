@@ -1,5 +1,6 @@
 """What each solver promises."""
 
+import gc
 from functools import cache
 from itertools import combinations, product
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import hetrl
+from hetrl.solver.space import Space
 from tests.cases import TINY, cluster, gpus_of, link, random_case, replica, task, without_choices, workload
 
 PROFILES = Path(__file__).parents[2] / "profiles"
@@ -188,3 +190,18 @@ def test_nodes_that_are_all_a_little_different_are_planned_on_their_true_figures
     nodes = cluster(*((f"n{i}", 1, {"nic_gbps": 100 + i / 10}) for i in range(40)))
     plan = hetrl.plan(nodes, workload(reward=TINY), evaluations=50)
     assert hetrl.evaluate(plan).estimate.step_seconds == pytest.approx(plan.estimate.step_seconds, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("solver", "engine"), [("hybrid", "torch"), ("ilp", "torch"), ("hybrid", "verl-fsdp")]
+)
+def test_a_search_is_freed_once_it_has_ended(solver, engine):
+    """A service, or a notebook, plans again and again in one process."""
+
+    def left_after_a_search():
+        hetrl.plan(cluster(("a", 1, {}), ("b", 1, {"gpu": "L4"})), workload(engine=engine), solver=solver)
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if issubclass(type(each), Space)}
+
+    first = left_after_a_search()  # PuLP keeps the frames that imported it, in its missing solvers' errors
+    assert left_after_a_search() <= first
