@@ -64,7 +64,8 @@ def _other_solvers(specs: tuple[Any, Any], best: EvaluatedPlan) -> Iterator[tupl
     for solver in ("hybrid", *BASELINES):
         with suppress(hetrl.NoFitError):
             plan = hetrl.plan(*specs, solver=solver)
-            found, step = _estimate(plan), _estimate(plan).step_seconds
+            found = _estimate(plan)
+            step = found.step_seconds
             is_one_types = plan.search and plan.search.one_type and plan.search.baselines[ONE_TYPE] == step
             if found.fits in ("yes", best.fits):  # one-type's plan alone may be under the optimum
                 yield solver, max(step, best.seconds) if is_one_types else step

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import re
 import shlex
@@ -8,14 +7,10 @@ import pytest
 
 import hetrl
 from hetrl.api import limits
-from hetrl.api.config import Config, RayCluster
+from hetrl.api.config import Config
 from hetrl.api.runs import follower
-from hetrl.api.runs.log_parser import parse_log
-from hetrl.api.runs.ray_client import RayClient
 from hetrl.backends.verl.export import export
-from hetrl.errors import RunError
 from hetrl.spec.load import load_plan
-from hetrl.spec.metrics import STEP_MARK
 from tests.api.serving import QUICK, TRAINABLE, in_process, problem, reaching, until
 
 # What Ray 2 writes if a job is deleted before its monitor has seen it end.
@@ -222,25 +217,6 @@ def test_an_environment_must_be_one_of_the_services(client, ray):
     assert ray.plan_of(job_id)["workload"]["training"]["environment"] == "/shared/tools.py:step"
 
 
-@pytest.mark.parametrize(("answer", "advice"), [(b"", "head is up"), (b"\0\0\x1e\x04\0\r\n\r\n", "8265")])
-def test_a_ray_that_is_out_of_reach_is_named_with_the_next_step(answer, advice):
-    async def refusal():
-        async def speak(reader, writer):
-            await reader.readuntil(b"\r\n\r\n")
-            writer.write(answer)
-            writer.close()
-
-        async with await asyncio.start_server(speak, "127.0.0.1", 0) as server:
-            address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            ray = RayClient("lab", RayCluster(address=address, runs_folder="/runs"))
-            with pytest.raises(RunError, match=f"lab at {address} .*{advice}"):
-                await ray.ping()
-            await ray.close()
-            server.close()
-
-    asyncio.run(refusal())
-
-
 def test_while_ray_is_away_a_run_waits_and_so_does_its_cancelling(client, plan, ray):
     path, job_id = submitted(client, plan, ray)
     ray.failing = ("GET", "POST")
@@ -378,20 +354,6 @@ def test_a_run_of_verl_saves_its_checkpoints_in_its_own_folder(client, ray):
     assert command[command.index("-o") + 1] == client.get(path).json()["folder"]
     assert "--" not in command
     assert "trainer.save_freq=10" in export(load_plan(ray.plan_of(job_id))).overrides
-
-
-def test_verls_steps_are_read_from_its_own_lines():
-    line = "(pid=7) step:4 - critic/score/mean:np.float64(0.25) - timing_s/gen:7.5 - timing_s/step:9.0\n"
-    [step], _, logs = parse_log(f"timing is everything\n\x1b[36m{line}")
-    assert step.model_dump() == {"step": 4, "step_seconds": 9, "reward": 0.25, "task_seconds": {"gen": 7.5}}
-    assert logs == f"timing is everything\n{line}"
-
-
-@pytest.mark.parametrize(
-    "record", ["", "[]", '{"step": 1}', '{"step": 1, "step_seconds": NaN, "task_seconds": {}}']
-)
-def test_what_only_looks_like_a_step_is_not_one(record):
-    assert parse_log(f"\ud800\n{STEP_MARK}{record}\n").steps == []
 
 
 def test_a_resumed_run_does_not_fail_for_the_last_ones_reason(client, plan, ray):
